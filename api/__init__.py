@@ -1,0 +1,86 @@
+"""Reinforcement learning for TensorFlow: every algorithm a plugin, every part of it a hook.
+
+Names are imported when they are first used, so that `import hookrl` doesn't import TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hookrl import distributions as distributions
+    from hookrl import ops as ops
+    from hookrl._loading import load as load
+    from hookrl.core.base.config import Config as Config
+    from hookrl.core.base.config import option as option
+    from hookrl.core.base.errors import HookRLError as HookRLError
+    from hookrl.core.base.policy_config import AlgorithmConfig as AlgorithmConfig
+    from hookrl.core.base.policy_config import ExplorationConfig as ExplorationConfig
+    from hookrl.core.base.policy_config import ModelConfig as ModelConfig
+    from hookrl.core.base.policy_config import ReplayConfig as ReplayConfig
+    from hookrl.core.base.policy_config import RolloutConfig as RolloutConfig
+    from hookrl.core.base.policy_config import TargetConfig as TargetConfig
+    from hookrl.core.base.schedules import Schedule as Schedule
+    from hookrl.core.data.batch import SampleBatch as SampleBatch
+    from hookrl.core.data.schema import ViewRequirement as ViewRequirement
+    from hookrl.core.data.sources import Replay as Replay
+    from hookrl.core.data.sources import Rollouts as Rollouts
+    from hookrl.core.data.sources import Selection as Selection
+    from hookrl.core.data.sources import Source as Source
+    from hookrl.core.hooks.plugins import Algorithm as Algorithm
+    from hookrl.core.hooks.plugins import Extension as Extension
+    from hookrl.core.hooks.specs import hookimpl as hookimpl
+    from hookrl.core.hooks.specs import hookspec as hookspec
+    from hookrl.core.policy.policy import Policy as Policy
+    from hookrl.core.training.evaluation import EvalResult as EvalResult
+    from hookrl.core.training.evaluation import evaluate as evaluate
+    from hookrl.core.training.tallies import Episode as Episode
+    from hookrl.core.training.train import TrainResult as TrainResult
+    from hookrl.core.training.train import train as train
+    from hookrl.registry.policies import get_policy as get_policy
+    from hookrl.registry.policies import list_policies as list_policies
+    from hookrl.registry.policies import register_policy as register_policy
+
+__version__ = "0.1.0"
+
+_NAMES_BY_MODULE = {
+    "_loading": ["load"],
+    "core.base.config": ["Config", "option"],
+    "core.base.errors": ["HookRLError"],
+    "core.base.policy_config": [
+        "AlgorithmConfig",
+        "ExplorationConfig",
+        "ModelConfig",
+        "ReplayConfig",
+        "RolloutConfig",
+        "TargetConfig",
+    ],
+    "core.base.schedules": ["Schedule"],
+    "core.data.batch": ["SampleBatch"],
+    "core.data.schema": ["ViewRequirement"],
+    "core.data.sources": ["Replay", "Rollouts", "Selection", "Source"],
+    "core.hooks.plugins": ["Algorithm", "Extension"],
+    "core.hooks.specs": ["hookimpl", "hookspec"],
+    "core.policy.policy": ["Policy"],
+    "core.training.evaluation": ["EvalResult", "evaluate"],
+    "core.training.tallies": ["Episode"],
+    "core.training.train": ["TrainResult", "train"],
+    "registry.policies": ["get_policy", "list_policies", "register_policy"],
+}
+_SUBMODULES = ["distributions", "ops"]
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+__all__ = sorted([*_MODULES, *_SUBMODULES])  # noqa: PLE0605
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"hookrl.{name}")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'hookrl' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"hookrl.{_MODULES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,61 @@
+"""Reads the command line, runs a command, and turns a user's mistake into a message."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import hookrl
+from hookrl._cli import evaluate, listing, train
+from hookrl.core.base.errors import HookRLError, did_you_mean
+
+_COMMANDS = {"train": train, "eval": evaluate, "list": listing}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise HookRLError(f"{message}\nSee: {self.prog} --help")
+
+
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser, and that of each command."""
+    parser = _Parser(prog="hookrl", description=(hookrl.__doc__ or "").splitlines()[0])
+    parser.add_argument("--version", action="version", version=f"hookrl {hookrl.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        # Abbreviations would stop working whenever a flag is added.
+        own = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(own)
+    return parser, commands.choices
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, commands = build_parser()
+    if argv and not argv[0].startswith("-") and argv[0] not in commands:
+        raise HookRLError(f"There is no command {argv[0]!r}.{did_you_mean(argv[0], commands)}")
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        flags = [flag for each in commands[arguments.command]._actions for flag in each.option_strings]
+        hint = did_you_mean(unknown[0].partition("=")[0], flags) if unknown[0][0] == "-" else ""
+        raise HookRLError(f"hookrl {arguments.command} does not take {unknown[0]}.{hint}")
+    return arguments
+
+
+def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments = _parse(sys.argv[1:] if argv is None else argv)
+            return int(_COMMANDS[arguments.command].run(arguments) or 0)
+    except HookRLError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130

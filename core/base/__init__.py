@@ -1,0 +1,1 @@
+"""Errors, config classes and schedules. Imports no TensorFlow."""

@@ -1,0 +1,131 @@
+"""A folder of JSON and arrays that is replaced atomically and checked when it is read."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from hookrl.core.base.errors import CheckpointError, DamagedCheckpointError
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+_ARRAYS_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}\.npz")
+
+
+@contextlib.contextmanager
+def writing(what: object) -> Iterator[None]:
+    """Report a failed write, such as to a full disk, as the user's problem that it is."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {what}: {error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with writing(path):
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+            _sync_folder(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, data: Any) -> None:
+    with atomic_file(path) as file:
+        file.write(json.dumps(data, indent=1).encode() + b"\n")
+
+
+def _file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _json_checksum(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def write_archive(
+    folder: Path, manifest: Mapping[str, Any], groups: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """Write each group of arrays under a new name, and then the manifest that points at them."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    files: dict[str, Any] = {}
+    try:
+        for group, arrays in groups.items():
+            path = folder / f"{group}-{secrets.token_hex(8)}.npz"
+            files[group] = {"file": path.name, "names": list(arrays)}
+            with atomic_file(path) as file:
+                np.savez(file, *arrays.values())
+            files[group]["sha256"] = _file_checksum(path)
+        content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest, "arrays": files}))
+        write_json(folder / MANIFEST, {**content, "sha256": _json_checksum(content)})
+    except CheckpointError:
+        for entry in files.values():
+            (folder / entry["file"]).unlink(missing_ok=True)
+        raise
+    current = {entry["file"] for entry in files.values()}
+    for path in folder.iterdir():
+        if _ARRAYS_FILE.fullmatch(path.name) and path.name not in current:
+            path.unlink()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    if not path.is_file():
+        problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise CheckpointError(f"{folder} is not a checkpoint: {problem}.")
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        newer = content["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(folder, f"{MANIFEST} cannot be read") from error
+    if newer:
+        raise CheckpointError(
+            f"{folder} has format version {content['format_version']}, and this hookrl reads up "
+            f"to {FORMAT_VERSION}. Run: pip install --upgrade hookrl"
+        )
+    if content.pop("sha256", None) != _json_checksum(content):
+        raise _damaged(folder, f"{MANIFEST} does not match its checksum")
+    return content
+
+
+def read_arrays(folder: Path, manifest: Mapping[str, Any], group: str) -> dict[str, Any]:
+    entry = manifest["arrays"][group]
+    path = folder / entry["file"]
+    if not _ARRAYS_FILE.fullmatch(entry["file"]) or not path.is_file():
+        raise _damaged(folder, f"{entry['file']} is missing")
+    if _file_checksum(path) != entry["sha256"]:
+        raise _damaged(folder, f"{entry['file']} does not match its checksum")
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return {name: arrays[f"arr_{i}"] for i, name in enumerate(entry["names"])}
+    except (ValueError, KeyError, OSError) as error:
+        raise _damaged(folder, f"{entry['file']} does not hold plain arrays") from error
+
+
+def _damaged(folder: Path, problem: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {problem}.")

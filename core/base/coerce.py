@@ -1,0 +1,110 @@
+"""Turns what a user wrote into a value of an annotated type."""
+
+import math
+import numbers
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from hookrl.core.base.errors import ConfigError, did_you_mean
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def parse_number(value: object) -> int | float | None:
+    """The finite number that `value` is or spells (`"1e-3"`, `"100_000"`), else `None`."""
+    if isinstance(value, str):
+        for parse in (int, float):
+            try:
+                value = parse(value)
+                break
+            except ValueError:
+                continue
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if math.isfinite(value) else None
+
+
+def whole_number(value: object, name: str, minimum: int) -> int:
+    """`value` as an int of at least `minimum`."""
+    number: int = coerce(value, int, name)
+    if number < minimum:
+        raise ConfigError(f"{name} must be at least {minimum}, got {value!r}.", name)
+    return number
+
+
+def coerce(value: Any, annotation: Any, key: str) -> Any:
+    """`value` as the type `annotation`; lists become tuples, so that configs stay immutable."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if origin in (types.UnionType, typing.Union):
+        return _coerce_union(value, annotation, key)
+    if origin is Literal:
+        if value in arguments:
+            return value
+        hint = did_you_mean(str(value), map(str, arguments))
+        raise ConfigError(f"{key} cannot be {value!r}.{hint}", key)
+    if origin is tuple and isinstance(value, list | tuple):
+        kinds = [arguments[0]] * len(value) if arguments[-1] is Ellipsis else arguments
+        if len(kinds) == len(value):
+            return tuple(coerce(item, kind, key) for item, kind in zip(value, kinds, strict=True))
+    elif origin is Mapping and isinstance(value, Mapping):
+        return types.MappingProxyType(
+            {str(name): coerce(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
+        )
+    elif annotation is bool:
+        if isinstance(value, bool | str) and str(value).lower() in _TRUTH:
+            return _TRUTH[str(value).lower()]
+    elif annotation in (int, float):
+        number = parse_number(value)
+        if number is not None and (annotation is float or number == int(number)):
+            return annotation(number)
+    elif annotation is Any or (annotation is str and isinstance(value, str)):
+        return value
+    elif hasattr(annotation, "_parse"):
+        return annotation._parse(value, key)
+    raise ConfigError(f"{key} must be {describe(annotation)}, got {_shorten(value)}.", key)
+
+
+def _coerce_union(value: Any, annotation: Any, key: str) -> Any:
+    kinds = [kind for kind in typing.get_args(annotation) if kind is not types.NoneType]
+    is_none = value is None or (isinstance(value, str) and value.lower() in ("none", "null"))
+    if is_none and types.NoneType in typing.get_args(annotation):
+        return None
+    for kind in kinds[:-1]:
+        try:
+            return coerce(value, kind, key)
+        except ConfigError:
+            continue
+    return coerce(value, kinds[-1], key)
+
+
+def describe(annotation: Any) -> str:
+    """The type in words."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(map(describe, arguments))
+    if origin is Literal:
+        return " or ".join(map(repr, arguments))
+    if origin is tuple:
+        parts = ", ".join("..." if kind is Ellipsis else describe(kind) for kind in arguments)
+        return f"a list [{parts}]"
+    words = {
+        bool: "true or false",
+        int: "a whole number",
+        float: "a number",
+        str: "text",
+        types.NoneType: "None",
+    }
+    if annotation in words:
+        return words[annotation]
+    return "a mapping" if origin is Mapping else f"a {getattr(annotation, '__name__', annotation)}"
+
+
+def _shorten(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,54 @@
+"""Makes a gymnasium environment from its id, with errors that say what to do."""
+
+import contextlib
+import importlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
+
+_ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
+
+
+def make_env(env_id: str, keywords: Mapping[str, Any] | None = None) -> gym.Env[Any, Any]:
+    """`gym.make`, which also takes `module:Env-v0`. An Atari game gets the standard preprocessing."""
+    keywords = dict(keywords or {})
+    is_atari = _ATARI.fullmatch(env_id) and keywords.get("obs_type") != "ram"
+    if _ATARI.fullmatch(env_id):
+        ale = import_extra("ale_py", "atari", env_id)
+        ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    module, _, name = env_id.rpartition(":")
+    try:
+        if module:
+            importlib.import_module(module)
+    except ImportError as error:
+        raise HookRLError(f"Cannot import the module of {env_id}: {error}.") from error
+    try:
+        defaults = {"frameskip": 1} if is_atari else {}
+        env = gym.make(name, **{"disable_env_checker": True, **defaults, **keywords})
+    except gym.error.DependencyNotInstalled as error:
+        extra = next((e for e in ("box2d", "mujoco") if e in str(error).lower()), None)
+        advice = f"Install it with: pip install 'hookrl[{extra}]'" if extra else str(error)
+        raise HookRLError(f"{env_id} needs a package that is not installed. {advice}") from error
+    except gym.error.Error as error:
+        if name in gym.registry:
+            raise HookRLError(f"Cannot make {env_id}: {error}") from error
+        raise HookRLError(f"There is no environment {name!r}.{_suggestion(name)}") from error
+    except TypeError as error:
+        if keywords and "keyword argument" in str(error):
+            raise HookRLError(f"{env_id} does not take {keywords}: {error}") from error
+        raise
+    return gym.wrappers.AtariPreprocessing(env) if is_atari else env
+
+
+def _suggestion(name: str) -> str:
+    latest = {spec.name: spec.id for spec in gym.registry.values() if spec.namespace is None}
+    with contextlib.suppress(gym.error.Error):
+        name = gym.envs.registration.parse_env_id(name)[1]
+    hint = did_you_mean(name, latest)
+    if hint.startswith(" Did you mean "):
+        return f" Did you mean {latest[hint.removeprefix(' Did you mean ')[:-1]]}?"
+    return " For one that a package registers, write module:Env-v0."

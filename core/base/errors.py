@@ -1,0 +1,61 @@
+"""The errors that a user's mistake causes, and helpers that word them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class HookRLError(Exception):
+    """The base of every error that a user's mistake causes."""
+
+
+class ConfigError(HookRLError, ValueError):
+    """A config key or value is wrong. `key` is its dotted name, where one is to blame."""
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class HookError(HookRLError):
+    """A hook is declared wrongly, failed, or returned the wrong thing."""
+
+
+class PluginError(HookRLError):
+    """A plugin is unknown, ambiguous or broken."""
+
+
+class SpaceError(HookRLError, ValueError):
+    """A space is not supported, or does not fit the algorithm or the policy."""
+
+
+class DataError(HookRLError, ValueError):
+    """An observation, action, batch or dataset is malformed."""
+
+
+class CheckpointError(HookRLError):
+    """A checkpoint or run folder cannot be read or written."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are missing, cut short or changed."""
+
+
+def did_you_mean(given: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names the closest choice or lists them all."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(given.lower(), by_lower, n=1)
+    if close:
+        return f" Did you mean {by_lower[close[0]]}?"
+    return f" Choose from: {', '.join(sorted(by_lower.values()))}." if by_lower else ""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise HookRLError(
+            f"{purpose} needs {module} ({error}). Install it with: pip install 'hookrl[{extra}]'"
+        ) from error

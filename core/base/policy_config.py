@@ -1,0 +1,161 @@
+"""The config keys that the engine itself reads."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from hookrl.core.base.config import Config, option
+from hookrl.core.base.errors import ConfigError
+from hookrl.core.base.schedules import Schedule
+
+Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "swish", "leaky_relu", "linear"]
+ExplorationType = Literal[
+    "EpsilonGreedy",
+    "SoftQ",
+    "StochasticSampling",
+    "GaussianNoise",
+    "OrnsteinUhlenbeckNoise",
+    "Random",
+]
+
+
+class ModelConfig(Config):
+    """The `model` keys, which the model catalog reads."""
+
+    fcnet_hiddens: tuple[int, ...] = option((64, 64), "Widths of the dense layers.", minimum=1)
+    fcnet_activation: Activation = option("relu", "Activation of the dense layers.")
+    fcnet_kernel_initializer: Literal["fan_in_uniform", "orthogonal", "glorot_uniform"] = option(
+        "fan_in_uniform", "How hidden and convolutional layers start."
+    )
+    fcnet_use_layernorm: bool = option(False, "Layer normalisation before each activation.")
+    conv_filters: tuple[tuple[int, int, int], ...] | None = option(
+        None, "[filters, kernel, stride] of each convolution. None: by image size.", minimum=1
+    )
+    framestack: int = option(1, "Observations that the model sees at once.", minimum=1)
+    use_lstm: bool = option(False, "Put an LSTM after the dense layers.")
+    lstm_cell_size: int = option(64, "Width of the LSTM.", minimum=1)
+    lstm_use_prev_action: bool = option(False, "Feed the previous action to the LSTM model.")
+    lstm_use_prev_reward: bool = option(False, "Feed the previous reward to the LSTM model.")
+    max_seq_len: int = option(16, "Steps in a recurrent model's training sequence.", minimum=1)
+
+    def validate(self) -> None:
+        for key in ("lstm_cell_size", "lstm_use_prev_action", "lstm_use_prev_reward"):
+            if not self.use_lstm and self[key] != self._options[key].default:
+                raise ConfigError(f"model.{key} needs model.use_lstm: true.", f"model.{key}")
+
+
+class ExplorationConfig(Config):
+    """The `exploration_config` keys. Each but the first two belongs to one or two types."""
+
+    type: ExplorationType = option("StochasticSampling", "How actions are chosen in training.")
+    random_timesteps: int = option(0, "Act uniformly at random for this many steps.", minimum=0)
+    initial_epsilon: float = option(1.0, "EpsilonGreedy: ε at first.", minimum=0, maximum=1)
+    final_epsilon: float = option(0.02, "EpsilonGreedy: ε at last.", minimum=0, maximum=1)
+    epsilon_timesteps: int = option(10_000, "EpsilonGreedy: steps over which ε falls.", minimum=1)
+    epsilon_schedule: Schedule | None = option(None, "EpsilonGreedy: replaces the three above.")
+    temperature: Schedule = option(1.0, "SoftQ: divides the Q-values before the softmax.")
+    stddev: Schedule = option(0.1, "Both noises: their scale, where the action range is ±1.")
+    ou_theta: float = option(
+        0.15, "OrnsteinUhlenbeckNoise: the pull back to zero.", minimum=0, maximum=1
+    )
+
+    _KEYS_BY_TYPE: ClassVar[dict[str, tuple[str, ...]]] = {
+        "EpsilonGreedy": (
+            "initial_epsilon",
+            "final_epsilon",
+            "epsilon_timesteps",
+            "epsilon_schedule",
+        ),
+        "SoftQ": ("temperature",),
+        "GaussianNoise": ("stddev",),
+        "OrnsteinUhlenbeckNoise": ("stddev", "ou_theta"),
+    }
+
+    def _updated(self, changes: Any, path: str, validate: bool = True) -> Self:
+        updated = super()._updated(changes, path, validate)
+        read = ("type", "random_timesteps", *self._KEYS_BY_TYPE.get(updated.type, ()))
+        for key in updated:
+            if key not in read and updated[key] not in (self[key], self._options[key].default):
+                raise ConfigError(
+                    f"{path}.{key} has no effect with the type {updated.type}, which reads "
+                    f"{', '.join(read[1:])}.",
+                    f"{path}.{key}",
+                )
+        return updated
+
+    def to_dict(self) -> dict[str, Any]:
+        read = ("type", "random_timesteps", *self._KEYS_BY_TYPE.get(self.type, ()))
+        return {key: value for key, value in super().to_dict().items() if key in read}
+
+
+class ReplayBufferConfig(Config):
+    """The `replay_buffer_config` keys."""
+
+    capacity: int = option(100_000, "Steps that replay keeps.", minimum=1)
+    prioritized_replay: bool = option(False, "Sample by the size of the last TD error.")
+    prioritized_replay_alpha: float = option(0.6, "Exponent of the priorities.", minimum=0)
+    prioritized_replay_beta: Schedule = option(0.4, "Exponent of the importance weights.")
+    prioritized_replay_eps: float = option(1e-6, "Added to each |TD error|.", above=0)
+    replay_burn_in: int = option(
+        0, "Steps that refresh a recurrent model's stored state before a sequence.", minimum=0
+    )
+
+
+class AlgorithmConfig(Config):
+    """The keys that every algorithm has."""
+
+    seed: int | None = option(None, "Seeds everything in a run. None: drawn anew.", minimum=0)
+    gamma: float = option(0.99, "Discount factor.", minimum=0, maximum=1)
+    lr: float = option(3e-4, "Learning rate of every objective.", minimum=0)
+    lr_schedule: Schedule | None = option(None, "The learning rate by timestep; replaces lr.")
+    adam_epsilon: float = option(1e-8, "The ε of the default optimizer.", above=0)
+    grad_clip: float | None = option(None, "Limit of the gradients. None: no clipping.", above=0)
+    grad_clip_by: Literal["value", "norm", "global_norm"] = option(
+        "global_norm", "What grad_clip limits."
+    )
+    model: ModelConfig = option(ModelConfig(), "The catalog's model.")
+    exploration_config: ExplorationConfig = option(ExplorationConfig(), "Exploration.")
+    observation_filter: Literal["NoFilter", "MeanStdFilter"] = option(
+        "NoFilter", "Standardise float observations, but for those bounded within [0, 1]."
+    )
+    normalize_rewards: bool = option(False, "Divide rewards by the spread of the return.")
+    clip_rewards: bool = option(False, "Learn from the sign of each reward.")
+    normalize_actions: bool = option(True, "Hooks see a bounded Box action as ranging over ±1.")
+    num_envs: int = option(1, "Copies of the environment (in each runner).", minimum=1)
+    rollout_fragment_length: int = option(1, "Steps of each copy in an iteration.", minimum=1)
+    gym_env_vectorize_mode: Literal["sync", "async"] = option(
+        "sync", "async steps each copy in a process of its own."
+    )
+    execution: Literal["auto", "fused", "stepwise", "eager"] = option(
+        "auto", "What drives training. auto: the fastest that works."
+    )
+    extensions: Mapping[str, Mapping[str, Any]] = option({}, "Each extension's config, by name.")
+
+
+class ReplayConfig(AlgorithmConfig):
+    """The keys of an algorithm whose source is `Replay`."""
+
+    train_batch_size: int = option(32, "Steps in each sampled minibatch.", minimum=1)
+    updates_per_iteration: int = option(1, "Updates after each fragment.", minimum=1)
+    num_steps_sampled_before_learning_starts: int = option(
+        1000, "Steps before the first update.", minimum=0
+    )
+    n_step: int = option(1, "Rewards summed before bootstrapping.", minimum=1)
+    replay_buffer_config: ReplayBufferConfig = option(ReplayBufferConfig(), "Replay.")
+
+
+class RolloutConfig(AlgorithmConfig):
+    """The keys of an algorithm whose source is `Rollouts`."""
+
+    num_envs = 8
+    rollout_fragment_length = 128
+    num_epochs: int = option(1, "Passes over each rollout.", minimum=1)
+    minibatch_size: int | None = option(None, "Steps in each update. None: all.", minimum=1)
+
+
+class TargetConfig(AlgorithmConfig):
+    """The keys of an algorithm that has target networks."""
+
+    tau: float = option(1.0, "Share of the online weights in a target update.", above=0, maximum=1)
+    target_network_update_freq: int = option(
+        500, "Environment steps between target updates. 0: after every update.", minimum=0
+    )

@@ -1,0 +1,1 @@
+"""Spaces, batches, views, and the sources that updates draw from."""

@@ -1,0 +1,155 @@
+"""Builds batches from stored steps: views, n-step returns, sequences and fragments."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+import tree
+
+from hookrl.core.data.batch import NEXT, PER_SEQUENCE, SampleBatch
+from hookrl.core.data.nests import reshape_head, where_rows
+from hookrl.core.data.schema import Schema, ViewRequirement
+from hookrl.core.ops.transforms import dimensions
+
+_OF_LAST_STEP = ("terminateds", "truncateds")
+
+
+class _Steps:
+    """Some steps of a timeline, and their neighbours in time."""
+
+    def __init__(self, timeline: Any, schema: Schema, times: tf.Tensor, envs: tf.Tensor) -> None:
+        self._timeline, self._schema, self._envs = timeline, schema, envs
+        self._ends = timeline.ends(envs)
+        self._times = times
+        self._rows: dict[int, Any] = {}
+
+    def at(self, shift: int) -> Any:
+        """The rows `shift` steps later. One that doesn't exist repeats the nearest that does."""
+        if shift not in self._rows:
+            times = tf.maximum(tf.minimum(self._times + shift, self._ends - 1), 0)
+            self._rows[shift] = self._timeline.rows(times, self._envs)
+        return self._rows[shift]
+
+    def later(self, steps: tf.Tensor) -> "_Steps":
+        times = self._times + tf.cast(steps, tf.int64)
+        return _Steps(self._timeline, self._schema, times, self._envs)
+
+    def in_episode(self, shift: int) -> tf.Tensor:
+        t = self.at(0).column("t") + shift
+        if shift <= 0:
+            return t >= 0
+        return (self._times + shift < self._ends) & (self.at(shift).column("t") == t)
+
+    def column(self, name: str) -> Any:
+        view = self._schema.view_of(name)
+        if view is None:
+            return self.at(0).column(name)
+        parts = [self._shifted(view, shift, name.startswith(NEXT)) for shift in view._shifts]
+        return tree.map_structure(lambda *x: tf.stack(x, 1), *parts) if view._stacked else parts[0]
+
+    def _shifted(self, view: ViewRequirement, shift: int, following: bool) -> Any:
+        if following and shift == 0:
+            return self.at(0).column(NEXT + view.data_col)
+        shift += following
+        return where_rows(self.in_episode(shift), self.at(shift).column(view.data_col))
+
+
+class BatchReader:
+    """Reads the columns that a policy needs from a timeline: a `Store`, or `ArrayRows`."""
+
+    def __init__(self, timeline: Any, schema: Schema, gamma: float) -> None:
+        self._steps = functools.partial(_Steps, timeline, schema)
+        self._schema, self._gamma = schema, gamma
+
+    def fragment(
+        self, names: Iterable[str], starts: tf.Tensor, length: Any, valid: tf.Tensor
+    ) -> SampleBatch:
+        """A `[time, env]` batch, not yet postprocessed, from each environment's `starts` on."""
+        (num_envs,) = dimensions(starts)
+        envs = tf.range(num_envs, dtype=tf.int64)
+        times = tf.range(tf.cast(length, tf.int64))[:, None] + starts
+        steps = self._steps(tf.reshape(times, [-1]), tf.tile(envs, [length]))
+        columns = self._transitions(steps, {*names, *_OF_LAST_STEP})
+        columns = reshape_head(columns, 1, [length, num_envs])
+        columns.update(valid=valid, seq_lens=tf.fill([num_envs], length))
+        if "state_in" in names:
+            columns["state_in"] = self._steps(starts, envs).column("state_in")
+        batch = SampleBatch(columns)
+        batch._is_fragment = True
+        return batch
+
+    def minibatch(
+        self, selection: Any, n_step: int, burn_in: int, reward_filter: Callable[[Any], Any]
+    ) -> SampleBatch:
+        """The rows of the selected sequences. Raw rewards are filtered before they are summed."""
+        names, length = self._schema.train_reads | {"num_grad_updates"}, selection.valid.shape[1]
+        steps = self._sequences(selection, 0, length)
+        postprocessed = frozenset(self._schema.postprocessed)
+        names |= postprocessed & {"weights"}
+        columns = self._transitions(steps, names, n_step, postprocessed, reward_filter)
+        columns["valid"] = tf.reshape(selection.valid, [-1])
+        columns["seq_lens"] = tf.reduce_sum(tf.cast(selection.valid, tf.int32), 1)
+        weights = tf.broadcast_to(selection.weights[:, None], selection.valid.shape)
+        columns["weights"] *= tf.reshape(weights, [-1])
+        if "state_in" in names:
+            columns["state_in"] = self._sequences(selection, -burn_in, 1).column("state_in")
+            if burn_in:
+                columns["burn_in"] = self._context(selection, -burn_in, burn_in)
+            if n_step > 1:
+                columns["lookahead"] = self._context(selection, length, n_step - 1)
+        batch = SampleBatch(columns)
+        batch._sequence_length = length
+        return batch
+
+    def _sequences(self, selection: Any, offset: int, length: int) -> _Steps:
+        times = selection.times[:, None] + list(range(offset, offset + length))
+        envs = tf.broadcast_to(selection.envs[:, None], times.shape)
+        return self._steps(tf.reshape(times, [-1]), tf.reshape(envs, [-1]))
+
+    def _context(self, selection: Any, offset: int, length: int) -> dict[str, Any]:
+        """What a recurrent model needs of the steps just outside the sequences."""
+        steps = self._sequences(selection, offset, length)
+        names = {"t", *(self._schema.train_reads & set(self._schema.acting_specs()))}
+        columns = {
+            name: steps.at(0).postprocessed(name)
+            if name in self._schema.postprocessed
+            else steps.column(name)
+            for name in sorted(names)
+        }
+        return dict(reshape_head(columns, 1, [selection.times.shape[0], length]))
+
+    def _transitions(
+        self,
+        steps: _Steps,
+        names: Iterable[str],
+        n_step: int = 1,
+        postprocessed: frozenset[str] = frozenset(),
+        reward_filter: Callable[[Any], Any] = tf.identity,
+    ) -> dict[str, Any]:
+        def read(rows: Any, name: str) -> Any:
+            if name in postprocessed:
+                return rows.postprocessed(name)
+            return reward_filter(rows.column(name)) if name == "rewards" else rows.column(name)
+
+        def discount(rows: Any) -> tf.Tensor:
+            if "discounts" in postprocessed:
+                return rows.postprocessed("discounts")
+            return tf.where(read(rows, "terminateds"), 0.0, self._gamma)
+
+        rewards, discounts = read(steps.at(0), "rewards"), discount(steps.at(0))
+        taken = tf.ones_like(rewards, tf.int32)
+        for shift in range(1, n_step):
+            goes_on, rows = steps.in_episode(shift), steps.at(shift)
+            rewards = tf.where(goes_on, rewards + discounts * read(rows, "rewards"), rewards)
+            discounts = tf.where(goes_on, discounts * discount(rows), discounts)
+            taken += tf.cast(goes_on, tf.int32)
+        last = steps if n_step == 1 else steps.later(taken - 1)
+        columns = {"rewards": rewards, "discounts": discounts, "n_steps": taken}
+        if "weights" not in postprocessed:
+            columns["weights"] = tf.ones_like(rewards)
+        for name in sorted(set(names) - {*columns, *PER_SEQUENCE, "valid"}):
+            source = last if name.startswith(NEXT) or name in _OF_LAST_STEP else steps
+            stored = name in postprocessed
+            columns[name] = source.at(0).postprocessed(name) if stored else source.column(name)
+        return columns

@@ -1,0 +1,160 @@
+"""Which columns exist, which the hooks read, and so which are stored."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hookrl.core.base.errors import HookError, did_you_mean
+from hookrl.core.data.batch import NEXT
+from hookrl.core.data.nests import batch_specs
+
+FLOAT, INT, BOOL = (tf.TensorSpec([], dtype) for dtype in (tf.float32, tf.int32, tf.bool))
+_ALWAYS_STORED = {
+    "rewards": FLOAT,
+    "terminateds": BOOL,
+    "truncateds": BOOL,
+    "t": INT,
+    "eps_id": INT,
+    "num_grad_updates": INT,
+}
+DERIVED = {"discounts": FLOAT, "weights": FLOAT, "valid": BOOL, "n_steps": INT, "seq_lens": INT}
+
+
+@dataclasses.dataclass(frozen=True)
+class ViewRequirement:
+    """A column seen at other steps of the same episode, with zeros beyond the episode's ends.
+
+    `shift` is a number of steps (-1 is the previous one), or several, as a list or an inclusive
+    range (`"-3:0"`), which adds an axis after the batch's. Views of the future exist in learning
+    only.
+    """
+
+    data_col: str
+    shift: int | str | Sequence[int] = 0
+
+    def __post_init__(self) -> None:
+        if not self._shifts:
+            raise HookError(
+                f"The shift of a view must be a number, a list of numbers or a rising range "
+                f'such as "-3:0"; got {self.shift!r}.'
+            )
+
+    @property
+    def _shifts(self) -> list[int]:
+        if isinstance(self.shift, str):
+            ends = re.fullmatch(r"(-?\d+):(-?\d+)", self.shift)
+            return list(range(int(ends[1]), int(ends[2]) + 1)) if ends else []
+        shifts = self.shift if isinstance(self.shift, Sequence) else [self.shift]
+        return list(shifts) if all(isinstance(shift, int) for shift in shifts) else []
+
+    @property
+    def _stacked(self) -> bool:
+        return not isinstance(self.shift, int)
+
+
+@dataclasses.dataclass(frozen=True)
+class InfoColumn:
+    """Where a column comes from in the environment's `info`."""
+
+    default: Any
+    method: str | None
+
+
+class Schema:
+    """The columns of one policy. `setup` adds to them, and the dummy pass notes what is read."""
+
+    def __init__(self, observation_specs: Any, action_specs: Any) -> None:
+        self.inputs: dict[str, Any] = {"obs": observation_specs}
+        self.info: dict[str, InfoColumn] = {}
+        self.decided: dict[str, Any] = {"actions": action_specs}
+        self.views = {
+            "prev_actions": ViewRequirement("actions", -1),
+            "prev_rewards": ViewRequirement("rewards", -1),
+        }
+        self.postprocessed: dict[str, Any] = {}
+        self.acting_reads: set[str] = set()
+        self.fragment_reads: set[str] = set()
+        self.train_reads: set[str] = set()
+
+    def add_info(self, name: str, spec: tf.TensorSpec, source: InfoColumn) -> None:
+        if self.inputs.get(name) != spec or name not in self.info:
+            self._refuse_taken(name)
+        self.inputs[name], self.info[name] = spec, source
+
+    def add_view(self, name: str, view: ViewRequirement) -> None:
+        if view != ViewRequirement(name) and self.views.get(name) != view:
+            self._refuse_taken(name)
+            self.views[name] = view
+
+    def _refuse_taken(self, name: str) -> None:
+        if name in {*self.step_specs(), *self.views, *DERIVED} or name.startswith(NEXT):
+            raise HookError(f"The column name {name!r} is taken or reserved. Choose another.")
+
+    def step_specs(self) -> dict[str, Any]:
+        """Everything that one step of one environment yields."""
+        following = {NEXT + name: spec for name, spec in self.inputs.items()}
+        return {**self.inputs, **following, **self.decided, **_ALWAYS_STORED}
+
+    def acting_views(self) -> dict[str, ViewRequirement]:
+        """The views whose values are known before the action is chosen."""
+        latest = {**dict.fromkeys(self.inputs, 0), "actions": -1, "rewards": -1}
+        return {
+            name: view
+            for name, view in self.views.items()
+            if view.data_col in latest and max(view._shifts) <= latest[view.data_col]
+        }
+
+    def view_spec(self, name: str) -> Any:
+        view, specs = self.views[name], self.step_specs()
+        if view.data_col not in specs:
+            raise HookError(
+                f"The view {name!r} is of {view.data_col!r}, which is not a column."
+                + did_you_mean(view.data_col, specs)
+            )
+        spec = specs[view.data_col]
+        return batch_specs(spec, len(view._shifts)) if view._stacked else spec
+
+    def acting_specs(self) -> dict[str, Any]:
+        """Every column that acting may read, but for the recurrent state."""
+        return {**self.inputs, **{name: self.view_spec(name) for name in self.acting_views()}}
+
+    def learning_specs(self) -> dict[str, Any]:
+        """Every column that learning may read before postprocessing."""
+        views = {name: self.view_spec(name) for name in self.views}
+        following = {NEXT + name: views[name] for name in self.acting_views()}
+        return {**self.step_specs(), **views, **following, **DERIVED}
+
+    def view_of(self, name: str) -> ViewRequirement | None:
+        """The view that a column is, or is the next value of."""
+        return self.views.get(name.removeprefix(NEXT))
+
+    def stored_specs(self) -> dict[str, Any]:
+        """What a step must keep so that learning finds all that it reads."""
+        needed = set(_ALWAYS_STORED)
+        for name in self.fragment_reads | (self.train_reads - set(self.postprocessed)):
+            view = self.view_of(name)
+            needed.add(name if view is None else view.data_col)
+            if view is not None and name.startswith(NEXT):
+                needed.add(NEXT + view.data_col)
+        return {name: spec for name, spec in self.step_specs().items() if name in needed}
+
+    def reach(self) -> tuple[int, int]:
+        """How many steps back and ahead the views of learning look."""
+        shifts = [0]
+        for view in self._read_views(self.fragment_reads | self.train_reads):
+            shifts += view._shifts
+        return -min(shifts), max(shifts)
+
+    def _read_views(self, names: Iterable[str]) -> list[ViewRequirement]:
+        return [view for name in names if (view := self.view_of(name)) is not None]
+
+    def requirements(self) -> dict[str, ViewRequirement]:
+        """Every column that is stored or read."""
+        read = self.acting_reads | self.fragment_reads | self.train_reads
+        names = {*self.stored_specs(), *self.postprocessed, *read} - set(DERIVED)
+        plain = {name: ViewRequirement(name) for name in names if self.view_of(name) is None}
+        views = {name: view for name, view in self.views.items() if {name, NEXT + name} & read}
+        return dict(sorted({**plain, **views}.items()))

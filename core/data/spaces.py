@@ -1,0 +1,139 @@
+"""Which spaces are supported, and how their values become arrays."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tree
+from gymnasium import spaces
+
+from hookrl.core.base.errors import DataError, SpaceError
+from hookrl.core.data.nests import path_name
+from hookrl.core.ops.transforms import space_structure
+
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def check_space(space: Any, role: str) -> None:
+    """Refuse a space with a part that has no fixed shape."""
+    leaves = tree.flatten_with_path(space_structure(space))
+    if not isinstance(space, spaces.Space) or not leaves:
+        raise SpaceError(f"{role} must be a gymnasium space that is not empty, got {space!r}.")
+    for path, leaf in leaves:
+        if not isinstance(leaf, _LEAVES):
+            raise SpaceError(
+                f"{path_name(role, path)} is a {type(leaf).__name__} space, which is not "
+                "supported. Wrap the environment so that it uses Box, Discrete, MultiDiscrete or "
+                "MultiBinary, in any nest of Dict and Tuple."
+            )
+
+
+def leaf_spaces(space: spaces.Space[Any]) -> list[Any]:
+    """A space's leaves, in dm-tree's order."""
+    return list(tree.flatten(space_structure(space)))
+
+
+def observation_spec(leaf: Any) -> tf.TensorSpec:
+    """How hooks see one part of an observation: as uint8, int32 or float32."""
+    dtype = tf.int32
+    if isinstance(leaf, spaces.Box):
+        if leaf.dtype == np.uint8:
+            dtype = tf.uint8
+        elif leaf.dtype.kind == "f" or leaf.low.min() < -(2**31) or leaf.high.max() >= 2**31:
+            dtype = tf.float32
+    return tf.TensorSpec(leaf.shape, dtype)
+
+
+class SpaceReader:
+    """Takes the values of a space apart, by key and position, and checks them."""
+
+    def __init__(
+        self, space: spaces.Space[Any], name: str, spec: Callable[[Any], tf.TensorSpec]
+    ) -> None:
+        self.space = space
+        self.name = name
+        self._structure = space_structure(space)
+        self.specs = tree.map_structure(spec, self._structure)
+        self.paths = [path for path, _ in tree.flatten_with_path(self._structure)]
+        self._parts = [
+            (path, tuple(part.shape), np.dtype(part.dtype.as_numpy_dtype))
+            for path, part in zip(self.paths, tree.flatten(self.specs), strict=True)
+        ]
+
+    def arrays(self, value: Any, batched: bool, name: str | None = None) -> list[Any]:
+        """The checked leaves of one value, or of a batch: a nest of arrays, or a list of values."""
+        name = name or self.name
+        if batched and self.paths != [()] and _is_list_of_values(value):
+            rows = [self.arrays(row, False, f"{name}[{i}]") for i, row in enumerate(value)]
+            return [np.stack(column) for column in zip(*rows, strict=True)]
+        try:
+            arrays = [self._array(value, *part, batched, name) for part in self._parts]
+        except DataError:
+            if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict):
+                raise DataError(
+                    f"{name} is the (obs, info) pair that reset() returns. "
+                    "Pass only the observation: obs, info = env.reset()."
+                ) from None
+            raise
+        if batched and len({len(array) for array in arrays}) > 1:
+            raise DataError(f"The parts of {name} differ in length: {[len(a) for a in arrays]}.")
+        return arrays
+
+    def read(self, value: Any, batched: bool, name: str | None = None) -> Any:
+        """`arrays`, in the space's structure."""
+        return self.nest(self.arrays(value, batched, name))
+
+    def nest(self, leaves: list[Any]) -> Any:
+        return leaves[0] if self.paths == [()] else tree.unflatten_as(self._structure, leaves)
+
+    def _array(
+        self,
+        value: Any,
+        path: tuple[Any, ...],
+        shape: tuple[int, ...],
+        dtype: Any,
+        batched: bool,
+        name: str,
+    ) -> Any:
+        try:
+            for part in path:
+                value = value[part]
+            array = np.asarray(value)
+        except (KeyError, IndexError, TypeError, ValueError):
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf":
+            raise DataError(f"{path_name(name, path)} is missing or not numeric: see {self.space}.")
+        if array.shape[batched:] != shape or array.ndim != len(shape) + batched:
+            raise DataError(_shape_message(path_name(name, path), array.shape, shape, batched))
+        if array.dtype.kind == "f":
+            if dtype.kind == "f" and array.dtype != dtype:
+                with np.errstate(over="ignore"):
+                    array = array.astype(dtype)
+            check_finite(array, path_name(name, path) if path else name, batched)
+        return array.astype(dtype, copy=False)
+
+
+def check_finite(array: Any, name: str, batched: bool) -> None:
+    """Refuse NaN and infinity, naming the first row that has one."""
+    if not np.isfinite(array).all():
+        row = f" in row {np.argwhere(~np.isfinite(array))[0][0]}" if batched else ""
+        raise DataError(f"{name} has NaN or infinity{row}.")
+
+
+def _is_list_of_values(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping | tuple)
+
+
+def _shape_message(name: str, got: tuple[int, ...], shape: tuple[int, ...], batched: bool) -> str:
+    if not batched and got[1:] == shape:
+        return (
+            f"{name} has shape {got}: it is a batch, where one value of shape {shape} belongs. "
+            "For a batch, use compute_actions."
+        )
+    if batched and got == shape:
+        return (
+            f"{name} has shape {got}: it is one value, where a batch belongs. "
+            "Add a first axis, or use compute_single_action."
+        )
+    return f"{name} has shape {got}, and its space needs {shape}{' in each row' * batched}."

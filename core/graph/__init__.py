@@ -1,0 +1,1 @@
+"""Turns the hooks into an actor and a learner."""

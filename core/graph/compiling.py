@@ -1,0 +1,117 @@
+"""Turns functions of tensors into graphs, and into XLA programs where they compile."""
+
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import tree
+
+from hookrl.core.base.errors import HookError
+from hookrl.core.data.nests import path_name
+from hookrl.core.graph.runtime import hook_named_in
+
+COMPILE_ERRORS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.UnimplementedError,
+    tf.errors.InternalError,
+    tf.errors.NotFoundError,
+)
+_TRACES_BEFORE_WARNING = 3
+
+
+def why_not_compiled(error: Exception) -> str:
+    """One line on a failed XLA compilation that names the hook and the op."""
+    text = str(error)
+    op = re.search(r"No registered '(\w+)' OpKernel|device XLA_\w+: (\w+)", text)
+    what = f"the op {op[1] or op[2]}" if op else "an op"
+    return f"XLA cannot compile {what} in {hook_named_in(text) or 'the graph'}"
+
+
+class Compiled:
+    """A function that is traced at its first call, and always takes tensors like those.
+
+    With `jit`, XLA compiles it if it can, and it runs as a plain graph if not.
+    """
+
+    def __init__(self, function: Callable[..., Any], eager: bool, jit: bool) -> None:
+        self._function, self._jit = function, jit
+        self._run: Callable[..., Any] | None = function if eager else None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._run is not None:
+            return self._run(*arguments)
+        run = trace(self._function, arguments, self._jit)
+        try:
+            result = run(*arguments)
+        except COMPILE_ERRORS:
+            if not self._jit:
+                raise
+            # Compiling comes before running, so nothing has happened yet.
+            self._jit = False
+            return self(*arguments)
+        self._run = run
+        return result
+
+
+def trace(function: Callable[..., Any], arguments: Any, jit: bool = False) -> Any:
+    """The graph of a function for some tensors or specs."""
+    traced = tf.function(lambda *given: function(*given), autograph=False, jit_compile=jit)
+    return traced.get_concrete_function(*arguments)
+
+
+class BatchFunction:
+    """A function of a user's batch, traced once for all batch sizes if the hooks allow it."""
+
+    def __init__(self, name: str, function: Callable[..., Any], eager: bool) -> None:
+        self._name, self._function, self._eager = name, function, eager
+        self._any_size = True
+        self._graphs: dict[Any, Any] = {}
+
+    def __call__(self, columns: Any, *constants: Any) -> Any:
+        columns = tree.map_structure(_as_tensor, columns)
+        if self._eager:
+            return self._function(columns, *constants)
+        specs = tree.map_structure(self._spec, columns)
+        key = (tuple(tree.flatten_with_path(specs)), constants)
+        if key not in self._graphs:
+            try:
+                self._graphs[key] = trace(lambda x: self._function(x, *constants), [specs])
+            except HookError:
+                if not self._any_size:
+                    raise
+                # A hook may need the batch's size as a Python number.
+                self._any_size = False
+                try:
+                    return self(columns, *constants)
+                except Exception:
+                    self._any_size = True
+                    raise
+            self._warn_of_retracing()
+        return self._graphs[key](columns)
+
+    def _spec(self, x: Any) -> tf.TensorSpec | None:
+        if x is None:
+            return None
+        any_size = self._any_size and x.shape.rank
+        return tf.TensorSpec([None, *x.shape[1:]] if any_size else x.shape, x.dtype)
+
+    def _warn_of_retracing(self) -> None:
+        if len(self._graphs) != _TRACES_BEFORE_WARNING + 1:
+            return
+        before, now = (dict(leaves) for leaves, _ in list(self._graphs)[-2:])
+        changed = [path for path in {**before, **now} if before.get(path) != now.get(path)]
+        cause = "an argument changed"
+        if changed:
+            old, new = (leaves.get(changed[0], "missing") for leaves in (before, now))
+            cause = f"{path_name('batch', changed[0])} was {old} and is now {new}"
+        warnings.warn(
+            f"{self._name} has been traced {len(self._graphs)} times, which is slow: {cause}.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+
+def _as_tensor(x: Any) -> Any:
+    return None if x is None else tf.convert_to_tensor(x)

@@ -1,0 +1,92 @@
+"""Calls a model on a batch: gathers its inputs, and unrolls it if it is recurrent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+import tree
+
+from hookrl.core.base.errors import HookError
+from hookrl.core.data.batch import SampleBatch
+from hookrl.core.data.nests import reshape_head, swap_head, where_rows
+from hookrl.core.models.catalog import DIST_INPUTS
+from hookrl.core.ops.transforms import dimensions
+
+
+def initial_state(model: Any) -> list[tf.Tensor]:
+    """A recurrent model's state at an episode's start, without a batch axis; else empty."""
+    state = model.get_initial_state() if hasattr(model, "get_initial_state") else []
+    return [tf.cast(part, tf.float32) for part in state]
+
+
+def model_inputs(model: Any, batch: Mapping[str, Any]) -> Any:
+    """The observation, or a dict of it and the model's `view_requirements` if it has any."""
+    views = getattr(model, "view_requirements", None)
+    return {name: batch[name] for name in ("obs", *views)} if views else batch["obs"]
+
+
+def run_model(model: Any, batch: SampleBatch, training: bool) -> dict[str, Any]:
+    """The model's outputs by name, one row for each of the batch's, and its `state_out`."""
+    inputs, state = model_inputs(model, batch), []
+    if initial_state(model):
+        features = _encode(model, inputs, training)
+        before = _states_before(model, batch, features, training)
+        outputs, state = model(features, before, training=training)
+    else:
+        outputs = model(inputs, training=training)
+    if not (isinstance(outputs, Mapping) or tf.is_tensor(outputs)):
+        raise HookError(
+            f"The model {type(model).__name__} must return a tensor or a dict of them, not "
+            f"{type(outputs).__name__}. A recurrent model needs a method get_initial_state."
+        )
+    named = outputs if isinstance(outputs, Mapping) else {DIST_INPUTS: outputs}
+    return {**named, "state_out": list(state)}
+
+
+def _encode(model: Any, inputs: Any, training: bool) -> Any:
+    """The part of a recurrent model that needs no state runs on all steps at once."""
+    return model.encode(inputs, training=training) if hasattr(model, "encode") else inputs
+
+
+def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool) -> list[Any]:
+    """The recurrent state that goes into each row."""
+    steps = batch._previous or batch
+    state, length = list(steps["state_in"]), steps._sequence_length
+    if "t" not in steps._columns:
+        return state
+    sequences = dimensions(state[0])[0]
+    if "burn_in" in steps._columns:
+        burnt = _unroll(model, *_context(model, steps._columns["burn_in"]), state, False)[1]
+        state = [tf.stop_gradient(part[:, -1]) for part in burnt]
+    if batch._previous is not None:
+        features = _encode(model, model_inputs(model, steps), False)
+    timeline = reshape_head((features, steps["t"]), 1, [sequences, length])
+    if batch._previous is None:
+        before = _unroll(model, *timeline, state, training)[0]
+        return list(reshape_head(before, 2, [sequences * length]))
+    # A next observation follows the last of its n steps, which may lie beyond the sequence.
+    if "lookahead" in steps._columns:
+        ahead = _context(model, steps._columns["lookahead"])
+        timeline = tree.map_structure(lambda *x: tf.concat(x, 1), timeline, ahead)
+    after = _unroll(model, *timeline, state, False)[1]
+    if "lookahead" in steps._columns:
+        last = tf.range(length) + tf.reshape(steps["n_steps"], [sequences, length]) - 1
+        after = [tf.gather(part, last, batch_dims=1) for part in after]
+    return list(reshape_head(after, 2, [sequences * length]))
+
+
+def _context(model: Any, columns: dict[str, Any]) -> tuple[Any, tf.Tensor]:
+    sequences, length = dimensions(columns["t"])
+    rows = reshape_head(model_inputs(model, columns), 2, [sequences * length])
+    return reshape_head(_encode(model, rows, False), 1, [sequences, length]), columns["t"]
+
+
+def _unroll(model: Any, features: Any, t: tf.Tensor, state: list[Any], training: bool) -> Any:
+    """The states before and after each step of `[sequence, time]` features."""
+    fresh = [part[None] for part in initial_state(model)]
+
+    def step(carried: Any, now: Any) -> Any:
+        before = where_rows(now[1] == 0, fresh, list(carried[1]))
+        return before, list(model(now[0], before, training=training)[1])
+
+    return swap_head(tf.scan(step, swap_head((features, t)), initializer=(state, state)))

@@ -1,0 +1,223 @@
+"""From a batch to an update, as a function of tensors."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from hookrl.core.base.errors import HookError
+from hookrl.core.data.batch import SampleBatch
+from hookrl.core.graph.runtime import Scope
+from hookrl.core.ops.transforms import schedule_value
+from hookrl.core.ops.weights import clip_gradients, global_norm, update_target_network
+
+if TYPE_CHECKING:
+    from hookrl.core.graph.engine import Engine
+
+Gradients = list[tf.Tensor | None]
+
+
+@dataclasses.dataclass
+class Objective:
+    """A loss with its own variables and optimizer, which steps once in `every` updates."""
+
+    name: str
+    variables: list[Any]
+    every: int
+    owner: object
+    optimizer: Any = None
+
+
+class Update(NamedTuple):
+    """What one update gave. `skipped` counts the objectives whose gradient was not finite."""
+
+    grads: Any
+    stats: dict[str, tf.Tensor]
+    fetches: dict[str, Any]
+    outputs: dict[str, Any]
+    skipped: tf.Tensor
+
+
+class Learner:
+    """Runs the data and learning hooks."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self.objectives: list[Objective] = []
+        self.targets: list[tuple[Any, Any]] = []
+
+    def scope(self, name: str, is_training: bool = False) -> Scope:
+        engine = self._engine
+        counter, timestep = engine.num_grad_updates.read_value(), engine.timestep.read_value()
+        return Scope(name, counter, timestep, is_training=is_training)
+
+    def postprocess(self, fragment: SampleBatch) -> SampleBatch:
+        engine = self._engine
+        timestep = engine.timestep.read_value()
+        fragment = engine.normalize(fragment)
+        with engine.runtime.entered(Scope("postprocess", timestep, timestep)):
+            engine.hooks.call("postprocess_trajectory", sample_batch=fragment)
+        return fragment
+
+    def update(self, batch: SampleBatch, apply: bool = True) -> Update:
+        """Each objective's gradients on a normalised batch; with `apply`, each steps in turn."""
+        engine = self._engine
+        outputs: dict[str, Any] = {}
+        stats: dict[str, Any] = {}
+        grads: dict[str, Gradients] = {}
+        skipped = tf.constant(0.0)
+        with engine.runtime.entered(self.scope("update")):
+            versions = batch._columns.get("num_grad_updates")
+            if versions is not None:
+                age = tf.cast(engine.num_grad_updates, tf.int32) - versions
+                stats["policy_lag"] = batch.mean(age)
+            batch = batch.replace()
+            engine.hooks.call("prepare_batch", train_batch=batch)
+            for objective in self.objectives:
+                loss, raw = self._gradients(objective, batch, outputs, objective.name)
+                config = engine.config
+                grads[objective.name], norm = clip_gradients(
+                    raw, config.grad_clip, config.grad_clip_by
+                )
+                prefix = "" if objective is self.objectives[0] else f"{objective.name}_"
+                stats.update({f"{prefix}loss": loss, f"{prefix}grad_gnorm": norm})
+                skipped += tf.cast(~tf.math.is_finite(norm), tf.float32)
+                if apply:
+                    self._step(objective, grads[objective.name], norm)
+            stats["cur_lr"] = self._learning_rate(self.objectives[0])
+            shown = grads if len(grads) > 1 else grads[self.objectives[0].name]
+            given = {"train_batch": batch, "outputs": outputs}
+            stats |= engine.hooks.call("stats_fn", **given)
+            stats |= engine.hooks.call("grad_stats_fn", grads=shown, **given)
+            fetches = engine.hooks.call("extra_learn_fetches_fn", **given)
+            if apply:
+                self._finish(outputs)
+        stats = {name: _scalar(value, f"The stat {name!r}") for name, value in stats.items()}
+        return Update(shown, stats, fetches, outputs, skipped)
+
+    def apply(self, grads: dict[str, Gradients], outputs: dict[str, Any]) -> None:
+        """The second half of an update, for gradients that were computed earlier."""
+        with self._engine.runtime.entered(self.scope("update")):
+            for objective in self.objectives:
+                self._step(objective, grads[objective.name], global_norm(grads[objective.name]))
+            self._finish(outputs)
+
+    def _finish(self, outputs: dict[str, Any]) -> None:
+        self._engine.num_grad_updates.assign_add(1)
+        self._engine.hooks.call("after_update", outputs=outputs)
+
+    def _gradients(
+        self, objective: Objective, batch: SampleBatch, outputs: dict[str, Any], scope: str
+    ) -> tuple[tf.Tensor, Gradients]:
+        engine = self._engine
+        given = {
+            "model": engine.model,
+            "dist_class": engine.loss_dist_class,
+            "train_batch": batch,
+            "outputs": outputs,
+            "objective": objective.name,
+        }
+        with engine.runtime.entered(self.scope(f"loss/{scope}", is_training=True)):
+            with tf.GradientTape(persistent=True) as tape:
+                loss = engine.hooks.call("loss", **given)
+                if loss is None:
+                    raise HookError(
+                        f"No plugin gives a loss for the objective {objective.name!r}. Add "
+                        "`@hookimpl def loss(self, train_batch, outputs, objective)` that returns "
+                        "a scalar for it."
+                    )
+                loss = _scalar(loss, f"The loss from {engine.answering('loss')}")
+                extra = engine.hooks.call("extra_loss", **given)
+                loss += _scalar(extra, f"The sum of {engine.answering('extra_loss', every=True)}")
+            pairs = engine.hooks.call(
+                "compute_gradients_fn",
+                tape=tape,
+                optimizer=objective.optimizer,
+                loss=loss,
+                variables=objective.variables,
+                objective=objective.name,
+            )
+        return loss, self._in_order(objective, pairs)
+
+    def _in_order(self, objective: Objective, pairs: Iterable[Any]) -> Gradients:
+        who = self._engine.answering("compute_gradients_fn")
+        places = {id(variable): i for i, variable in enumerate(objective.variables)}
+        grads: Gradients = [None] * len(places)
+        for pair in pairs:
+            if not (isinstance(pair, tuple | list) and len(pair) == 2 and id(pair[1]) in places):
+                raise HookError(
+                    f"{who} must return (gradient, variable) pairs, for the variables that it is "
+                    "given."
+                )
+            grads[places[id(pair[1])]] = None if pair[0] is None else tf.convert_to_tensor(pair[0])
+        return grads
+
+    def _learning_rate(self, objective: Objective) -> tf.Tensor:
+        schedule = self._engine.config.lr_schedule
+        if schedule is not None:
+            return schedule_value(schedule, self._engine.timestep)
+        return tf.convert_to_tensor(objective.optimizer.learning_rate)
+
+    def _step(self, objective: Objective, grads: Gradients, norm: tf.Tensor) -> None:
+        engine = self._engine
+        pairs = [(g, v) for g, v in zip(grads, objective.variables, strict=True) if g is not None]
+
+        def apply() -> None:
+            if engine.config.lr_schedule is not None:
+                objective.optimizer.learning_rate = self._learning_rate(objective)
+            engine.hooks.call(
+                "apply_gradients_fn",
+                optimizer=objective.optimizer,
+                grads=pairs,
+                objective=objective.name,
+            )
+
+        due = tf.math.is_finite(norm) & (engine.runtime.faults.code.read_value() == 0)
+        if objective.every > 1:
+            due &= (engine.num_grad_updates + 1) % objective.every == 0
+        when(due, apply)
+
+    def make_optimizers(self) -> None:
+        engine = self._engine
+        for objective in self.objectives:
+            optimizer = engine.hooks.call("optimizer", objective=objective.name, config=engine.config)
+            who = engine.answering("optimizer")
+            if not isinstance(optimizer, keras.Optimizer):
+                raise HookError(f"{who} must return a Keras optimizer, not {optimizer!r}.")
+            if any(optimizer is other.optimizer for other in self.objectives):
+                raise HookError(f"{who} must return a new optimizer for each objective.")
+            has_schedule = not isinstance(optimizer.learning_rate, keras.Variable)
+            if has_schedule and engine.config.lr_schedule is not None:
+                raise HookError(f"The optimizer from {who} has a schedule, so drop lr_schedule.")
+            optimizer.build(objective.variables)
+            objective.optimizer = optimizer
+            engine.state.add(f"optimizers/{objective.name}", optimizer, is_weights=False)
+
+    def update_targets(self, tau: float) -> None:
+        for online, target in self.targets:
+            update_target_network(online, target, tau)
+
+
+def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:
+    """Run `action`, for its effect on variables, if a scalar tensor is true."""
+
+    def run() -> tf.Tensor:
+        action()
+        return tf.constant(True)
+
+    tf.cond(condition, run, lambda: tf.constant(False))
+
+
+def _scalar(value: Any, what: str) -> tf.Tensor:
+    try:
+        tensor = tf.cast(value, tf.float32)
+    except (TypeError, ValueError) as error:
+        raise HookError(f"{what} must be a scalar, and is {value!r}.") from error
+    if tensor.shape.rank != 0:
+        raise HookError(
+            f"{what} must be a scalar, and has shape {tensor.shape}. "
+            "Reduce it, as with train_batch.mean(x)."
+        )
+    return tensor

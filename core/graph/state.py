@@ -1,0 +1,104 @@
+"""Every variable that belongs to a policy, under a name that is the same in every process."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hookrl.core.base.errors import DataError, HookError, did_you_mean
+
+
+def variables_of(thing: Any, seen: set[int] | None = None) -> list[Any]:
+    """The variables of a variable, layer, optimizer or `tf.Module`, or of a list or dict of them."""
+    seen = set() if seen is None else seen
+    if id(thing) in seen:
+        return []
+    seen.add(id(thing))
+    if isinstance(thing, tf.Variable | keras.Variable):
+        return [thing]
+    if isinstance(thing, keras.Layer | keras.Optimizer):
+        parts = list(thing.variables)
+    elif isinstance(thing, keras.random.SeedGenerator):
+        parts = [thing.state]
+    elif isinstance(thing, Mapping):
+        parts = [thing[key] for key in sorted(thing, key=str)]
+    elif isinstance(thing, list | tuple):
+        parts = list(thing)
+    elif isinstance(thing, tf.Module):
+        # Its own `variables` would miss Keras 3 layers.
+        parts = [value for key, value in sorted(vars(thing).items()) if not key.startswith("_self")]
+    else:
+        parts = []
+    return [variable for part in parts for variable in variables_of(part, seen)]
+
+
+class State:
+    """Groups of variables: the models, what hooks track, the optimizers and the counters."""
+
+    def __init__(self) -> None:
+        self.things: dict[str, Any] = {}
+        self._not_weights: set[str] = set()
+
+    def add(self, name: str, thing: Any, is_weights: bool = True) -> None:
+        if name in self.things:
+            raise HookError(f"Something is already tracked as {name!r}. Choose another name.")
+        self.things[name] = thing
+        if not is_weights:
+            self._not_weights.add(name)
+
+    def variables(self) -> dict[str, Any]:
+        """All that a checkpoint holds."""
+        named: dict[str, Any] = {}
+        seen: set[int] = set()
+        for group, thing in self.things.items():
+            for index, variable in enumerate(variables_of(thing, seen)):
+                # Keras numbers its names by what else the process has built.
+                role = re.sub(r"(_\d+)?(:\d+)?$", "", variable.name)
+                plain = isinstance(thing, keras.Optimizer) or role.lower() == "variable"
+                named[f"{group}/{index}" + f"/{role}" * (not plain)] = variable
+        return named
+
+    def weights(self) -> dict[str, Any]:
+        """`variables`, less optimizers, counters and random-seed state."""
+        skipped = {id(v) for name in self._not_weights for v in variables_of(self.things[name])}
+        return {
+            name: variable
+            for name, variable in self.variables().items()
+            if id(variable) not in skipped and not name.endswith("seed_generator_state")
+        }
+
+
+def read_values(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies of some variables' values."""
+    return {name: np.array(variable.numpy()) for name, variable in variables.items()}
+
+
+def assign_values(variables: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    """Give each variable the value of exactly its name; on any mismatch, change none."""
+    for name in values:
+        if name not in variables:
+            raise DataError(f"There is no variable {name!r}.{did_you_mean(name, variables)}")
+    for name, variable in variables.items():
+        if name not in values:
+            raise DataError(f"There is no value for the variable {name!r}.")
+        if np.shape(values[name]) != tuple(variable.shape):
+            raise DataError(
+                f"The variable {name!r} has shape {tuple(variable.shape)}, and its value has "
+                f"{np.shape(values[name])}."
+            )
+    for name, variable in variables.items():
+        variable.assign(np.asarray(values[name], tf.as_dtype(variable.dtype).as_numpy_dtype))
+
+
+@contextlib.contextmanager
+def preserved(variables: Mapping[str, Any]) -> Iterator[None]:
+    """Put some variables' values back afterwards."""
+    values = read_values(variables)
+    try:
+        yield
+    finally:
+        assign_values(variables, values)

@@ -1,0 +1,1 @@
+"""Hook specifications, the plugin manager and its checks. Imports no TensorFlow."""

@@ -1,0 +1,233 @@
+"""One policy's plugins, and the calling of their hooks."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, Protocol
+
+import pluggy
+
+from hookrl.core.base.errors import HookError, did_you_mean
+from hookrl.core.hooks.checks import Spec, check_plugin, plugin_label, read_specs
+from hookrl.core.hooks.plugins import Algorithm
+from hookrl.core.hooks.specs import PROJECT, EngineHooks
+
+_ANSWERED = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    """One plugin's function for one hook."""
+
+    hook: str
+    label: str
+    plugin: object
+    function: Callable[..., Any]
+    arguments: tuple[str, ...]
+    wrapper: bool
+    traced: bool
+
+
+class Runtime(Protocol):
+    """What the graph builder adds to each call of an implementation."""
+
+    def seed(self, name: str) -> Any:
+        """A seed that no other call gets."""
+
+    def running(self, implementation: Implementation) -> contextlib.AbstractContextManager[None]:
+        """A scope around the implementation's own code."""
+
+    def convert(self, implementation: Implementation) -> Callable[..., Any]:
+        """The function to call, which may be an AutoGraph rewrite."""
+
+    def serves(self, implementation: Implementation, objective: str) -> bool:
+        """Whether the implementation takes part in an objective."""
+
+
+class HookManager:
+    """Registers plugins from the lowest precedence to the highest, and combines their results.
+
+    pluggy orders and nests the calls. Each implementation is registered behind an adapter, which
+    gives it the arguments that it names, a seed of its own, and the runtime's scope.
+    """
+
+    def __init__(
+        self,
+        defaults: object,
+        algorithm: Algorithm,
+        extensions: Sequence[object],
+        policy: object,
+        runtime: Runtime,
+    ) -> None:
+        self.specs = read_specs(EngineHooks)
+        if algorithm.hookspecs is not None:
+            self.specs = {**read_specs(algorithm.hookspecs), **self.specs}
+        self.plugins = [defaults, algorithm, *extensions]
+        self._policy = policy
+        self._runtime = runtime
+        self._implementations: dict[str, list[Implementation]] = {name: [] for name in self.specs}
+        self._pluggy = pluggy.PluginManager(PROJECT)
+        self._pluggy.add_hookspecs(_adapt_specs(self.specs))
+        self._register({name: _combiner(spec) for name, spec in self.specs.items()}, wrappers=True)
+        adapters = []
+        for plugin in self.plugins:
+            if sum(plugin is other for other in self.plugins) > 1:
+                raise HookError(f"{plugin_label(plugin)} is in hooks twice.")
+            check_plugin(plugin, self.specs, plugin_label(algorithm))
+            for implementation in self._find(plugin):
+                self._implementations[implementation.hook].insert(0, implementation)
+                adapters.append(implementation)
+        # pluggy calls the last one first, and setup must reach the algorithm before the others.
+        setups = self._implementations["setup"]
+        for implementation in [each for each in adapters if each.hook != "setup"] + setups:
+            adapt = self._wrapper if implementation.wrapper else self._plain
+            self._register({implementation.hook: adapt(implementation)}, implementation.wrapper)
+
+    def implementations(self, hook: str) -> list[Implementation]:
+        """A hook's implementations, from the highest precedence to the lowest."""
+        return self._implementations[hook]
+
+    def call(self, hook: str, /, **arguments: Any) -> Any:
+        """Call a hook and return its combined result."""
+        if hook not in self.specs:
+            raise HookError(f"There is no hook {hook}.{did_you_mean(hook, self.specs)}")
+        expected = set(self.specs[hook].arguments) - {"policy", "seed"}
+        if set(arguments) != expected:
+            raise HookError(f"{hook} takes {sorted(expected)}, and was given {sorted(arguments)}.")
+        return getattr(self._pluggy.hook, hook)(call=arguments)
+
+    def _register(self, functions: Mapping[str, Callable[..., Any]], wrappers: bool) -> None:
+        mark = pluggy.HookimplMarker(PROJECT)(wrapper=wrappers)
+        members = {name: staticmethod(mark(function)) for name, function in functions.items()}
+        self._pluggy.register(type("Adapter", (), members)())
+
+    def _find(self, plugin: object) -> list[Implementation]:
+        reader = pluggy.PluginManager(PROJECT)
+        reader.register(plugin)
+        return [
+            Implementation(
+                caller.name,
+                f"{plugin_label(plugin)}.{found.function.__name__}",
+                plugin,
+                found.function,
+                found.argnames,
+                found.wrapper,
+                self.specs[caller.name].rules.traced,
+            )
+            for caller in dict.fromkeys(reader.get_hookcallers(plugin) or [])
+            for found in caller.get_hookimpls()
+        ]
+
+    def _arguments(self, implementation: Implementation, call: dict[str, Any]) -> list[Any]:
+        offered = {**call, "policy": self._policy}
+        if "seed" in implementation.arguments:
+            offered["seed"] = self._runtime.seed(implementation.label)
+        return [offered[name] for name in implementation.arguments]
+
+    def _skips(self, implementation: Implementation, call: dict[str, Any]) -> bool:
+        return "objective" in call and not self._runtime.serves(implementation, call["objective"])
+
+    def _plain(self, implementation: Implementation) -> Callable[..., Any]:
+        rules = self.specs[implementation.hook].rules
+
+        def adapter(call: dict[str, Any]) -> Any:
+            if self._skips(implementation, call):
+                return None
+            arguments = self._arguments(implementation, call)
+            with self._runtime.running(implementation):
+                result = self._runtime.convert(implementation)(*arguments)
+            if rules.none_answers:
+                return _ANSWERED
+            return _accept(implementation, rules.results, result, call)
+
+        return adapter
+
+    def _wrapper(self, implementation: Implementation) -> Callable[..., Any]:
+        results = self.specs[implementation.hook].rules.results
+
+        def adapter(call: dict[str, Any]) -> Generator[None, Any, Any]:
+            if self._skips(implementation, call):
+                return (yield)
+            generator = implementation.function(*self._arguments(implementation, call))
+            try:
+                with self._runtime.running(implementation):
+                    next(generator)
+            except StopIteration:
+                raise HookError(f"{implementation.label} returned before its yield.") from None
+            inner = yield
+            with self._runtime.running(implementation):
+                try:
+                    generator.send(inner)
+                except StopIteration as finished:
+                    result = finished.value
+                else:
+                    raise HookError(f"{implementation.label} yields twice; a wrapper yields once.")
+            if result is None and inner is not None:
+                raise HookError(
+                    f"{implementation.label} is a wrapper and returned nothing. "
+                    "Write `result = yield`, then return the result."
+                )
+            return _accept(implementation, results, result, call)
+
+        return adapter
+
+
+def _adapt_specs(specs: Mapping[str, Spec]) -> type:
+    """The specs as pluggy sees them: each takes the one dict of the call's arguments."""
+    mark = pluggy.HookspecMarker(PROJECT)
+    members = {
+        name: mark(firstresult=spec.rules.results == "first")(lambda self, call: None)
+        for name, spec in specs.items()
+    }
+    return type("Specs", (), members)
+
+
+def _accept(
+    implementation: Implementation, results: str, result: Any, call: dict[str, Any]
+) -> Any:
+    """Check an implementation's result, and hand a chained one on to the next."""
+    if result is None or results not in ("merged", "chained"):
+        return result
+    if not isinstance(result, Mapping):
+        raise HookError(f"{implementation.label} must return a dict, not {type(result).__name__}.")
+    if results == "chained":
+        (batch,) = call.values()
+        batch._become(result)
+        return batch
+    return result
+
+
+def _combiner(spec: Spec) -> Callable[..., Any]:
+    """The innermost wrapper of a hook, so that users' wrappers see one combined result."""
+
+    def combine(call: dict[str, Any]) -> Generator[None, Any, Any]:
+        answers = yield
+        match spec.rules.results:
+            case "first":
+                return None if answers is _ANSWERED else answers
+            case "summed":
+                return functools.reduce(operator.add, answers) if answers else 0.0
+            case "merged":
+                return {key: value for part in reversed(answers) for key, value in part.items()}
+            case "chained":
+                return next(iter(call.values()))
+            case "lcm":
+                return math.lcm(*answers)
+        return None
+
+    return combine
+
+
+class HookRelay:
+    """`policy.hook`: each attribute calls the hook of that name, with keyword arguments."""
+
+    def __init__(self, manager: HookManager) -> None:
+        self._manager = manager
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_") or name not in self._manager.specs:
+            raise AttributeError(f"This algorithm has no hook {name}.")
+        return functools.partial(self._manager.call, name)

@@ -1,0 +1,52 @@
+"""The base classes of algorithms and extensions."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hookrl.core.base import config as configs
+from hookrl.core.base.policy_config import AlgorithmConfig
+
+
+class Algorithm:
+    """A class of `@hookimpl` methods that makes an algorithm. Each policy has its own instance.
+
+    Attributes:
+        Config: its config class.
+        source: where its data comes from: `Replay`, `Rollouts`, or another `Source` class.
+        target_network: whether the policy has a `target_model`.
+        action_spaces: the space classes that it can act in; empty for all.
+        continuous_distribution: the distribution of `Box` actions; `None` for `DiagGaussian`.
+        hookspecs: a class of `@hookspec` methods: the hooks that it adds.
+        presets: a TOML file with a table of `steps` and `config` for each environment id.
+        hook_api_version: the version of the hooks that it was written for.
+    """
+
+    Config: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
+    source: ClassVar[Any] = None
+    target_network: ClassVar[bool] = False
+    action_spaces: ClassVar[tuple[type, ...]] = ()
+    continuous_distribution: ClassVar[Any] = None
+    hookspecs: ClassVar[type | None] = None
+    presets: ClassVar[Path | None] = None
+    hook_api_version: ClassVar[int] = 1
+
+
+class Extension:
+    """A named set of hooks with a config, for any algorithm that it fits.
+
+    `self.config` holds the constructor's keywords, with the policy's `extensions.<name>` keys laid
+    over them.
+
+    Attributes:
+        name: its key under `extensions`; for an installed one, the name of its entry point.
+        Config: its config class.
+        hook_api_version: the version of the hooks that it was written for.
+    """
+
+    name: ClassVar[str]
+    Config: ClassVar[type[configs.Config]] = configs.Config
+    hook_api_version: ClassVar[int] = 1
+    config: Any
+
+    def __init__(self, **config: Any) -> None:
+        self.config = self.Config(config)

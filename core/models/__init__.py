@@ -1,0 +1,1 @@
+"""The model catalog, distributions, exploration and normalisers."""

@@ -1,0 +1,118 @@
+"""Turns a distribution into the actions taken in training, as `exploration_config` says."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+import tree
+from gymnasium import spaces
+
+from hookrl.core.base.errors import ConfigError
+from hookrl.core.base.policy_config import ExplorationConfig
+from hookrl.core.base.schedules import Schedule
+from hookrl.core.data.nests import where_rows
+from hookrl.core.models.distributions import Distribution
+from hookrl.core.models.space_distributions import DistributionClass, uniform_for
+from hookrl.core.ops.random import fold_seed, random_normal, random_uniform
+from hookrl.core.ops.transforms import dimensions, reshape_tail, schedule_value
+
+_NOISES = ("GaussianNoise", "OrnsteinUhlenbeckNoise")
+
+
+class Exploration:
+    """Chooses actions, and gives the log-probability with which it chose them."""
+
+    def __init__(self, config: ExplorationConfig, structure: Any) -> None:
+        self._config, self._structure = config, structure
+        self._leaves = tree.flatten(structure)
+        self._uniform_class, self._uniform_size = uniform_for(structure)
+        boxes = [isinstance(leaf, spaces.Box) for leaf in self._leaves]
+        if config.type in ("EpsilonGreedy", "SoftQ") and any(boxes):
+            raise self._misfit("discrete", "GaussianNoise")
+        if config.type in _NOISES and not all(boxes):
+            raise self._misfit("Box", "EpsilonGreedy")
+        remembers = config.type == "OrnsteinUhlenbeckNoise"
+        self.state_specs = [tf.TensorSpec(leaf.shape) for leaf in self._leaves if remembers]
+
+    def _misfit(self, needed: str, other: str) -> ConfigError:
+        return ConfigError(
+            f"exploration_config.type {self._config.type} needs {needed} actions, and these are "
+            f"{self._structure}. Use {other} or StochasticSampling.",
+            "exploration_config.type",
+        )
+
+    def choose(
+        self,
+        dist: Distribution,
+        dist_class: DistributionClass,
+        timestep: tf.Tensor,
+        seed: tf.Tensor,
+        state: list[tf.Tensor],
+    ) -> tuple[Any, tf.Tensor, list[tf.Tensor]]:
+        """The actions, their log-probabilities, and the noise to remember."""
+        config = self._config
+        match config.type:
+            case "EpsilonGreedy":
+                return *self._epsilon_greedy(dist, timestep, seed), state
+            case "Random":
+                return *self._uniform(dist).sample_with_logp(seed), state
+            case "SoftQ":
+                temperature = tf.maximum(schedule_value(config.temperature, timestep), 1e-8)
+                actions, logp = dist_class(dist.inputs / temperature).sample_with_logp(seed)
+            case "StochasticSampling":
+                actions, logp = dist.sample_with_logp(seed)
+            case _:
+                actions, logp, state = self._add_noise(dist, timestep, seed, state)
+        if config.random_timesteps:
+            warming_up = timestep < config.random_timesteps
+            random = self._uniform(dist).sample_with_logp(fold_seed(seed, -1))
+            actions, logp = where_rows(warming_up, random, self._like(random, (actions, logp)))
+        return actions, logp, state
+
+    @staticmethod
+    def _like(model: Any, values: Any) -> Any:
+        return tree.map_structure(lambda like, x: tf.cast(x, like.dtype), model, values)
+
+    def _uniform(self, dist: Distribution) -> Distribution:
+        inputs = tf.zeros([dimensions(dist.inputs)[0], self._uniform_size])
+        if dist.mask is None:
+            return self._uniform_class(inputs)
+        return self._uniform_class(inputs, mask=dist.mask)
+
+    def _epsilon_greedy(
+        self, dist: Distribution, timestep: tf.Tensor, seed: tf.Tensor
+    ) -> tuple[Any, tf.Tensor]:
+        config = self._config
+        schedule = config.epsilon_schedule or Schedule(
+            ((0, config.initial_epsilon), (config.epsilon_timesteps, config.final_epsilon))
+        )
+        epsilon = tf.minimum(schedule_value(schedule, timestep), 1.0)
+        if config.random_timesteps:
+            epsilon = tf.where(timestep < config.random_timesteps, 1.0, epsilon)
+        uniform = self._uniform(dist)
+        random = uniform.sample(fold_seed(seed, -1))
+        greedy = self._like(random, dist.deterministic_sample())
+        explores = random_uniform(dimensions(dist.inputs)[:1], seed) < epsilon
+        actions = where_rows(explores, random, greedy)
+        probability = 1.0 - epsilon
+        for taken, best in zip(tree.flatten(actions), tree.flatten(greedy), strict=True):
+            same = tf.reduce_all(taken == best, list(range(1, taken.shape.rank)))
+            probability = tf.where(same, probability, 0.0)
+        return actions, tf.math.log(probability + epsilon * tf.exp(uniform.logp(actions)))
+
+    def _add_noise(
+        self, dist: Distribution, timestep: tf.Tensor, seed: tf.Tensor, state: list[tf.Tensor]
+    ) -> tuple[Any, tf.Tensor, list[tf.Tensor]]:
+        """The log-probability is the noise's density before the action is clipped."""
+        stddev = schedule_value(self._config.stddev, timestep)
+        actions, noises, logp = [], [], 0.0
+        for i, mean in enumerate(tree.flatten(dist.deterministic_sample())):
+            box, normal = self._leaves[i], random_normal(dimensions(mean), fold_seed(seed, i))
+            noise = stddev * normal
+            if state:
+                noise += (1.0 - self._config.ou_theta) * state[i]
+                noises.append(noise)
+            actions.append(tf.minimum(tf.maximum(mean + noise, box.low), box.high))
+            density = -0.5 * (tf.square(normal) + math.log(2 * math.pi)) - tf.math.log(stddev)
+            logp += tf.reduce_sum(reshape_tail(density, len(box.shape), [box.low.size]), -1)
+        return tree.unflatten_as(self._structure, actions), logp, noises

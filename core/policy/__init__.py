@@ -1,0 +1,1 @@
+"""The `Policy` façade, its checkpoints and its exports."""

@@ -1,0 +1,95 @@
+"""Resolves what a user gave to `Policy` into plugins and one complete config."""
+
+import dataclasses
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gymnasium import spaces
+
+from hookrl.core.base.config import nest_dotted
+from hookrl.core.base.errors import ConfigError, HookError, SpaceError, did_you_mean
+from hookrl.core.base.policy_config import AlgorithmConfig
+from hookrl.core.data.sources import Source
+from hookrl.core.data.spaces import check_space
+from hookrl.core.hooks.checks import plugin_label
+from hookrl.core.hooks.plugins import Algorithm, Extension
+
+
+@dataclasses.dataclass(frozen=True)
+class HookRecord:
+    """How a checkpoint knows a hook: by its entry point if it is installed, else by its label."""
+
+    name: str
+    distribution: str | None = None
+
+
+def check_algorithm(algorithm: type[Algorithm]) -> None:
+    source, label = algorithm.source, algorithm.__name__
+    if not (isinstance(source, type) and issubclass(source, Source)):
+        raise HookError(
+            f"{label} must say where its data comes from: source = hookrl.Replay, "
+            "hookrl.Rollouts or another Source class."
+        )
+    if not issubclass(algorithm.Config, source.Config):
+        raise HookError(
+            f"{label} has the source {source.__name__}, so its Config must inherit from "
+            f"hookrl.{source.Config.__name__}."
+        )
+
+
+def check_spaces(
+    algorithm: type[Algorithm], name: str, observation_space: Any, action_space: Any, resolver: Any
+) -> None:
+    check_space(observation_space, "observation_space")
+    check_space(action_space, "action_space")
+    accepted: tuple[type[spaces.Space[Any]], ...] = algorithm.action_spaces
+    if accepted and not isinstance(action_space, accepted):
+        fitting = ", ".join(resolver.algorithms_for(action_space)) or "none"
+        raise SpaceError(
+            f"{name} needs {' or '.join(kind.__name__ for kind in accepted)} actions, and the "
+            f"action space is {action_space}. Installed algorithms that fit: {fitting}."
+        )
+
+
+def resolve_hooks(hooks: Any, resolver: Any) -> tuple[list[object], list[HookRecord]]:
+    """Each hook as an object, with what a checkpoint records of it."""
+    if isinstance(hooks, str) or not isinstance(hooks, Sequence):
+        raise HookError(f"hooks must be a list: write hooks=[{plugin_label(hooks)}...].")
+    plugins, records = [], []
+    for hook in hooks:
+        record = HookRecord(plugin_label(hook))
+        if isinstance(hook, str):
+            extension, name, distribution = resolver.extension(hook)
+            hook, record = extension(), HookRecord(name, distribution)
+        elif isinstance(hook, Extension):
+            record = HookRecord(*resolver.origin_of(type(hook)) or (record.name,))
+        plugins.append(hook)
+        records.append(record)
+    return plugins, records
+
+
+def resolve_config(algorithm: type[Algorithm], given: Any, plugins: list[object]) -> AlgorithmConfig:
+    """The config with a seed, and with every key of every extension, which also gets its own."""
+    config = algorithm.Config(given)
+    extensions: dict[str, Extension] = {}
+    for plugin in plugins:
+        if isinstance(plugin, Extension):
+            name = getattr(plugin, "name", plugin_label(plugin))
+            if extensions.setdefault(name, plugin) is not plugin:
+                raise HookError(f"The extension {name} is in hooks twice.")
+    for name in config.extensions:
+        if name not in extensions:
+            raise ConfigError(
+                f"extensions.{name} is set, but no extension of that name is in use. Add it with "
+                f"hooks=[{name!r}] or --hook {name}.{did_you_mean(name, extensions)}",
+                f"extensions.{name}",
+            )
+    resolved: dict[str, Mapping[str, Any]] = {}
+    for name, extension in extensions.items():
+        own = getattr(extension, "config", None) or extension.Config()
+        changes = nest_dotted(config.extensions.get(name, {}))
+        extension.config = own._updated(changes, f"extensions.{name}")
+        resolved[name] = extension.config.to_dict()
+    seed = secrets.randbits(31) if config.seed is None else config.seed
+    return config.replace(seed=seed, extensions=resolved)

@@ -1,0 +1,160 @@
+"""Learning from a user's batch: the learner, called with NumPy values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tree
+
+from hookrl.core.base.coerce import whole_number
+from hookrl.core.base.errors import DataError
+from hookrl.core.data.batch import PER_SEQUENCE, SampleBatch
+from hookrl.core.data.nests import to_numpy
+from hookrl.core.data.reading import BatchReader
+from hookrl.core.data.store import ArrayRows
+from hookrl.core.graph.compiling import BatchFunction
+from hookrl.core.graph.engine import Engine
+from hookrl.core.graph.forward import initial_state
+from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
+from hookrl.core.policy.user_batches import count_rows, read_columns, train_columns
+
+
+class Learning:
+    """`learn_on_batch` and its relatives."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        eager = engine.config.execution == "eager"
+        self._update = BatchFunction("learn_on_batch", self._traced_update, eager)
+        self._postprocess = BatchFunction("postprocess_trajectory", self._traced_postprocess, eager)
+        self._gradients = BatchFunction("compute_gradients", self._traced_gradients, eager)
+        self._apply = BatchFunction("apply_gradients", self._traced_apply, eager)
+        self._outputs: dict[str, Any] = {}
+        self._loaded: dict[int, tuple[dict[str, Any], int]] = {}
+
+    def learn(self, batch: Any) -> dict[str, Any]:
+        columns, length = self._columns(batch)
+        return self._info(self._update(columns, length), columns["valid"])
+
+    def gradients(self, batch: Any) -> tuple[Any, dict[str, Any]]:
+        columns, length = self._columns(batch)
+        info, grads, self._outputs = self._gradients(columns, length)
+        return to_numpy(grads), self._info(info, columns["valid"])
+
+    def _columns(self, batch: Any) -> tuple[dict[str, Any], int]:
+        columns, length = train_columns(self._engine, batch)
+        self._engine.check_divides(len(columns["valid"]), length, "The batch")
+        return columns, length
+
+    def _traced(self, columns: dict[str, Any], length: int, apply: bool) -> tuple[Any, Any]:
+        batch = SampleBatch(columns)
+        batch._sequence_length = length
+        batch = self._engine.normalize(batch, done=self._engine.schema.postprocessed)
+        update = self._engine.learner.update(batch, apply)
+        stats = {**update.stats, "skipped_updates": update.skipped}
+        stats["num_grad_updates"] = self._engine.num_grad_updates.read_value()
+        return {**update.fetches, "learner_stats": stats}, update
+
+    def _traced_update(self, columns: dict[str, Any], length: int) -> Any:
+        return self._traced(columns, length, apply=True)[0]
+
+    def _traced_gradients(self, columns: dict[str, Any], length: int) -> Any:
+        info, update = self._traced(columns, length, apply=False)
+        outputs = {name: value for name, value in update.outputs.items() if tf.is_tensor(value)}
+        return info, update.grads, outputs
+
+    def _info(self, info: Any, valid: Any) -> dict[str, Any]:
+        faults = self._engine.runtime.faults
+        faults.raise_for(int(faults.code))
+        valid = np.asarray(valid)
+        info = tree.map_structure(
+            lambda x: x[valid] if x.shape[:1] == valid.shape else x, to_numpy(info)
+        )
+        warn_if_infinite_kl_divergence(info["learner_stats"].get("kl", 0.0))
+        return dict(info)
+
+    def apply(self, grads: Any) -> None:
+        objectives = self._engine.learner.objectives
+        names = [objective.name for objective in objectives]
+        if len(names) == 1 and not isinstance(grads, Mapping):
+            grads = {names[0]: grads}
+        if not isinstance(grads, Mapping) or set(grads) != set(names):
+            raise DataError(f"The gradients must be a dict of lists for the objectives {names}.")
+        tensors: dict[str, list[Any]] = {}
+        for objective in objectives:
+            given, variables = list(grads[objective.name]), objective.variables
+            shapes = [tuple(variable.shape) for variable in variables]
+            if len(given) != len(shapes) or any(
+                g is not None and np.shape(g) != shape for g, shape in zip(given, shapes, strict=True)
+            ):
+                raise DataError(f"The gradients of {objective.name} must have the shapes {shapes}.")
+            # In a row of their own, so that their shapes stay known in the graph.
+            tensors[objective.name] = [
+                None if g is None else np.asarray(g, tf.as_dtype(v.dtype).as_numpy_dtype)[None]
+                for g, v in zip(given, variables, strict=True)
+            ]
+        self._apply({"grads": tensors, "outputs": self._outputs})
+
+    def _traced_apply(self, given: dict[str, Any]) -> None:
+        grads = tree.map_structure(lambda g: None if g is None else g[0], given["grads"])
+        self._engine.learner.apply(grads, dict(given["outputs"]))
+
+    def postprocess(self, batch: Any) -> SampleBatch:
+        engine = self._engine
+        columns = read_columns(engine, batch)
+        rows = count_rows(columns)
+        for name in ("rewards", "terminateds"):
+            if name not in columns:
+                raise DataError(f"The batch has no column {name!r}.")
+        if initial_state(engine.model):
+            state = columns.get("state_in") or [np.array(x)[None] for x in initial_state(engine.model)]
+            columns["state_in"] = [np.repeat(part[:1], rows, 0) for part in state]
+        columns.pop("seq_lens", None)
+        return SampleBatch({**batch, **to_numpy(self._postprocess(columns))})
+
+    def _traced_postprocess(self, columns: dict[str, Any]) -> dict[str, Any]:
+        engine, schema = self._engine, self._engine.schema
+        reads = schema.fragment_reads | schema.train_reads
+        views = {
+            name
+            for name in reads
+            if (view := schema.view_of(name)) and view.data_col in columns and name not in columns
+        }
+        rows = tf.shape(columns["t"])[0] if columns["t"].shape[0] is None else len(columns["t"])
+        reader = BatchReader(ArrayRows(columns), schema, engine.config.gamma)
+        valid = tf.ones([rows, 1], tf.bool)
+        fragment = reader.fragment({*columns, *views}, tf.zeros([1], tf.int64), rows, valid)
+        added = {name: fragment._columns[name] for name in views}
+        fragment = engine.learner.postprocess(fragment)
+        added.update({name: fragment._columns[name] for name in schema.postprocessed})
+        return dict(tree.map_structure(lambda x: x[:, 0], added))
+
+    def load(self, batch: Any, index: int) -> int:
+        columns, length = self._columns(batch)
+        self._loaded[index] = tree.map_structure(tf.constant, columns), length
+        return self.loaded(index)
+
+    def loaded(self, index: int) -> int:
+        return len(self._loaded[index][0]["valid"]) if index in self._loaded else 0
+
+    def learn_loaded(self, offset: int, size: int | None, index: int) -> dict[str, Any]:
+        if index not in self._loaded:
+            raise DataError(f"Buffer {index} is empty. Call load_batch_into_buffer first.")
+        (columns, length), rows = self._loaded[index], self.loaded(index)
+        if size is None:
+            config = self._engine.config
+            size = min(config.get("minibatch_size") or config.get("train_batch_size") or rows, rows)
+        size, offset = whole_number(size, "size", 1), whole_number(offset, "offset", 0)
+        if offset + size > rows or offset % length or size % length:
+            raise DataError(
+                f"Rows {offset} to {offset + size} are not whole sequences of {length} within the "
+                f"{rows} rows that are loaded."
+            )
+        self._engine.check_divides(size, length, "The slice")
+        part = {}
+        for name, column in columns.items():
+            unit = length if name in PER_SEQUENCE else 1
+            window = slice(offset // unit, (offset + size) // unit)
+            part[name] = tree.map_structure(lambda x, window=window: x[window], column)
+        return self._info(self._update(part, length), part["valid"])

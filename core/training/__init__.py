@@ -1,0 +1,1 @@
+"""Environments, the training schedule and its drivers, evaluation and run folders."""

@@ -1,0 +1,237 @@
+"""Steps gymnasium environments, and writes what they return into arrays that the graph reads."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import tensorflow as tf
+import tree
+
+from hookrl.core.base.errors import DataError
+from hookrl.core.data.batch import NEXT
+from hookrl.core.data.packing import Packing
+from hookrl.core.data.schema import FLOAT, INT
+from hookrl.core.graph.engine import Engine
+
+# The bits of the column `flags`. A filler is a step that an environment spent on its autoreset.
+TERMINATED, TRUNCATED, FILLER = 1, 2, 4
+
+
+class StepArrays:
+    """One step of some environments.
+
+    `new_obs` is what the step returned. `obs` is written only by a reset, and is what the next
+    action is chosen from wherever `flags` is not 0. `info` columns come in the same pairs.
+    """
+
+    def __init__(self, engine: Engine, num_envs: int) -> None:
+        self._engine, inputs = engine, engine.schema.inputs
+        specs = {**inputs, **{NEXT + name: spec for name, spec in inputs.items()}}
+        self.packing = Packing({**specs, "rewards": FLOAT, "flags": INT, "status": INT})
+        self.matrices = self.packing.allocate(num_envs)
+        self.views = self.packing.views(self.matrices)
+        self.rewards, self.flags, self.status = (
+            self.views[name][0] for name in ("rewards", "flags", "status")
+        )
+        self.reads_info = bool(engine.schema.info)
+        self.write_new_obs = self._writer()
+
+    def _writer(self) -> Callable[[Any, Any], None]:
+        """A fast `write(index, obs)`, which looks closely only when something is off."""
+        reader = self._engine.observations
+        leaves = [
+            (path, view, view.shape[1:])
+            for path, view in zip(reader.paths, self.views["new_obs"], strict=True)
+        ]
+
+        def write(index: Any, obs: Any) -> None:
+            try:
+                for path, view, shape in leaves:
+                    leaf = obs
+                    for part in path:
+                        leaf = leaf[part]
+                    if getattr(leaf, "shape", None) != shape and np.shape(leaf) != shape:
+                        raise ValueError
+                    view[index] = leaf
+            except (KeyError, IndexError, TypeError, ValueError):
+                reader.arrays(obs, False, "The observation from step()")
+                raise
+
+        return write
+
+    def write_first(self, index: int, obs: Any, info: Any, call: Callable[[str], Any]) -> None:
+        leaves = self._engine.observations.arrays(obs, False, "The observation from reset()")
+        for view, leaf in zip(self.views["obs"], leaves, strict=True):
+            view[index] = leaf
+        self.write_info("", index, info, call)
+
+    def write_info(self, prefix: str, index: int, info: Any, call: Callable[[str], Any]) -> None:
+        for name, source in self._engine.schema.info.items():
+            value = info.get(name)
+            if value is None and source.method is not None:
+                value = call(source.method)
+            view = self.views[prefix + name][0]
+            if value is None and source.default is None:
+                method = f", nor has it a method {source.method}()" if source.method else ""
+                raise DataError(
+                    f"A hook needs info[{name!r}], which the environment's "
+                    f"{'step' if prefix else 'reset'}() did not give{method}."
+                )
+            if value is not None and np.shape(value) != view.shape[1:]:
+                raise DataError(
+                    f"info[{name!r}] has shape {np.shape(value)}, and its column {view.shape[1:]}."
+                )
+            value = source.default if value is None else value
+            is_bool = self._engine.schema.inputs[name].dtype is tf.bool
+            view[index] = np.not_equal(value, 0) if is_bool else value
+
+    def inputs(self, first: bool = False) -> dict[str, list[Any]]:
+        """Copies of the leaves that the next actions are chosen from."""
+        restarted = (self.flags != 0) | first
+        return {
+            name: [
+                np.where(restarted.reshape(-1, *[1] * (reset.ndim - 1)), reset, new)
+                for reset, new in zip(self.views[name], self.views[NEXT + name], strict=True)
+            ]
+            for name in self._engine.schema.inputs
+        }
+
+
+class HostEnvs:
+    """Some copies of an environment that reset themselves, and write into `StepArrays`."""
+
+    def __init__(self, num_envs: int, observation_space: Any, action_space: Any, owned: bool) -> None:
+        self.num_envs, self.owned = num_envs, owned
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def bind(self, engine: Engine, arrays: StepArrays) -> None:
+        self._engine, self.arrays = engine, arrays
+
+    def reset(self, seeds: list[int]) -> None:
+        raise NotImplementedError
+
+    def step(self, actions: list[Any]) -> None:
+        """Take the leaves of a batch of actions, whose memory the caller will use again."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class EnvList(HostEnvs):
+    """Plain environments, stepped in turn."""
+
+    def __init__(self, envs: list[gym.Env[Any, Any]], owned: bool) -> None:
+        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, owned)
+        self.envs = envs
+        self._discrete = isinstance(self.action_space, gym.spaces.Discrete)
+
+    def reset(self, seeds: list[int]) -> None:
+        for index, seed in enumerate(seeds):
+            self._reset(index, seed)
+
+    def _reset(self, index: int, seed: int | None = None) -> None:
+        result = self.envs[index].reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise DataError("The environment's reset() must return (obs, info), as in gymnasium.")
+        self.arrays.write_first(index, *result, self._caller(index))
+
+    def _caller(self, index: int) -> Callable[[str], Any]:
+        env = self.envs[index]
+        return lambda name: env.get_wrapper_attr(name)() if env.has_wrapper_attr(name) else None
+
+    def step(self, actions: list[Any]) -> None:
+        arrays = self.arrays
+        if self._discrete:
+            rows = actions[0].tolist()
+        else:
+            rows = [self._engine.actions.row(actions, index) for index in range(self.num_envs)]
+        for index, env in enumerate(self.envs):
+            result = env.step(rows[index])
+            if len(result) != 5:
+                raise DataError(
+                    "The environment's step() must return (obs, reward, terminated, truncated, "
+                    "info), as in gymnasium."
+                )
+            obs, arrays.rewards[index], terminated, truncated, info = result
+            arrays.write_new_obs(index, obs)
+            if arrays.reads_info:
+                arrays.write_info(NEXT, index, info, self._caller(index))
+            if terminated or truncated:
+                arrays.flags[index] = TERMINATED * bool(terminated) | TRUNCATED * bool(truncated)
+                self._reset(index)
+            else:
+                arrays.flags[index] = 0
+
+    def close(self) -> None:
+        for env in self.envs if self.owned else ():
+            env.close()
+
+
+class VectorEnvs(HostEnvs):
+    """A gymnasium `VectorEnv` in any of its autoreset modes."""
+
+    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], owned: bool) -> None:
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, owned)
+        self._env = env
+        modes = gym.vector.AutoresetMode
+        # Vector environments can share one metadata dict, so their own attribute comes first.
+        declared = env.metadata.get("autoreset_mode", modes.NEXT_STEP)
+        self._mode = modes(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._resetting = np.zeros(env.num_envs, bool)
+
+    def _rows(self, obs: Any, info: Mapping[str, Any]) -> list[tuple[Any, dict[str, Any], Any]]:
+        """Each environment's observation, info, and a way to call its methods."""
+        answers: dict[str, Any] = {}
+
+        def row(index: int, value: Any) -> Any:
+            def call(name: str) -> Any:
+                env: Any = self._env.unwrapped
+                if name not in answers:
+                    has = hasattr(env, "call") and all(env.call("has_wrapper_attr", name))
+                    answers[name] = env.call(name) if has else [None] * self.num_envs
+                return answers[name][index]
+
+            return value, self._info(info, index), call
+
+        values = gym.vector.utils.iterate(self._env.observation_space, obs)
+        return [row(index, value) for index, value in enumerate(values)]
+
+    def _info(self, info: Mapping[str, Any], index: int) -> dict[str, Any]:
+        present = [name for name in self._engine.schema.info if name in info]
+        return {n: info[n][index] for n in present if f"_{n}" not in info or info[f"_{n}"][index]}
+
+    def reset(self, seeds: list[int]) -> None:
+        self._resetting[:] = False
+        # One seed, as not every VectorEnv takes a list.
+        for index, row in enumerate(self._rows(*self._env.reset(seed=seeds[0]))):
+            self.arrays.write_first(index, *row)
+
+    def step(self, actions: list[Any]) -> None:
+        arrays, modes = self.arrays, gym.vector.AutoresetMode
+        batch = self._engine.actions.reader.nest(tree.map_structure(np.copy, actions))
+        obs, arrays.rewards[:], terminated, truncated, info = self._env.step(batch)
+        ended = np.logical_or(terminated, truncated)
+        arrays.flags[:] = np.where(terminated, TERMINATED, 0) | np.where(truncated, TRUNCATED, 0)
+        for index, (value, own_info, call) in enumerate(self._rows(obs, info)):
+            if self._resetting[index]:
+                arrays.flags[index] = FILLER
+                arrays.write_first(index, value, own_info, call)
+                continue
+            if ended[index] and self._mode is modes.SAME_STEP:
+                arrays.write_first(index, value, own_info, call)
+                value = info["final_obs"][index]
+                own_info = self._info(info.get("final_info", {}), index)
+            arrays.write_new_obs(index, value)
+            arrays.write_info(NEXT, index, own_info, call)
+        if self._mode is modes.NEXT_STEP:
+            self._resetting = ended & ~self._resetting
+        elif self._mode is modes.DISABLED and ended.any():
+            rows = self._rows(*self._env.reset(options={"reset_mask": ended}))
+            for index in np.flatnonzero(ended):
+                arrays.write_first(int(index), *rows[index])
+
+    def close(self) -> None:
+        if self.owned:
+            self._env.close()

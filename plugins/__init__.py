@@ -1,0 +1,1 @@
+"""The algorithms and extensions that ship with hookrl, found through entry points."""

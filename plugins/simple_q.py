@@ -1,0 +1,80 @@
+"""Q-learning with a target network and uniform replay (Mnih et al. 2015)."""
+
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from gymnasium import spaces
+
+from hookrl import (
+    Algorithm,
+    ExplorationConfig,
+    Policy,
+    Replay,
+    ReplayConfig,
+    SampleBatch,
+    TargetConfig,
+    hookimpl,
+    hookspec,
+)
+from hookrl.ops import huber_loss, select
+
+
+class SimpleQConfig(ReplayConfig, TargetConfig):
+    """The config of `simple_q`."""
+
+    lr = 1e-3
+    grad_clip = 40.0
+    rollout_fragment_length = 4
+    exploration_config = ExplorationConfig(type="EpsilonGreedy")
+
+
+class TDHooks:
+    """The hook that every temporal-difference algorithm adds."""
+
+    @hookspec
+    def td_target(self, train_batch: SampleBatch) -> Any:
+        """Return the value that each row's Q-value is moved towards. It passes no gradient."""
+
+
+class SimpleQ(Algorithm):
+    """Q-learning with a target network and uniform replay (Mnih et al. 2015)."""
+
+    Config = SimpleQConfig
+    source = Replay
+    target_network = True
+    action_spaces = (spaces.Discrete,)
+    hookspecs = TDHooks
+    presets = Path(__file__).parent / "presets" / "simple_q.toml"
+
+    @hookimpl
+    def td_target(self, policy: Policy, train_batch: SampleBatch) -> tf.Tensor:
+        dist_t = policy.distribution(train_batch, policy.target_model, next=True)
+        v_t = select(dist_t.inputs, dist_t.deterministic_sample())  # The best legal action's.
+        return train_batch["rewards"] + train_batch["discounts"] * v_t
+
+    @hookimpl
+    def loss(self, policy: Policy, train_batch: SampleBatch, outputs: dict[str, Any]) -> tf.Tensor:
+        q_tm1 = policy.distribution(train_batch).inputs
+        target = policy.hook.td_target(train_batch=train_batch)
+        td_error = select(q_tm1, train_batch["actions"]) - tf.stop_gradient(target)
+        outputs.update(q_values=q_tm1, td_error=td_error)
+        return train_batch.mean(train_batch["weights"] * huber_loss(td_error))
+
+    @hookimpl
+    def extra_action_out_fn(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        return renamed(outputs, q_values="action_dist_inputs")
+
+    @hookimpl
+    def stats_fn(self, train_batch: SampleBatch, outputs: dict[str, Any]) -> dict[str, Any]:
+        columns = renamed(outputs, mean_q="q_values", mean_td_error="td_error")
+        return {name: train_batch.mean(column) for name, column in columns.items()}
+
+    @hookimpl
+    def extra_learn_fetches_fn(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        return renamed(outputs, td_error="td_error")
+
+
+def renamed(outputs: dict[str, Any], **keys: str) -> dict[str, Any]:
+    """Some outputs under new names. A user's own loss or sampler need not have set them."""
+    return {name: outputs[key] for name, key in keys.items() if key in outputs}

@@ -1,0 +1,1 @@
+"""Finds algorithms and extensions through entry points. Listing imports none of them."""
