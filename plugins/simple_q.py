@@ -49,17 +49,26 @@ class SimpleQ(Algorithm):
 
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch) -> tf.Tensor:
-        dist_t = policy.distribution(train_batch, policy.target_model, next=True)
-        v_t = select(dist_t.inputs, dist_t.deterministic_sample())  # The best legal action's.
+        q_t = policy.distribution(train_batch, policy.target_model, next=True).inputs
+        v_t = select(q_t, self.next_action(policy, train_batch))
         return train_batch["rewards"] + train_batch["discounts"] * v_t
 
     @hookimpl
     def loss(self, policy: Policy, train_batch: SampleBatch, outputs: dict[str, Any]) -> tf.Tensor:
-        q_tm1 = policy.distribution(train_batch).inputs
-        target = policy.hook.td_target(train_batch=train_batch)
-        td_error = select(q_tm1, train_batch["actions"]) - tf.stop_gradient(target)
-        outputs.update(q_values=q_tm1, td_error=td_error)
-        return train_batch.mean(train_batch["weights"] * huber_loss(td_error))
+        q_values = policy.distribution(train_batch).inputs
+        q_tm1 = select(q_values, train_batch["actions"])
+        target = tf.stop_gradient(policy.hook.td_target(train_batch=train_batch))
+        outputs.update(q_values=q_values, td_error=q_tm1 - target)
+        costs = self.cost(policy, train_batch, q_tm1, target)
+        return train_batch.mean(train_batch["weights"] * costs)
+
+    def next_action(self, policy: Policy, batch: SampleBatch) -> tf.Tensor:
+        """The legal action that the target network values most."""
+        return policy.distribution(batch, policy.target_model, next=True).deterministic_sample()
+
+    def cost(self, policy: Policy, batch: SampleBatch, q_tm1: Any, target: Any) -> tf.Tensor:
+        """Each row's loss."""
+        return huber_loss(q_tm1 - target)
 
     @hookimpl
     def extra_action_out_fn(self, outputs: dict[str, Any]) -> dict[str, Any]:

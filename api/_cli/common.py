@@ -105,7 +105,9 @@ def _load_hook_file(hook: str) -> Any:
             try:
                 spec.loader.exec_module(module)
             except Exception as error:
-                raise HookError(f"{file} cannot be imported: {type(error).__name__}: {error}") from error
+                raise HookError(
+                    f"{file} cannot be imported: {type(error).__name__}: {error}"
+                ) from error
     if not name:
         return module
     classes = [key for key, value in vars(module).items() if inspect.isclass(value)]

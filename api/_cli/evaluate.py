@@ -12,9 +12,15 @@ from hookrl.core.base.errors import HookRLError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a run folder or a checkpoint")
     parser.add_argument(
-        "--episodes", type=common.count("--episodes", 1), default=10, metavar="N", help="default: 10"
+        "--episodes",
+        type=common.count("--episodes", 1),
+        default=10,
+        metavar="N",
+        help="default: 10",
     )
-    parser.add_argument("--seed", type=common.count("--seed", 0), metavar="N", help="seeds the episodes")
+    parser.add_argument(
+        "--seed", type=common.count("--seed", 0), metavar="N", help="seeds the episodes"
+    )
     parser.add_argument("--env", metavar="ENV", help="the environment (default: the run's)")
     common.add_hook_flag(parser)
     common.add_json_flag(parser)
@@ -34,4 +40,6 @@ def run(arguments: argparse.Namespace) -> None:
         common.print_json({field: getattr(result, field) for field in fields})
     else:
         spread = statistics.pstdev(result.returns)
-        print(f"mean return {result.mean_return:.1f} ± {spread:.1f} over {len(result.returns)} episodes")
+        print(
+            f"mean return {result.mean_return:.1f} ± {spread:.1f} in {arguments.episodes} episodes"
+        )

@@ -9,7 +9,9 @@ from hookrl.registry.discovery import Entry, find, installed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--check", action="store_true", help="import each plugin, and show its status")
+    parser.add_argument(
+        "--check", action="store_true", help="import each plugin, and show its status"
+    )
     add_json_flag(parser)
 
 

@@ -25,9 +25,11 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         # Abbreviations would stop working whenever a flag is added.
-        own = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        own = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
         module.add_arguments(own)
-    return parser, commands.choices
+    return parser, dict(commands.choices)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -36,7 +38,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         raise HookRLError(f"There is no command {argv[0]!r}.{did_you_mean(argv[0], commands)}")
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
-        flags = [flag for each in commands[arguments.command]._actions for flag in each.option_strings]
+        flags = [
+            flag for each in commands[arguments.command]._actions for flag in each.option_strings
+        ]
         hint = did_you_mean(unknown[0].partition("=")[0], flags) if unknown[0][0] == "-" else ""
         raise HookRLError(f"hookrl {arguments.command} does not take {unknown[0]}.{hint}")
     return arguments

@@ -81,7 +81,9 @@ def write_archive(
             with atomic_file(path) as file:
                 np.savez(file, *arrays.values())
             files[group]["sha256"] = _file_checksum(path)
-        content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest, "arrays": files}))
+        content = json.loads(
+            json.dumps({"format_version": FORMAT_VERSION, **manifest, "arrays": files})
+        )
         write_json(folder / MANIFEST, {**content, "sha256": _json_checksum(content)})
     except CheckpointError:
         for entry in files.values():

@@ -14,7 +14,7 @@ _ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
 
 
 def make_env(env_id: str, keywords: Mapping[str, Any] | None = None) -> gym.Env[Any, Any]:
-    """`gym.make`, which also takes `module:Env-v0`. An Atari game gets the standard preprocessing."""
+    """`gym.make`, also for `module:Env-v0`. Atari games get the standard preprocessing."""
     keywords = dict(keywords or {})
     is_atari = _ATARI.fullmatch(env_id) and keywords.get("obs_type") != "ram"
     if _ATARI.fullmatch(env_id):

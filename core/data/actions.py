@@ -26,7 +26,9 @@ class ActionCodec:
 
     def conform(self, actions: Any, name: str) -> Any:
         """What a hook returned, with the dtypes and shapes of the policy's units."""
-        return self.reader.nest([tf.cast(x, leaf.spec.dtype) for leaf, x in self._zip(actions, name)])
+        return self.reader.nest(
+            [tf.cast(x, leaf.spec.dtype) for leaf, x in self._zip(actions, name)]
+        )
 
     def to_env(self, actions: Any) -> Any:
         """Policy actions, scaled and clipped to the space, in its dtypes."""
@@ -52,10 +54,17 @@ class ActionCodec:
         """One action of a NumPy batch, as a value of the space that shares no memory with it."""
         return self.reader.nest(
             [
-                x[index] if isinstance(leaf.space, spaces.Discrete) else x[index, ...].copy()
+                x[index]
+                if isinstance(leaf.space, spaces.Discrete)
+                else x[index, ...].astype(leaf.space.dtype)
                 for leaf, x in zip(self._leaves, leaves, strict=True)
             ]
         )
+
+    def batch(self, leaves: list[Any]) -> Any:
+        """Like `row`, for the whole batch."""
+        pairs = zip(self._leaves, leaves, strict=True)
+        return self.reader.nest([x.astype(leaf.space.dtype) for leaf, x in pairs])
 
     def _zip(self, actions: Any, name: str = "actions") -> list[tuple["_Leaf", tf.Tensor]]:
         try:

@@ -62,8 +62,8 @@ class SampleBatch(MutableMapping[str, Any]):
 
     def mean(self, x: Any) -> tf.Tensor:
         """The mean of `x`, which has one entry or more for each row, with padding left out."""
-        valid = self._columns.get("valid")
         x = tf.convert_to_tensor(x)
+        valid = self._columns.get("valid") if x.shape.rank else None
         if valid is not None:
             valid = valid[(..., *[None] * (x.shape.rank - valid.shape.rank))]
         return weighted_mean(x, valid)

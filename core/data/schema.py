@@ -47,7 +47,7 @@ class ViewRequirement:
         if isinstance(self.shift, str):
             ends = re.fullmatch(r"(-?\d+):(-?\d+)", self.shift)
             return list(range(int(ends[1]), int(ends[2]) + 1)) if ends else []
-        shifts = self.shift if isinstance(self.shift, Sequence) else [self.shift]
+        shifts: Sequence[Any] = self.shift if isinstance(self.shift, Sequence) else [self.shift]
         return list(shifts) if all(isinstance(shift, int) for shift in shifts) else []
 
     @property

@@ -105,11 +105,17 @@ class Actor:
             offset = 1 if view.data_col in schema.inputs else 0
             places = [shift - offset for shift in view._shifts]
 
-            def pick(x: tf.Tensor, places: list[int] = places, stacked: bool = view._stacked) -> Any:
-                return tf.stack([x[:, place] for place in places], 1) if stacked else x[:, places[0]]
+            def pick(
+                x: tf.Tensor, places: list[int] = places, stacked: bool = view._stacked
+            ) -> Any:
+                return (
+                    tf.stack([x[:, place] for place in places], 1) if stacked else x[:, places[0]]
+                )
 
             given = name in inputs
-            columns[name] = inputs[name] if given else tree.map_structure(pick, history[view.data_col])
+            columns[name] = (
+                inputs[name] if given else tree.map_structure(pick, history[view.data_col])
+            )
         return self.as_batch(columns, memory.recurrent), history
 
     def as_batch(self, columns: dict[str, Any], recurrent: list[tf.Tensor]) -> SampleBatch:

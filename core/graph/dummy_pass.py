@@ -107,7 +107,9 @@ def _visit_postprocessing(engine: "Engine") -> dict[str, Any]:
                 f"of [time, env] = {[_STEPS, _ENVS]}. A column must begin with those two axes."
             )
         specs[name] = schema.postprocessed[name] = row_specs(column, 2)
-    return {name: spec for name, spec in specs.items() if name in fragment._columns or name == "obs"}
+    return {
+        name: spec for name, spec in specs.items() if name in fragment._columns or name == "obs"
+    }
 
 
 def _visit_learning(engine: "Engine", specs: dict[str, Any], findings: Findings) -> None:

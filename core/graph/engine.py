@@ -101,7 +101,7 @@ class Engine:
             who = self.answering("make_model") if existing is None else "existing_model"
             raise HookError(f"{who} must give a Keras 3 model, not {self.model!r}.")
         self.state.add("model", self.model)
-        self.prepare_model(self.model)
+        self.output_names = self.prepare_model(self.model)
         if self.algorithm.target_network:
             target = self.hooks.call("make_model", **given) if existing is None else self.model
             self.target_model = _clone(self.model) if target is self.model else target
@@ -109,15 +109,14 @@ class Engine:
             self.state.add("target_model", self.target_model)
             self.add_target(self.model, self.target_model)
 
-    def prepare_model(self, model: Any) -> None:
-        """Take on a model's views, and make it create its variables now."""
+    def prepare_model(self, model: Any) -> tuple[str, ...]:
+        """Take on a model's views, and call it so that it is built. Returns its outputs' names."""
         for name, view in getattr(model, "view_requirements", {}).items():
             self.schema.add_view(name, view)
-        if model.built and (not isinstance(model, CatalogModel) or model.weights):
-            return
         specs = {**self.schema.acting_specs(), "actions": self.actions.specs}
         state = zeros(row_specs(initial_state(model), 0), 1)
-        run_model(model, SampleBatch(zeros(specs, 1), state_in=state), False)
+        outputs = run_model(model, SampleBatch(zeros(specs, 1), state_in=state), False)
+        return tuple(name for name in outputs if name != "state_out")
 
     def build_model(self, heads: Any, config: Any, shared: bool, with_actions: bool) -> Any:
         if not isinstance(heads, Mapping):

@@ -56,19 +56,19 @@ def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool
         return state
     sequences = dimensions(state[0])[0]
     if "burn_in" in steps._columns:
-        burnt = _unroll(model, *_context(model, steps._columns["burn_in"]), state, False)[1]
+        burnt = _unroll(model, _context(model, steps._columns["burn_in"]), state, False)[1]
         state = [tf.stop_gradient(part[:, -1]) for part in burnt]
     if batch._previous is not None:
         features = _encode(model, model_inputs(model, steps), False)
     timeline = reshape_head((features, steps["t"]), 1, [sequences, length])
     if batch._previous is None:
-        before = _unroll(model, *timeline, state, training)[0]
+        before = _unroll(model, timeline, state, training)[0]
         return list(reshape_head(before, 2, [sequences * length]))
     # A next observation follows the last of its n steps, which may lie beyond the sequence.
     if "lookahead" in steps._columns:
         ahead = _context(model, steps._columns["lookahead"])
         timeline = tree.map_structure(lambda *x: tf.concat(x, 1), timeline, ahead)
-    after = _unroll(model, *timeline, state, False)[1]
+    after = _unroll(model, timeline, state, False)[1]
     if "lookahead" in steps._columns:
         last = tf.range(length) + tf.reshape(steps["n_steps"], [sequences, length]) - 1
         after = [tf.gather(part, last, batch_dims=1) for part in after]
@@ -81,12 +81,12 @@ def _context(model: Any, columns: dict[str, Any]) -> tuple[Any, tf.Tensor]:
     return reshape_head(_encode(model, rows, False), 1, [sequences, length]), columns["t"]
 
 
-def _unroll(model: Any, features: Any, t: tf.Tensor, state: list[Any], training: bool) -> Any:
-    """The states before and after each step of `[sequence, time]` features."""
+def _unroll(model: Any, timeline: Any, state: list[Any], training: bool) -> Any:
+    """The states before and after each step of a `[sequence, time]` pair of features and `t`."""
     fresh = [part[None] for part in initial_state(model)]
 
     def step(carried: Any, now: Any) -> Any:
         before = where_rows(now[1] == 0, fresh, list(carried[1]))
         return before, list(model(now[0], before, training=training)[1])
 
-    return swap_head(tf.scan(step, swap_head((features, t)), initializer=(state, state)))
+    return swap_head(tf.scan(step, swap_head(timeline), initializer=(state, state)))

@@ -182,7 +182,9 @@ class Learner:
     def make_optimizers(self) -> None:
         engine = self._engine
         for objective in self.objectives:
-            optimizer = engine.hooks.call("optimizer", objective=objective.name, config=engine.config)
+            optimizer = engine.hooks.call(
+                "optimizer", objective=objective.name, config=engine.config
+            )
             who = engine.answering("optimizer")
             if not isinstance(optimizer, keras.Optimizer):
                 raise HookError(f"{who} must return a Keras optimizer, not {optimizer!r}.")

@@ -185,7 +185,9 @@ def _advice(error: Exception) -> str:
     if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
         return "\nUse tf.cond or tf.where here: a wrapper cannot branch on a tensor with `if`."
     if "has no attribute 'numpy'" in str(error):
-        return '\nHooks are traced, so tensors have no values yet. Set execution to "eager" to look.'
+        return (
+            '\nHooks are traced, so tensors have no values yet. Set execution to "eager" to look.'
+        )
     return ""
 
 

@@ -13,7 +13,7 @@ from hookrl.core.base.errors import DataError, HookError, did_you_mean
 
 
 def variables_of(thing: Any, seen: set[int] | None = None) -> list[Any]:
-    """The variables of a variable, layer, optimizer or `tf.Module`, or of a list or dict of them."""
+    """The variables of a variable, layer, optimizer or `tf.Module`, or a list or dict of them."""
     seen = set() if seen is None else seen
     if id(thing) in seen:
         return []

@@ -185,9 +185,7 @@ def _adapt_specs(specs: Mapping[str, Spec]) -> type:
     return type("Specs", (), members)
 
 
-def _accept(
-    implementation: Implementation, results: str, result: Any, call: dict[str, Any]
-) -> Any:
+def _accept(implementation: Implementation, results: str, result: Any, call: dict[str, Any]) -> Any:
     """Check an implementation's result, and hand a chained one on to the next."""
     if result is None or results not in ("merged", "chained"):
         return result

@@ -54,7 +54,9 @@ class CatalogModel(keras.Model):
         stacked = len(recipe.observations) if "frames" in views else 0
         towers = range(1 if recipe.shared else len(heads))
         self.encoders = [Encoder(leaves, stacked, config) for _ in towers]
-        self.cells = [keras.layers.LSTMCell(config.lstm_cell_size) for _ in towers if config.use_lstm]
+        self.cells = [
+            keras.layers.LSTMCell(config.lstm_cell_size) for _ in towers if config.use_lstm
+        ]
         self._head_names = tuple(heads)
         self._head_sizes = tuple(head if isinstance(head, int) else 0 for head in heads.values())
         plain = config
@@ -72,7 +74,9 @@ class CatalogModel(keras.Model):
         """A model of the same shape with new weights."""
         heads = {
             name: size or type(layer).from_config(layer.get_config())
-            for name, size, layer in zip(self._head_names, self._head_sizes, self.heads, strict=True)
+            for name, size, layer in zip(
+                self._head_names, self._head_sizes, self.heads, strict=True
+            )
         }
         return CatalogModel(self._recipe, heads)
 

@@ -280,7 +280,9 @@ class Deterministic(_Elementwise):
 
     def logp(self, actions: Any) -> tf.Tensor:
         # Scaling to the environment's units and back rounds.
-        same = tf.reduce_all(tf.abs(self._flat(actions) - self.inputs) <= 1e-5, -1)
+        same = tf.reduce_all(
+            tf.abs(self._flat(actions) - self._flat(self.deterministic_sample())) <= 1e-5, -1
+        )
         return tf.where(same, 0.0, -math.inf)
 
     def entropy(self) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """Functions on gradients and weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -23,7 +24,7 @@ def clip_gradients(
     them all. A `None` gradient stays `None`, and `grad_clip=None` clips nothing.
     """
     norm = global_norm(gradients)
-    rules = {
+    rules: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
         "value": lambda g, limit: tf.clip_by_value(g, -limit, limit),
         "norm": lambda g, limit: g * (limit / tf.maximum(global_norm(g), limit)),
         "global_norm": lambda g, limit: g * (limit / tf.maximum(norm, limit)),

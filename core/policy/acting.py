@@ -49,13 +49,20 @@ class Acting:
             if name in schema.views and given.get(name) is not None:
                 value = given[name]
                 if name == "prev_actions":
-                    value = engine.actions.from_env(value if batched else _one_row(engine, value), name)
+                    value = engine.actions.from_env(
+                        value if batched else _one_row(engine, value), name
+                    )
                 specs = schema.view_spec(name)
-                leaves, is_batch = tree.flatten_up_to(specs, value), batched or name == "prev_actions"
+                leaves, is_batch = (
+                    tree.flatten_up_to(specs, value),
+                    batched or name == "prev_actions",
+                )
                 columns[name] = _checked(name, leaves, tree.flatten(specs), rows, is_batch)
         if "prev_rewards" not in columns:
             rewards = given.get("prev_rewards")
-            columns["prev_rewards"] = [np.zeros(rows) if rewards is None else np.reshape(rewards, rows)]
+            columns["prev_rewards"] = [
+                np.zeros(rows) if rewards is None else np.reshape(rewards, rows)
+            ]
         return columns
 
     def _from_infos(self, name: str, infos: Any, rows: int, batched: bool) -> Any:
@@ -77,10 +84,13 @@ class Acting:
         rows = len(columns["obs"][0])
         if tick is not None:
             columns = {**columns, "tick": [np.full(rows, tick)]}
-        key = (explore, rows == 1 and tick is None, *sorted(columns))
+        single = rows == 1 and tick is None
+        key = (explore, single, *sorted(columns))
         if key not in self._functions:
             function = functools.partial(self._act, explore=explore)
-            self._functions[key] = _PackedFunction(function, self._specs(columns), self._eager, key[1])
+            self._functions[key] = _PackedFunction(
+                function, self._specs(columns), self._eager, single
+            )
         results = self._functions[key](columns, rows)
         self._engine.runtime.faults.raise_for(int(results.pop("_fault")[0]))
         return results.pop("_env_actions"), results.pop("_state"), results
@@ -174,7 +184,9 @@ def _checked(name: str, leaves: Any, like: Any, rows: int, batched: bool) -> lis
     arrays = [np.asarray(leaf) if batched else np.asarray(leaf)[None] for leaf in leaves]
     needed = [(rows, *part.shape) for part in like]
     if [array.shape for array in arrays] != needed:
-        shapes = [[shape[not batched :] for shape in each] for each in ([a.shape for a in arrays], needed)]
+        shapes = [
+            [shape[not batched :] for shape in each] for each in ([a.shape for a in arrays], needed)
+        ]
         raise DataError(f"{name} has the shapes {shapes[0]}, and the policy needs {shapes[1]}.")
     for array in arrays:
         check_finite(array, name, batched)

@@ -69,7 +69,9 @@ def resolve_hooks(hooks: Any, resolver: Any) -> tuple[list[object], list[HookRec
     return plugins, records
 
 
-def resolve_config(algorithm: type[Algorithm], given: Any, plugins: list[object]) -> AlgorithmConfig:
+def resolve_config(
+    algorithm: type[Algorithm], given: Any, plugins: list[object]
+) -> AlgorithmConfig:
     """The config with a seed, and with every key of every extension, which also gets its own."""
     config = algorithm.Config(given)
     extensions: dict[str, Extension] = {}

@@ -59,6 +59,11 @@ class Authoring:
         return self._engine.num_outputs
 
     @property
+    def output_names(self) -> tuple[str, ...]:
+        """The names of the model's outputs, as `forward` gives them."""
+        return self._engine.output_names
+
+    @property
     def hook(self) -> Any:
         """Calls a hook by name, through every plugin: `policy.hook.td_target(train_batch=...)`."""
         return HookRelay(self._engine.hooks)
@@ -67,11 +72,15 @@ class Authoring:
     def tracked(self) -> dict[str, Any]:
         """What was handed to `track`, by name."""
         things = self._engine.state.things.items()
-        return {name.removeprefix("tracked/"): x for name, x in things if name.startswith("tracked/")}
+        return {
+            name.removeprefix("tracked/"): x for name, x in things if name.startswith("tracked/")
+        }
 
     def _in_setup(self, method: str) -> Engine:
         if not self._engine.in_setup:
-            raise HookError(f"policy.{method} can be called only in the setup and make_model hooks.")
+            raise HookError(
+                f"policy.{method} can be called only in the setup and make_model hooks."
+            )
         return self._engine
 
     def build_model(
@@ -81,6 +90,7 @@ class Authoring:
         *,
         shared: bool = False,
         with_actions: bool = False,
+        recurrent: bool = True,
     ) -> Any:
         """A new, built model from the catalog, for this policy's observations.
 
@@ -90,9 +100,13 @@ class Authoring:
             config: changes to the policy's `model` config.
             shared: whether the heads share one encoder, rather than each having its own.
             with_actions: whether the batch's `actions` are an input too, as for a critic.
+            recurrent: false leaves out the LSTM, which only the policy's own model can have.
         """
         engine = self._in_setup("build_model")
-        return engine.build_model(heads, self.config.model.replace(config), shared, with_actions)
+        model = self.config.model.replace(config)
+        if not recurrent:
+            model = type(model)({key: value for key, value in model.items() if "lstm" not in key})
+        return engine.build_model(heads, model, shared, with_actions)
 
     def track(self, name: str, thing: _Thing, *, target_of: Any = None) -> _Thing:
         """Save and restore a variable, a built model, or a list or dict of them; return it.

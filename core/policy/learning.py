@@ -86,7 +86,8 @@ class Learning:
             given, variables = list(grads[objective.name]), objective.variables
             shapes = [tuple(variable.shape) for variable in variables]
             if len(given) != len(shapes) or any(
-                g is not None and np.shape(g) != shape for g, shape in zip(given, shapes, strict=True)
+                g is not None and np.shape(g) != shape
+                for g, shape in zip(given, shapes, strict=True)
             ):
                 raise DataError(f"The gradients of {objective.name} must have the shapes {shapes}.")
             # In a row of their own, so that their shapes stay known in the graph.
@@ -108,7 +109,9 @@ class Learning:
             if name not in columns:
                 raise DataError(f"The batch has no column {name!r}.")
         if initial_state(engine.model):
-            state = columns.get("state_in") or [np.array(x)[None] for x in initial_state(engine.model)]
+            state = columns.get("state_in") or [
+                np.array(x)[None] for x in initial_state(engine.model)
+            ]
             columns["state_in"] = [np.repeat(part[:1], rows, 0) for part in state]
         columns.pop("seq_lens", None)
         return SampleBatch({**batch, **to_numpy(self._postprocess(columns))})

@@ -104,7 +104,7 @@ class Policy(Authoring):
         return self._engine.schema.requirements()
 
     def get_initial_state(self) -> list[Any]:
-        """The `state` at an episode's start: the recurrent state, then what views and noise keep."""
+        """The `state` at an episode's start: the model's, then that of views and noise."""
         return [part.copy() for part in self._acting.initial_state]
 
     def compute_single_action(
@@ -231,7 +231,9 @@ class Policy(Authoring):
         values = read_values(self._idle().state.weights())
         if not flat:
             return values
-        return np.concatenate([x.ravel() for x in values.values() if x.dtype.kind == "f"], dtype=float)
+        return np.concatenate(
+            [x.ravel() for x in values.values() if x.dtype.kind == "f"], dtype=float
+        )
 
     def set_weights(self, weights: Any) -> None:
         """Take what `get_weights` gave, as a dict or flat. On a mismatch, nothing changes."""

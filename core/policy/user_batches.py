@@ -7,7 +7,6 @@ import numpy as np
 import tree
 
 from hookrl.core.base.errors import DataError
-
 from hookrl.core.data.spaces import check_finite
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.forward import initial_state
@@ -33,7 +32,9 @@ def count_rows(columns: Mapping[str, Any]) -> int:
 def read_columns(engine: Engine, batch: Any) -> dict[str, Any]:
     """A batch's numeric columns as checked arrays, with actions in the policy's units."""
     if not isinstance(batch, Mapping):
-        raise DataError(f"A batch is a SampleBatch or a dict of columns, not {type(batch).__name__}.")
+        raise DataError(
+            f"A batch is a SampleBatch or a dict of columns, not {type(batch).__name__}."
+        )
     specs = {**engine.schema.learning_specs(), **engine.schema.postprocessed}
     specs["policy_actions"] = specs["actions"]
     columns = {}
@@ -116,8 +117,12 @@ def _as_sequences(
     else:
         seq_lens = np.asarray(seq_lens, np.int64)
         padded = seq_lens.sum() != rows
-        if seq_lens.min() < 1 or padded and (rows % len(seq_lens) or seq_lens.max() * len(seq_lens) > rows):
-            raise DataError(f"seq_lens {seq_lens.tolist()} does not fit {rows} rows, padded or not.")
+        if seq_lens.min() < 1 or (
+            padded and (rows % len(seq_lens) or seq_lens.max() * len(seq_lens) > rows)
+        ):
+            raise DataError(
+                f"seq_lens {seq_lens.tolist()} does not fit {rows} rows, padded or not."
+            )
         strides = np.full_like(seq_lens, rows // len(seq_lens)) if padded else seq_lens
         starts, length = np.cumsum(strides) - strides, max(length, int(seq_lens.max()))
     index = (starts[:, None] + np.minimum(np.arange(length), seq_lens[:, None] - 1)).ravel()

@@ -79,7 +79,9 @@ class Collector:
         }
         ended = returned["terminateds"] | returned["truncateds"]
         restarts = ended | ~live
-        inputs = {name: where_rows(restarts, returned[name], returned[NEXT + name]) for name in names}
+        inputs = {
+            name: where_rows(restarts, returned[name], returned[NEXT + name]) for name in names
+        }
         self._assign(
             {
                 "inputs": {**inputs, "prev_rewards": tf.where(restarts, 0.0, returned["rewards"])},

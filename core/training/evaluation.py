@@ -73,9 +73,14 @@ def _play(policy: Policy, envs: HostEnvs, episodes: int, explore: bool, seed: in
         columns = {**arrays.inputs(first=tick == 0), "state_in": state, "prev_rewards": [rewards]}
         actions, state, _ = acting.act(columns, explore, (first_tick + tick) % 2**31)
         envs.step(tree.flatten(actions))
-        for name, leaf in [("reward", arrays.rewards), *(("obs", x) for x in arrays.views["new_obs"])]:
+        for name, leaf in [
+            ("reward", arrays.rewards),
+            *(("obs", x) for x in arrays.views["new_obs"]),
+        ]:
             if leaf.dtype.kind == "f":
-                check_finite(leaf, f"At step {tick + 1} of evaluation, the environment's {name}", False)
+                check_finite(
+                    leaf, f"At step {tick + 1} of evaluation, the environment's {name}", False
+                )
         totals += arrays.rewards
         lengths += 1
         rewards = np.where(arrays.flags, 0.0, arrays.rewards)

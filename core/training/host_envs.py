@@ -6,7 +6,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
-import tree
 
 from hookrl.core.base.errors import DataError
 from hookrl.core.data.batch import NEXT
@@ -101,7 +100,9 @@ class StepArrays:
 class HostEnvs:
     """Some copies of an environment that reset themselves, and write into `StepArrays`."""
 
-    def __init__(self, num_envs: int, observation_space: Any, action_space: Any, owned: bool) -> None:
+    def __init__(
+        self, num_envs: int, observation_space: Any, action_space: Any, owned: bool
+    ) -> None:
         self.num_envs, self.owned = num_envs, owned
         self.observation_space, self.action_space = observation_space, action_space
 
@@ -210,7 +211,7 @@ class VectorEnvs(HostEnvs):
 
     def step(self, actions: list[Any]) -> None:
         arrays, modes = self.arrays, gym.vector.AutoresetMode
-        batch = self._engine.actions.reader.nest(tree.map_structure(np.copy, actions))
+        batch = self._engine.actions.batch(actions)
         obs, arrays.rewards[:], terminated, truncated, info = self._env.step(batch)
         ended = np.logical_or(terminated, truncated)
         arrays.flags[:] = np.where(terminated, TERMINATED, 0) | np.where(truncated, TRUNCATED, 0)
@@ -229,8 +230,8 @@ class VectorEnvs(HostEnvs):
             self._resetting = ended & ~self._resetting
         elif self._mode is modes.DISABLED and ended.any():
             rows = self._rows(*self._env.reset(options={"reset_mask": ended}))
-            for index in np.flatnonzero(ended):
-                arrays.write_first(int(index), *rows[index])
+            for index in np.flatnonzero(ended).tolist():
+                arrays.write_first(index, *rows[index])
 
     def close(self) -> None:
         if self.owned:

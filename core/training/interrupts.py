@@ -29,7 +29,9 @@ class Interrupts:
             self._reader, self._writer = socket.socketpair()
             self._reader.setblocking(False)
             self._writer.setblocking(False)
-            self._outer_socket = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+            self._outer_socket = signal.set_wakeup_fd(
+                self._writer.fileno(), warn_on_full_buffer=False
+            )
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._handle)
@@ -42,7 +44,9 @@ class Interrupts:
         self._received = self._received or number
         self._handled += 1
         # Inside the callback's own frames, ctypes would swallow the exception.
-        in_callback = frame is not None and frame.f_globals.get("__name__", "").startswith(__package__)
+        in_callback = frame is not None and frame.f_globals.get("__name__", "").startswith(
+            __package__
+        )
         if self._handled > 1 and number == signal.SIGINT and not in_callback:
             raise KeyboardInterrupt
 

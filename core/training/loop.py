@@ -144,7 +144,9 @@ class Loop:
         engine, source, span = self._engine, self.source, self.store.span()
         seed = engine.runtime.stream("source/select", engine.num_grad_updates)
         selection = source.select(span, self._position.read_value(), engine.timestep, seed)
-        batch = self._reader.minibatch(selection, source.n_step, source.burn_in, engine.reward_filter)
+        batch = self._reader.minibatch(
+            selection, source.n_step, source.burn_in, engine.reward_filter
+        )
         done = {"rewards", *engine.schema.postprocessed}
         update = engine.learner.update(engine.normalize(batch, done))
         source.learned(span, selection, update.outputs)

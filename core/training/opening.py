@@ -66,7 +66,9 @@ def check_spaces(engine: Engine, observation_space: Any, action_space: Any) -> N
         ("action", action_space, engine.actions.reader.space),
     ):
         if not same_space(theirs, ours):
-            raise SpaceError(f"The policy's {role} space is {ours}, and the environment's {theirs}.")
+            raise SpaceError(
+                f"The policy's {role} space is {ours}, and the environment's {theirs}."
+            )
 
 
 def env_seeds(count: int, *entropy: int) -> list[int]:

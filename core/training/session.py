@@ -26,7 +26,9 @@ class Session:
         self.driver = Driver(engine, loop, feed)
         self.env: Any = None
         self.episode_count = 0
-        self.recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=_RECENT_EPISODES)
+        self.recent: collections.deque[tuple[float, int]] = collections.deque(
+            maxlen=_RECENT_EPISODES
+        )
         self._max_updates = 8
 
     def advance(self, until: int, should_stop: Callable[[], bool]) -> list[Episode]:
@@ -70,7 +72,11 @@ def open_session(policy: Any, env: Any) -> Session:
     if session is not None and session.env is not None and session.env == env:
         return session
     envs = open_training_envs(engine, env)
-    if session is None or not isinstance(session.feed, EnvFeed) or session.loop.num_envs != envs.num_envs:
+    if (
+        session is None
+        or not isinstance(session.feed, EnvFeed)
+        or session.loop.num_envs != envs.num_envs
+    ):
         source = engine.algorithm.source(engine.config, envs.num_envs, engine.sequence_length)
         loop = Loop(engine, source)
         session = replace_session(policy, Session(engine, loop, EnvFeed(engine, loop)))

@@ -90,7 +90,9 @@ def train(
             hooks.call("on_train_end", result=metrics[-1] if metrics else {})
         finally:
             shown.close()
-    return TrainResult(metrics, timestep - first, seconds, compile_seconds, driver.mode, driver.reason)
+    return TrainResult(
+        metrics, timestep - first, seconds, compile_seconds, driver.mode, driver.reason
+    )
 
 
 def check_policy(policy: Any) -> None:

@@ -1,0 +1,115 @@
+"""What several test files share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+
+import hookrl
+
+ROOT = Path(__file__).parents[2]
+MODES = ["fused", "stepwise", "eager"]
+BOX = spaces.Box(-10, 10, (2,), np.float32)
+TWO = spaces.Discrete(2)
+SMALL = {"seed": 0, "model.fcnet_hiddens": [8]}
+AT_ONCE = {"num_steps_sampled_before_learning_starts": 0, "rollout_fragment_length": 1}
+
+
+def reference(name):
+    return json.loads((ROOT / "tests/reference" / f"{name}.json").read_text())["cases"]
+
+
+def make(config=None, hooks=(), obs=BOX, actions=TWO, algorithm="simple_q", env=None, **more):
+    if env is not None:
+        obs, actions = env.observation_space, env.action_space
+    config = {**SMALL, **(config or {})}
+    return hookrl.get_policy(algorithm)(obs, actions, config, hooks=hooks, **more)
+
+
+def random_batch(policy, rows=6, seed=0):
+    from gymnasium.vector.utils import batch_space
+
+    observations = batch_space(policy.observation_space, rows)
+    actions = batch_space(policy.action_space, rows)
+    observations.seed(seed)
+    actions.seed(seed)
+    return {
+        "obs": observations.sample(),
+        "actions": actions.sample(),
+        "rewards": np.random.default_rng(seed).normal(size=rows),
+        "new_obs": observations.sample(),
+        "terminateds": np.arange(rows) % 3 == 2,
+        "truncateds": np.zeros(rows, bool),
+    }
+
+
+def plugin(label="Mine", wrapper=False, **functions):
+    """An object whose hooks are the given functions."""
+    mark = hookrl.hookimpl(wrapper=wrapper)
+    for name, function in functions.items():
+        function.__name__ = name
+    return type(label, (), {name: staticmethod(mark(f)) for name, f in functions.items()})()
+
+
+def constant_outputs(values):
+    """A hook that makes the model give `values` whatever it sees, until it is trained."""
+    import keras
+
+    def make_model(observation_space):
+        bias = keras.initializers.Constant(np.array(values, np.float32))
+        head = keras.layers.Dense(len(values), kernel_initializer="zeros", bias_initializer=bias)
+        return keras.Sequential([keras.Input(observation_space.shape), head])
+
+    return plugin("Constant", make_model=make_model)
+
+
+def assert_same_weights(one, other, atol=0.0):
+    one, other = (x if isinstance(x, dict) else x.get_weights() for x in (one, other))
+    assert list(one) == list(other)
+    for name in one:
+        np.testing.assert_allclose(one[name], other[name], rtol=0, atol=atol, err_msg=name)
+
+
+def close(actual, expected, atol=1e-5):
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=atol)
+
+
+class Spy:
+    """Keeps some columns of the latest train batch in variables: `spy[name]`."""
+
+    def __init__(self, rows, **shapes):
+        self.rows, self.shapes = rows, shapes
+
+    @hookrl.hookimpl
+    def setup(self, policy):
+        import tensorflow as tf
+
+        self.kept = {n: tf.Variable(tf.zeros([self.rows, *s])) for n, s in self.shapes.items()}
+        policy.track("spy", self.kept)
+
+    @hookrl.hookimpl
+    def stats_fn(self, train_batch):
+        import tensorflow as tf
+
+        for name, variable in self.kept.items():
+            # The dummy pass has another number of rows.
+            if train_batch[name].shape[0] == self.rows:
+                variable.assign(tf.cast(train_batch[name], tf.float32))
+
+    def __getitem__(self, name):
+        return self.kept[name].numpy()
+
+
+class Reinforce(hookrl.Algorithm):
+    """The least that acts and learns in any action space."""
+
+    Config, source = hookrl.RolloutConfig, hookrl.Rollouts
+
+    @hookrl.hookimpl
+    def loss(self, policy, train_batch):
+        logp = policy.distribution(train_batch).logp(train_batch["actions"])
+        return -train_batch.mean(logp * train_batch["rewards"])
+
+
+hookrl.register_policy("reinforce", Reinforce)
