@@ -71,9 +71,9 @@ def test_postprocess_trajectory_takes_one_episode():
         assert sample_batch["rewards"].shape.rank == 2
         return sample_batch.replace(left=tf.cumsum(sample_batch["rewards"], 0, reverse=True))
 
-    reads = lambda train_batch: {
-        "x": train_batch.mean(train_batch["left"] + train_batch["prev_rewards"])
-    }
+    def reads(train_batch):
+        return {"x": train_batch.mean(train_batch["left"] + train_batch["prev_rewards"])}
+
     policy = make(hooks=[plugin(postprocess_trajectory=postprocess_trajectory, stats_fn=reads)])
     obs = np.zeros((3, 2))
     episode = {"obs": obs, "new_obs": obs, "actions": [0, 1, 0], "rewards": [1, 2, 4]}
