@@ -1,7 +1,6 @@
 """Real builds and installs, into folders that come before the checkout on the path."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import sys
 import pytest
 
 from support import ROOT
+from support.distributions import install, run_with
 
 PROJECT = """
 [build-system]
@@ -34,19 +34,6 @@ class Outside(hookrl.Algorithm):
 """
 
 
-def install(target, *requirements):
-    flags = ["-q", "--no-deps", "--no-index", "--no-build-isolation", "--target", target]
-    subprocess.run([sys.executable, "-m", "pip", "install", *flags, *requirements], check=True)
-
-
-def run(site, *command):
-    env = {**os.environ, "PYTHONPATH": str(site)}
-    env.pop("TF_CPP_MIN_LOG_LEVEL")
-    done = subprocess.run(command, cwd=site, env=env, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
-
-
 def copy_of_the_project(folder):
     for name in ("api", "core", "plugins", "registry"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -56,11 +43,11 @@ def copy_of_the_project(folder):
 
 
 def check_train_command(site, algorithm):
-    where = run(site, sys.executable, "-c", "import hookrl.core.base as b; print(b.__file__)")
+    where = run_with(site, sys.executable, "-c", "import hookrl.core.base as b; print(b.__file__)")
     assert where.startswith(str(site))
     assert not (site / "core").exists() and (site / "hookrl/py.typed").exists()
     command = [site / "bin/hookrl", "train", algorithm, "CartPole-v1", "--steps", "2048", "--json"]
-    result = json.loads(run(site, *command))
+    result = json.loads(run_with(site, *command))
     assert result["execution"] == "fused" and result["num_grad_updates"] > 0
 
 

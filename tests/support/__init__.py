@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from gymnasium import spaces
 import hookrl
 
 ROOT = Path(__file__).parents[2]
+BUILT_IN = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
 MODES = ["fused", "stepwise", "eager"]
 BOX = spaces.Box(-10, 10, (2,), np.float32)
 TWO = spaces.Discrete(2)

@@ -1,5 +1,9 @@
 """Puts small distributions where `importlib.metadata` finds them."""
 
+import os
+import subprocess
+import sys
+
 ALGORITHM = """
 import hookrl
 
@@ -15,3 +19,16 @@ def offer(folder, distribution, entry, source=ALGORITHM, group="algorithms", tar
     info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.2\n")
     (info / "entry_points.txt").write_text(f"[hookrl.{group}]\n{entry} = {module}:{target}\n")
+
+
+def install(target, *requirements):
+    flags = ["-q", "--no-deps", "--no-index", "--no-build-isolation", "--target", target]
+    subprocess.run([sys.executable, "-m", "pip", "install", *flags, *requirements], check=True)
+
+
+def run_with(site, *command):
+    env = {**os.environ, "PYTHONPATH": str(site)}
+    env.pop("TF_CPP_MIN_LOG_LEVEL")
+    done = subprocess.run(command, cwd=site, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    return done.stdout

@@ -1,0 +1,96 @@
+"""Makes the learning table and its curves, in docs/learning.md and docs/images/learning.png."""
+
+import argparse
+import concurrent.futures
+import json
+import math
+import multiprocessing
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tasks import TASKS, Task, run
+
+RESULTS = Path(__file__).with_name("results.json")
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def read_results() -> dict[str, Any]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
+def measure(task: Task) -> list[dict[str, Any]]:
+    """Seeds 0 to 2, and 3 and 4 too where a run takes under a minute."""
+    runs = [run(task, seed) for seed in range(3)]
+    if np.mean([each["seconds"] for each in runs]) < 60:
+        runs += [run(task, seed) for seed in (3, 4)]
+    return runs
+
+
+def table(results: dict[str, Any]) -> str:
+    lines = [
+        "| algorithm | environment | steps | seeds | return | worst seed | target | published | seconds |",  # noqa: E501
+        "|---|---|--:|--:|--:|--:|--:|--:|--:|",
+    ]
+    for task in TASKS:
+        if runs := results.get(task.name):
+            returns = [each["return"] for each in runs]
+            missed = task.target is not None and np.mean(returns) < task.target
+            cells = [
+                task.algorithm + task.note,
+                task.env,
+                f"{task.steps:,}",
+                len(runs),
+                f"{np.mean(returns):.1f} ± {np.std(returns):.1f}",
+                f"{min(returns):.1f}",
+                f"{task.target or ''}{' (missed)' * bool(missed)}",
+                task.published,
+                f"{np.mean([each['seconds'] for each in runs]):.0f}",
+            ]
+            lines.append(f"| {' | '.join(map(str, cells))} |")
+    return "\n".join(lines) + "\n"
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    tasks = [task for task in TASKS if task.name in results]
+    rows = math.ceil(len(tasks) / 4)
+    figure = Figure(figsize=(13, 2.5 * rows), layout="constrained")
+    for number, task in enumerate(tasks, 1):
+        axes = figure.add_subplot(rows, 4, number)
+        for each in results[task.name]:
+            steps, means = np.transpose(each["curve"])
+            axes.plot(steps / 1000, means, linewidth=1)
+        axes.set_title(task.name, fontsize=9)
+    figure.supxlabel("thousand steps")
+    figure.supylabel("mean return of the last 100 training episodes")
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=80)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="measure again only the rows that match this")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="rows to run at once")
+    arguments = parser.parse_args()
+    os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_CPP_MIN_LOG_LEVEL="3")
+    chosen = [task for task in TASKS if re.search(arguments.only, task.name)]
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(arguments.jobs, context) as pool:
+        names = {pool.submit(measure, task): task.name for task in chosen}
+        for done in concurrent.futures.as_completed(names):
+            results = {**read_results(), names[done]: done.result()}
+            lines = [f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results)]
+            RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            print(names[done], [each["return"] for each in done.result()], flush=True)
+    results, page = read_results(), DOCS / "learning.md"
+    page.write_text(re.sub(r"(?m)(^\|.*\n)+", table(results), page.read_text(), count=1))
+    draw(results, DOCS / "images" / "learning.png")
+    print(table(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""`simple_q` with each part of Rainbow (Hessel et al. 2018) as a switch."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hookrl import HookRLError, Policy, SampleBatch, hookimpl, option
+from hookrl.distributions import Categorical
+from hookrl.ops import select, two_hot
+from hookrl.plugins.q_heads import QHead
+from hookrl.plugins.simple_q import SimpleQ, SimpleQConfig
+
+
+class DQNConfig(SimpleQConfig):
+    """The config of `dqn`. n-step returns and prioritised replay are keys of `Replay`."""
+
+    double_q: bool = option(True, "The online network picks the next action; the target values it.")
+    dueling: bool = option(True, "Q is a state's value plus an action's centred advantage.")
+    num_atoms: int = option(1, "Above 1, learn a distribution of returns (C51).", minimum=1)
+    v_min: float = option(-10.0, "With atoms: the lowest return.")
+    v_max: float = option(10.0, "With atoms: the highest return.")
+    noisy: bool = option(False, "Learnt noise in the output layers, while exploring and learning.")
+    sigma0: float = option(0.5, "With noisy: the scale that the noise starts at.", above=0)
+
+    def validate(self) -> None:
+        if self.v_min >= self.v_max:
+            raise HookRLError(f"v_min ({self.v_min}) must be below v_max ({self.v_max}).")
+
+
+def atoms(config: DQNConfig) -> list[float]:
+    return list(np.linspace(config.v_min, config.v_max, config.num_atoms).tolist())
+
+
+class DQN(SimpleQ):
+    """DQN with double Q-learning, dueling, n-step, prioritised replay, C51 and noisy nets."""
+
+    Config = DQNConfig
+    presets = Path(__file__).parent / "presets" / "dqn.toml"
+
+    @hookimpl
+    def make_model(self, policy: Policy, config: DQNConfig) -> Any:
+        sigma0 = config.sigma0 if config.noisy else None
+        return policy.build_model(QHead(policy.num_outputs, atoms(config), config.dueling, sigma0))
+
+    @hookimpl
+    def action_distribution_fn(
+        self, policy: Policy, model: Any, input_dict: SampleBatch, explore: bool
+    ) -> Any:
+        if not (explore and policy.config.noisy):
+            return None
+        noisy = policy.forward(input_dict, model, training=True)
+        return noisy["action_dist_inputs"], Categorical, noisy["state_out"]
+
+    def next_action(self, policy: Policy, batch: SampleBatch) -> tf.Tensor:
+        chooser = policy.model if policy.config.double_q else policy.target_model
+        return policy.distribution(batch, chooser, next=True).deterministic_sample()
+
+    def cost(self, policy: Policy, batch: SampleBatch, q_tm1: Any, target: Any) -> tf.Tensor:
+        """With atoms, the cross-entropy to the projected target (Bellemare et al. 2017)."""
+        config = policy.config
+        if config.num_atoms == 1:
+            return super().cost(policy, batch, q_tm1, target)
+
+        def logits(rows: SampleBatch, model: Any, actions: tf.Tensor) -> tf.Tensor:
+            by_atom = tf.transpose(policy.forward(rows, model)["atom_logits"], [0, 2, 1])
+            return select(by_atom, actions[:, None])
+
+        z = tf.constant(atoms(config))
+        p_t = tf.nn.softmax(
+            logits(batch.next(), policy.target_model, self.next_action(policy, batch))
+        )
+        # r + γz, written as a spread around td_target, so that a hook which moves one moves both.
+        spread = z - tf.reduce_sum(p_t * z, -1, keepdims=True)
+        z_t = target[:, None] + batch["discounts"][:, None] * spread
+        shares = two_hot(z_t, config.num_atoms, config.v_min, config.v_max)
+        projected = tf.stop_gradient(tf.reduce_sum(p_t[..., None] * shares, 1))
+        log_p_tm1 = tf.nn.log_softmax(logits(batch, policy.model, batch["actions"]))
+        return -tf.reduce_sum(projected * log_p_tm1, -1)

@@ -1,0 +1,50 @@
+"""Proximal policy optimisation (Schulman et al. 2017): `a2c` with a clipped objective."""
+
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from hookrl import Policy, SampleBatch, Schedule, option
+from hookrl.plugins.a2c import A2C, A2CConfig
+
+
+class PPOConfig(A2CConfig):
+    """The config of `ppo`."""
+
+    lr = 3e-4
+    rollout_fragment_length = 256
+    num_epochs = 10
+    minibatch_size = 64
+    normalize_advantages = True
+    clip_param: Schedule = option(0.2, "How far the probability ratio may move from 1.")
+    vf_clip_param: float | None = option(None, "How far a value may move in a rollout.", above=0)
+    target_kl: float | None = option(None, "End a rollout's updates once kl is above it.", above=0)
+
+
+class PPO(A2C):
+    """Proximal policy optimisation (Schulman et al. 2017), for any action space."""
+
+    Config = PPOConfig
+    presets = Path(__file__).parent / "presets" / "ppo.toml"
+
+    def costs(
+        self, policy: Policy, batch: SampleBatch, outputs: dict[str, Any]
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        config, advantages = policy.config, batch["advantages"]
+        log_ratio = outputs["logp"] - batch["action_logp"]
+        ratio, limit = tf.exp(log_ratio), policy.scheduled(config.clip_param)
+        clipped = tf.clip_by_value(ratio, 1 - limit, 1 + limit)
+        policy_loss = -tf.minimum(ratio * advantages, clipped * advantages)
+
+        vf_loss = tf.square(outputs["values"] - batch["value_targets"])
+        if (reach := config.vf_clip_param) is not None:
+            moved = tf.clip_by_value(outputs["values"] - batch["vf_preds"], -reach, reach)
+            vf_loss = tf.maximum(
+                vf_loss, tf.square(batch["vf_preds"] + moved - batch["value_targets"])
+            )
+
+        outputs.update(ratio=ratio, kl=ratio - 1 - log_ratio, clip_fraction=ratio != clipped)
+        if config.target_kl is not None:
+            outputs["stop_iteration"] = batch.mean(outputs["kl"]) > config.target_kl
+        return policy_loss, vf_loss

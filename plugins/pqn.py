@@ -1,0 +1,64 @@
+"""Q(λ) on parallel environments, without replay or a target network (Gallici et al. 2024)."""
+
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from hookrl import (
+    ExplorationConfig,
+    ModelConfig,
+    Policy,
+    RolloutConfig,
+    Rollouts,
+    SampleBatch,
+    hookimpl,
+    option,
+)
+from hookrl.ops import gae, select
+from hookrl.plugins.simple_q import SimpleQ
+
+
+class PQNConfig(RolloutConfig):
+    """The config of `pqn`."""
+
+    lr = 5e-4
+    grad_clip = 10.0
+    num_envs = 16
+    rollout_fragment_length = 32
+    num_epochs = 4
+    minibatch_size = 128
+    model = ModelConfig(fcnet_use_layernorm=True)
+    exploration_config = ExplorationConfig(
+        type="EpsilonGreedy", final_epsilon=0.05, epsilon_timesteps=50_000
+    )
+    lambda_: float = option(0.65, "The weight of longer returns.", minimum=0, maximum=1)
+
+
+class PQN(SimpleQ):
+    """Parallelised Q-learning: λ-returns and layer normalisation in place of replay and targets."""
+
+    Config = PQNConfig  # type: ignore[assignment]
+    source = Rollouts  # type: ignore[assignment]
+    target_network = False
+    presets = Path(__file__).parent / "presets" / "pqn.toml"
+
+    @hookimpl
+    def postprocess_trajectory(self, policy: Policy, sample_batch: SampleBatch) -> SampleBatch:
+        def best_value(rows: SampleBatch) -> tf.Tensor:
+            dist = policy.distribution(rows)
+            return select(dist.inputs, dist.deterministic_sample())
+
+        v_tm1, v_t = sample_batch.map_rows(lambda rows: (best_value(rows), best_value(rows.next())))
+        ends = sample_batch["terminateds"] | sample_batch["truncateds"]
+        r_t, discounts = sample_batch["rewards"], sample_batch["discounts"]
+        # Peng's Q(λ) return is the λ-return of the greedy value.
+        _, returns = gae(r_t, discounts, v_tm1, v_t, policy.config.lambda_, ends)
+        return sample_batch.replace(value_targets=returns)
+
+    @hookimpl
+    def td_target(self, train_batch: SampleBatch) -> tf.Tensor:  # type: ignore[override]
+        return train_batch["value_targets"]
+
+    def cost(self, policy: Policy, batch: SampleBatch, q_tm1: Any, target: Any) -> tf.Tensor:
+        return 0.5 * tf.square(q_tm1 - target)

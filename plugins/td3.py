@@ -1,0 +1,86 @@
+"""TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2016) as TD3 without its three ideas."""
+
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from gymnasium import spaces
+
+from hookrl import ExplorationConfig, Policy, SampleBatch, hookimpl, option
+from hookrl.distributions import Deterministic
+from hookrl.ops import random_normal
+from hookrl.plugins.critics import ActorCritic, CriticConfig
+
+
+class TD3Config(CriticConfig):
+    """The config of `td3`."""
+
+    lr = 1e-3
+    exploration_config = ExplorationConfig(type="GaussianNoise", random_timesteps=1000)
+    policy_delay: int = option(2, "Critic updates for each of the actor and targets.", minimum=1)
+    target_noise: float = option(0.2, "The noise that smooths the target's action.", minimum=0)
+    target_noise_clip: float = option(0.5, "The limit of that noise.", minimum=0)
+
+
+class DDPGConfig(TD3Config):
+    """The config of `ddpg`."""
+
+    twin_q = False
+    policy_delay = 1
+    target_noise = 0.0
+
+
+class TanhAction(Deterministic):
+    """The tanh of the model's output."""
+
+    def deterministic_sample(self) -> tf.Tensor:
+        return tf.tanh(super().deterministic_sample())
+
+
+class TD3(ActorCritic):
+    """A deterministic actor with twin critics, target smoothing and delayed updates."""
+
+    Config = TD3Config
+    target_network = True
+    action_spaces = (spaces.Box,)
+    continuous_distribution = TanhAction
+    presets = Path(__file__).parent / "presets" / "td3.toml"
+
+    @hookimpl
+    def setup(self, policy: Policy) -> None:
+        self.add_critics(policy)
+        policy.add_objective("actor", policy.model, every=policy.config.policy_delay)
+
+    @hookimpl
+    def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Any) -> tf.Tensor:
+        config, limit = policy.config, policy.config.target_noise_clip
+        a_t = policy.distribution(
+            train_batch, policy.target_model, next=True
+        ).deterministic_sample()
+        noise = tf.clip_by_value(
+            config.target_noise * random_normal(tf.shape(a_t), seed), -limit, limit
+        )
+        following = train_batch.next().replace(actions=tf.clip_by_value(a_t + noise, -1.0, 1.0))
+        q_t = policy.hook.critic_values(train_batch=following, critic=self.target_critic)
+        return train_batch["rewards"] + train_batch["discounts"] * tf.reduce_min(q_t, 1)
+
+    @hookimpl
+    def loss(
+        self, policy: Policy, train_batch: SampleBatch, outputs: Any, objective: str
+    ) -> tf.Tensor | None:
+        if objective == "critic":
+            return self.critic_loss(policy, train_batch, outputs)
+        if objective == "actor":
+            own = train_batch.replace(
+                actions=policy.distribution(train_batch).deterministic_sample()
+            )
+            return -train_batch.mean(
+                policy.hook.critic_values(train_batch=own, critic=self.critic)[:, 0]
+            )
+        return None
+
+
+class DDPG(TD3):
+    """A deterministic actor with one critic."""
+
+    Config = DDPGConfig

@@ -1,0 +1,153 @@
+"""Each algorithm finds the known optimum of a tiny task."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import hookrl
+from support import AT_ONCE, close, make
+from support.envs import Bandit, Recall
+
+
+class Detour(gym.Env):
+    """Action 0 earns 0.5 at once. Action 1 leads on, where action 0 earns 1 and action 1 not."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return 0, {}
+
+    def step(self, action):
+        if self.place == 0 and action == 1:
+            self.place = 1
+            return 1, 0.0, False, False, {}
+        return 0, (0.5, 1.0)[self.place] * (action == 0), True, False, {}
+
+
+class Ball(gym.Env):
+    """A ball moves one pixel to the left or right. Name the direction; one frame cannot tell."""
+
+    observation_space, action_space = spaces.Box(0, 255, (6, 6), np.uint8), spaces.Discrete(2)
+
+    def draw(self):
+        image = np.zeros((6, 6), np.uint8)
+        image[2:4, self.x % 6] = 255
+        return image
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.right, self.moved = *self.np_random.integers([6, 2]), False
+        return self.draw(), {}
+
+    def step(self, action):
+        over, self.moved = self.moved, True
+        self.x += 2 * self.right - 1
+        return self.draw(), float(over and action == self.right), over, False, {}
+
+
+QUICK = {"lr": 0.01, "model.fcnet_hiddens": [32]}
+REPLAY = {**QUICK, **AT_ONCE, "train_batch_size": 32}
+Q = {**REPLAY, "gamma": 0.9, "target_network_update_freq": 50}
+Q.update({"lr_schedule": [[0, 0.01], [2000, 0]], "exploration_config.epsilon_timesteps": 1000})
+ROLLOUTS = {**QUICK, "rollout_fragment_length": 8}
+SWITCHES = {
+    "double": {"double_q": True},
+    "dueling": {"dueling": True},
+    "n_step": {"n_step": 3},
+    "prioritised": {"replay_buffer_config.prioritized_replay": True},
+    "c51": {"num_atoms": 11, "v_min": 0, "v_max": 1},
+    "noisy": {"noisy": True},
+}
+
+
+@pytest.mark.parametrize("switch", [*SWITCHES, "all"])
+def test_each_switch_of_dqn(switch):
+    config = {**Q, "double_q": False, "dueling": False}
+    for name in SWITCHES if switch == "all" else [switch]:
+        config.update(SWITCHES[name])
+    policy = make(config, algorithm="dqn", env=Detour())
+    hookrl.train(policy, Detour, 2000)
+    actions, _, extra = policy.compute_actions([0, 1], explore=False)
+    assert actions.tolist() == [1, 0]
+    # An n-step return includes what exploration did next, so it is below the optimal 0.9.
+    close(extra["q_values"], [[0.5, 0.9], [1, 0]], atol=0.2 if "n_step" in config else 0.05)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "config", "steps"),
+    [
+        ("pqn", {**ROLLOUTS, "exploration_config.epsilon_timesteps": 2000}, 4000),
+        ("a2c", {**ROLLOUTS, "entropy_coeff": 0.1}, 10_000),
+        ("ppo", {**ROLLOUTS, "entropy_coeff": 0.1, "lr": 1e-3}, 4000),
+        ("sac", {**REPLAY, "tau": 0.05}, 1500),
+    ],
+)
+def test_takes_the_detour(algorithm, config, steps):
+    policy = make(config, algorithm=algorithm, env=Detour())
+    hookrl.train(policy, Detour, steps)
+    assert hookrl.evaluate(policy, Detour, 1).mean_return == 1
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3", "ddpg"])
+def test_finds_the_best_point_of_a_box(algorithm):
+    def env():
+        return Bandit(spaces.Box(2, 10, (1,)), lambda action: -abs(action[0] - 8) / 4)
+
+    config = ROLLOUTS if algorithm == "ppo" else REPLAY
+    policy = make(
+        {**config, "lr_schedule": [[0, 0.005], [4000, 0]]}, algorithm=algorithm, env=env()
+    )
+    hookrl.train(policy, env, 4000)
+    close(policy.compute_single_action([0.5], explore=False)[0], [8], atol=0.3)
+
+
+def test_ppo_with_nested_actions():
+    space = spaces.Dict(pick=spaces.Discrete(3), aim=spaces.Tuple([spaces.Box(-1, 1, ())]))
+
+    def env():
+        return Bandit(space, lambda action: (action["pick"] == 2) - abs(action["aim"][0] + 0.5))
+
+    policy = make({**ROLLOUTS, "lr": 2e-3}, algorithm="ppo", env=env())
+    hookrl.train(policy, env, 4000)
+    action = policy.compute_single_action([0.5], explore=False)[0]
+    close([action["pick"], action["aim"][0]], [2, -0.5], atol=0.15)
+
+
+def test_recurrent_ppo_remembers():
+    config = {**ROLLOUTS, "lr": 3e-3, "model.use_lstm": True, "model.lstm_cell_size": 16}
+    policy = make(config, algorithm="ppo", env=Recall())
+    hookrl.train(policy, Recall, 4000)
+    assert hookrl.evaluate(policy, Recall, 50).mean_return == 1
+
+
+def test_the_kl_stop_ends_a_rollouts_updates():
+    config = {**ROLLOUTS, "lr": 0.1, "target_kl": 1e-4}
+    policy = make(config, algorithm="ppo", env=Detour())
+    hookrl.train(policy, Detour, 64)
+    # The first update has no divergence yet, and the second is the first to see one.
+    assert policy.num_grad_updates == 2
+
+
+def test_td3_delays_its_actor_and_its_targets():
+    env = Bandit(spaces.Box(-1, 1, (1,)), np.sum)
+    policy = make({**REPLAY, "policy_delay": 3}, algorithm="td3", env=env)
+    before = policy.get_weights()
+    for steps, expected in [
+        (2, ["tracked/critic"]),
+        (1, ["model", "target_model", "tracked/critic", "tracked/target_critic"]),
+    ]:
+        hookrl.train(policy, env, steps)
+        changed = [name for name, w in policy.get_weights().items() if (w != before[name]).any()]
+        assert sorted({name.rsplit("/", 2)[0] for name in changed}) == expected
+
+
+@pytest.mark.parametrize(
+    ("frames", "low", "high"), [(2, 0.99, 1), pytest.param(1, 0.35, 0.65, marks=pytest.mark.slow)]
+)
+def test_a_cnn_needs_stacked_frames_to_see_motion(frames, low, high):
+    config = {**Q, "model.framestack": frames, "num_envs": 4, "lr_schedule": 0.003}
+    policy = make(config, algorithm="dqn", env=Ball())
+    assert "convolutions" in hookrl.train(policy, Ball, 2400).execution_reason
+    assert low <= hookrl.evaluate(policy, Ball, 200).mean_return <= high

@@ -1,0 +1,210 @@
+"""Each algorithm's loss against NumPy, from the networks' outputs alone."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+from hookrl import HookRLError
+from support import close, make, plugin, random_batch
+
+ROWS = np.arange(6)
+UNIT = spaces.Box(-1, 1, (1,))
+
+
+def prepared(algorithm, config=None, hooks=(), actions=None):
+    """A policy whose every network has its own random weights, and a batch for it."""
+    config = {"gamma": 0.9, "execution": "eager", **(config or {})}
+    policy = make(config, hooks, algorithm=algorithm, actions=actions or spaces.Discrete(3))
+    rng = np.random.default_rng(0)
+    weights = policy.get_weights()
+    policy.set_weights({name: rng.normal(0, 0.2, w.shape) for name, w in weights.items()})
+    batch = random_batch(policy)
+    return policy, batch, 0.9 * ~batch["terminateds"]
+
+
+def stats(policy, batch):
+    return policy.compute_gradients(batch)[1]["learner_stats"]
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def huber(x):
+    return np.where(abs(x) < 1, x**2 / 2, abs(x) - 0.5)
+
+
+@pytest.mark.parametrize("double_q", [False, True])
+def test_dueling_dqn_with_importance_weights(double_q):
+    policy, batch, discounts = prepared("dqn", {"double_q": double_q})
+
+    def q(model, obs):
+        kernel, bias, a_kernel, a_bias, v_kernel, v_bias = model.get_weights()
+        features = np.maximum(obs @ kernel + bias, 0)
+        advantages = features @ a_kernel + a_bias
+        return features @ v_kernel + v_bias + advantages - advantages.mean(1, keepdims=True)
+
+    online, target = (q(model, batch["new_obs"]) for model in (policy.model, policy.target_model))
+    assert (online.argmax(1) != target.argmax(1)).any()
+    goal = batch["rewards"] + discounts * target[ROWS, (online if double_q else target).argmax(1)]
+    errors = q(policy.model, batch["obs"])[ROWS, batch["actions"]] - goal
+    close(stats(policy, {**batch, "weights": ROWS})["loss"], np.mean(ROWS * huber(errors)))
+
+
+def test_c51_against_the_papers_projection():
+    config = {"num_atoms": 5, "v_min": -2, "v_max": 2, "double_q": False}
+    policy, batch, discounts = prepared("dqn", config)
+    z = np.arange(-2.0, 3.0)
+    following = softmax(policy.target_model(batch["new_obs"])["atom_logits"].numpy())
+    following = following[ROWS, (following @ z).argmax(1)]
+    projected = np.zeros((6, 6))
+    for row in ROWS:
+        for atom, mass in zip(z, following[row], strict=True):
+            place = np.clip(batch["rewards"][row] + discounts[row] * atom, -2, 2) + 2
+            below = int(place)
+            projected[row, below] += mass * (below + 1 - place)
+            projected[row, below + 1] += mass * (place - below)
+    now = softmax(policy.model(batch["obs"])["atom_logits"].numpy())[ROWS, batch["actions"]]
+    close(stats(policy, batch)["loss"], -np.mean(np.sum(projected[:, :5] * np.log(now), 1)))
+
+
+def test_noisy_nets_are_noisy_only_while_exploring():
+    policy, batch, _ = prepared("dqn", {"noisy": True})
+    for explore in (True, False):
+        one, two = (policy.compute_actions(batch["obs"], explore=explore)[2] for _ in range(2))
+        assert (one["q_values"] != two["q_values"]).all() == explore
+
+
+def test_pqn():
+    policy, batch, discounts = prepared("pqn", {"lambda_": 0.6})
+    best, returns = policy.model(batch["new_obs"]).numpy().max(1), np.zeros(7)
+    # The λ-return assumes that each step starts where the last one ended.
+    batch["obs"][[1, 2, 4, 5]] = batch["new_obs"][[0, 1, 3, 4]]
+    for t in reversed(ROWS):
+        returns[t] = batch["rewards"][t] + discounts[t] * (0.4 * best[t] + 0.6 * returns[t + 1])
+    errors = policy.model(batch["obs"]).numpy()[ROWS, batch["actions"]] - returns[:6]
+    close(stats(policy, policy.postprocess_trajectory(batch))["loss"], np.mean(errors**2) / 2)
+
+
+def gradient_terms(policy, batch, discounts):
+    now, following = policy.model(batch["obs"]), policy.model(batch["new_obs"])
+    values, probs = now["values"].numpy()[:, 0], softmax(now["action_dist_inputs"].numpy())
+    deltas = batch["rewards"] + discounts * following["values"].numpy()[:, 0] - values
+    advantages = np.zeros(7)
+    for t in reversed(ROWS):
+        advantages[t] = deltas[t] + 0.95 * discounts[t] * advantages[t + 1]
+    entropy = -np.sum(probs * np.log(probs), 1)
+    return values, advantages[:6], np.log(probs[ROWS, batch["actions"]]), entropy
+
+
+def test_a2c():
+    policy, batch, discounts = prepared("a2c", {"entropy_coeff": 0.1, "vf_loss_coeff": 0.3})
+    _, advantages, logp, entropy = gradient_terms(policy, batch, discounts)
+    expected = np.mean(-logp * advantages + 0.3 * advantages**2 - 0.1 * entropy)
+    close(stats(policy, policy.postprocess_trajectory(batch))["loss"], expected)
+
+
+def test_ppo():
+    policy, batch, discounts = prepared("ppo", {"vf_clip_param": 0.1, "entropy_coeff": 0.1})
+    values, advantages, logp, entropy = gradient_terms(policy, batch, discounts)
+    batch = policy.postprocess_trajectory(batch)
+    ratio, old = np.array([0.5, 0.9, 1.5, 1.5, 1.1, 0.5]), values + np.array([1, -1, 0.05] * 2)
+    batch.update(action_logp=logp - np.log(ratio), vf_preds=old)
+    scaled = (advantages - advantages.mean()) / advantages.std()
+    gain = np.minimum(ratio * scaled, np.clip(ratio, 0.8, 1.2) * scaled)
+    held = old + np.clip(values - old, -0.1, 0.1)
+    errors = np.maximum(advantages**2, (held - values - advantages) ** 2)
+    result = stats(policy, batch)
+    close(result["loss"], np.mean(-gain + 0.5 * errors - 0.1 * entropy))
+    close([result["kl"], result["clip_fraction"]], [np.mean(ratio - 1 - np.log(ratio)), 4 / 6])
+
+
+def test_the_advantages_hook_and_a_model_without_a_value_head():
+    def make_model(policy):
+        return policy.build_model()
+
+    own = plugin(advantages=lambda values: (values * 0 + 7, values * 0 - 1), make_model=make_model)
+    policy, batch, _ = prepared("a2c", hooks=[own])
+    batch = policy.postprocess_trajectory(batch)
+    close([batch["advantages"], batch["value_targets"]], [[7] * 6, [-1] * 6])
+    close(batch["vf_preds"], policy.tracked["critic"](batch["obs"])["values"][:, 0])
+    assert len(policy.compute_gradients(batch)[0]) == 8
+
+
+def critics(policy, name, obs, actions=None):
+    inputs = obs if actions is None else {"obs": obs, "actions": np.float32(actions)}
+    return np.squeeze([head.numpy() for head in policy.tracked[name](inputs).values()])
+
+
+def fixed_noise(monkeypatch, module):
+    monkeypatch.setattr(f"{module}.random_normal", lambda shape, seed: tf.fill(shape, 3.0))
+
+
+def test_continuous_sac(monkeypatch):
+    fixed_noise(monkeypatch, "hookrl.core.models.distributions")
+    policy, batch, discounts = prepared("sac", actions=UNIT)
+    log_alpha = policy.tracked["log_alpha"].numpy()
+
+    def soft(name, obs):
+        mean, log_std = policy.model(obs).numpy().astype(float).T
+        raw = mean + 3 * np.exp(log_std)
+        logp = -4.5 - log_std - np.log(2 * np.pi) / 2 + 2 * np.log(np.cosh(raw))
+        return critics(policy, name, obs, np.tanh(raw)[:, None]).min(0) - np.exp(
+            log_alpha
+        ) * logp, logp
+
+    goal = batch["rewards"] + discounts * soft("target_critic", batch["new_obs"])[0]
+    errors = critics(policy, "critic", batch["obs"], batch["actions"]) - goal
+    value, logp = soft("critic", batch["obs"])
+    result = stats(policy, batch)
+    close([result["loss"], result["actor_loss"]], [np.sum(errors**2) / 12, -value.mean()])
+    close(result["temperature_loss"], log_alpha * np.mean(-logp + 1))
+
+
+def test_discrete_sac():
+    policy, batch, discounts = prepared("sac")
+    log_alpha = policy.tracked["log_alpha"].numpy()
+
+    def soft(name, obs):
+        probs = softmax(policy.model(obs).numpy())
+        entropy = -np.sum(probs * np.log(probs), 1)
+        return np.sum(probs * critics(policy, name, obs).min(0), 1) + np.exp(
+            log_alpha
+        ) * entropy, entropy
+
+    goal = batch["rewards"] + discounts * soft("target_critic", batch["new_obs"])[0]
+    errors = critics(policy, "critic", batch["obs"])[:, ROWS, batch["actions"]] - goal
+    value, entropy = soft("critic", batch["obs"])
+    result = stats(policy, batch)
+    close([result["loss"], result["actor_loss"]], [np.sum(errors**2) / 12, -value.mean()])
+    close(result["temperature_loss"], log_alpha * np.mean(entropy - np.log(3) / 2))
+
+
+@pytest.mark.parametrize(("algorithm", "noise", "count"), [("td3", 0.5, 2), ("ddpg", 0, 1)])
+def test_td3_and_ddpg(algorithm, noise, count, monkeypatch):
+    fixed_noise(monkeypatch, "hookrl.plugins.td3")  # 3 × 0.2, clipped to 0.5
+    policy, batch, discounts = prepared(algorithm, actions=UNIT)
+
+    def q(*arguments):
+        return critics(policy, *arguments).reshape(count, 6)
+
+    following = np.clip(np.tanh(policy.target_model(batch["new_obs"])) + noise, -1, 1)
+    goal = batch["rewards"] + discounts * q("target_critic", batch["new_obs"], following).min(0)
+    errors = q("critic", batch["obs"], batch["actions"]) - goal
+    own = q("critic", batch["obs"], np.tanh(policy.model(batch["obs"])))[0]
+    result = stats(policy, batch)
+    close([result["loss"], result["actor_loss"]], [np.sum(errors**2) / 12, -own.mean()])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "actions", "message"),
+    [
+        ("dqn", UNIT, "dqn needs Discrete actions.*that fit: a2c, ddpg, .*ppo, .*sac, td3"),
+        ("td3", spaces.Discrete(2), "td3 needs Box actions.*that fit: a2c, .*dqn"),
+        ("sac", spaces.Box(0, np.inf, (1,)), "finite bounds"),
+    ],
+)
+def test_a_wrong_pairing_is_refused(algorithm, actions, message):
+    with pytest.raises(HookRLError, match=message):
+        make(algorithm=algorithm, actions=actions)

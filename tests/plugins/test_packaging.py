@@ -1,0 +1,59 @@
+import ast
+import importlib
+import re
+import sys
+import tomllib
+
+import pytest
+
+import hookrl
+from hookrl import HookRLError
+from hookrl._cli.main import main
+from hookrl.core.base.env_ids import make_env
+from support import BUILT_IN, ROOT
+
+ALGORITHMS = list(BUILT_IN["hookrl.algorithms"])
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "plugins").rglob("*.py")), ids=lambda p: p.name)
+def test_plugins_use_only_what_a_third_party_could(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute):
+            assert not node.attr.startswith("_") or node.attr.endswith("__"), node.attr
+        elif isinstance(node, ast.Import):
+            assert not any(alias.name.startswith("hookrl.") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and re.match(r"hookrl(?!\.plugins)", node.module):
+            assert node.module in ("hookrl", "hookrl.ops", "hookrl.distributions")
+            public = importlib.import_module(node.module).__all__
+            assert {alias.name for alias in node.names} <= set(public)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_presets_are_valid_and_own_keys_are_documented(name):
+    algorithm = hookrl.get_policy(name).algorithm
+    for table in tomllib.loads(algorithm.presets.read_text()).values():
+        assert table["steps"] > 0 and algorithm.Config(table["config"]) != algorithm.Config()
+    page = (ROOT / "docs/algorithms" / f"{name}.md").read_text()
+    inherited = {key for base in algorithm.Config.__bases__ for key in base()}
+    assert all(f"`{key}`" in page for key in set(algorithm.Config()) - inherited)
+
+
+@pytest.mark.parametrize(
+    ("flags", "preset", "updates"),
+    [
+        ([], "CartPole-v1", 20),
+        (["--set", "num_epochs=3"], "CartPole-v1", 3),
+        (["--no-preset"], "none", 0),
+    ],
+)
+def test_set_wins_over_the_preset(flags, preset, updates, tmp_path, capsys):
+    out = tmp_path / "run"
+    assert main(["train", "ppo", "CartPole-v1", "--steps", "256", "--out", str(out), *flags]) == 0
+    assert f"preset: {preset}" in capsys.readouterr().out
+    assert hookrl.load(out).num_grad_updates == updates
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    with pytest.raises(HookRLError, match=r"pip install 'hookrl\[atari\]'"):
+        make_env("ALE/Pong-v5")
