@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hookrl import distributions as distributions
     from hookrl import ops as ops
+    from hookrl import testing as testing
     from hookrl._loading import load as load
     from hookrl.core.base.config import Config as Config
     from hookrl.core.base.config import option as option
@@ -66,7 +67,7 @@ _NAMES_BY_MODULE = {
     "core.training.train": ["TrainResult", "train"],
     "registry.policies": ["get_policy", "list_policies", "register_policy"],
 }
-_SUBMODULES = ["distributions", "ops"]
+_SUBMODULES = ["distributions", "ops", "testing"]
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
 __all__ = sorted([*_MODULES, *_SUBMODULES])  # noqa: PLE0605

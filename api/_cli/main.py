@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import hookrl
-from hookrl._cli import evaluate, listing, train
+from hookrl._cli import evaluate, explain, listing, new, train
 from hookrl.core.base.errors import HookRLError, did_you_mean
 
-_COMMANDS = {"train": train, "eval": evaluate, "list": listing}
+_COMMANDS = {"train": train, "eval": evaluate, "list": listing, "explain": explain, "new": new}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -30,6 +30,15 @@ class ActionCodec:
             [tf.cast(x, leaf.spec.dtype) for leaf, x in self._zip(actions, name)]
         )
 
+    def indices_exist(self, actions: Any) -> tf.Tensor:
+        """Whether every discrete action is in range; clipping one would hide a mistake."""
+        fine = [
+            tf.reduce_all(tf.cast(leaf.clip(leaf.to_env(x)), tf.int64) == leaf.to_env(x))
+            for leaf, x in self._zip(actions)
+            if x.dtype.is_integer
+        ]
+        return tf.reduce_all([True, *fine])
+
     def to_env(self, actions: Any) -> Any:
         """Policy actions, scaled and clipped to the space, in its dtypes."""
         return self.clip(self.reader.nest([leaf.to_env(x) for leaf, x in self._zip(actions)]))

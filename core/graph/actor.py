@@ -127,11 +127,11 @@ class Actor:
         self, input_dict: SampleBatch, noise: list[tf.Tensor], scope: Scope
     ) -> tuple[Decision, dict[str, Any]]:
         engine = self._engine
-        sampler = engine.answering("action_sampler_fn")
         outputs: dict[str, Any] = {"noise": noise}
         with engine.runtime.entered(scope):
             arguments = engine.acting_arguments(input_dict, engine.model, outputs)
             answer = engine.hooks.call("action_sampler_fn", **arguments)
+            sampler = engine.answering("action_sampler_fn")
             if not (isinstance(answer, tuple | list) and len(answer) == 4):
                 raise HookError(f"{sampler} must return (actions, logp, dist_inputs, state_out).")
             actions = engine.actions.conform(answer[0], f"The action from {sampler}")
@@ -143,6 +143,9 @@ class Actor:
             extra |= engine.hooks.call(
                 "extra_action_out_fn", model=engine.model, input_dict=input_dict, outputs=outputs
             )
+        if len(engine.hooks.implementations("action_sampler_fn")) > 1:
+            message = f"{sampler} chose an index that the action space doesn't have."
+            engine.runtime.faults.check(engine.actions.indices_exist(actions), message)
         env_actions = engine.actions.to_env(actions)
         if "env_actions" in outputs:
             env_actions = engine.actions.clip(outputs["env_actions"], 'outputs["env_actions"]')

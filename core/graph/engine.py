@@ -168,10 +168,9 @@ class Engine:
                 f"get_batch_divisibility_req needs. Use {' or '.join(map(str, sizes))}."
             )
 
-    def answering(self, hook: str, every: bool = False) -> str:
-        """The implementation to name in an error about a hook's result."""
-        labels = [each.label for each in self.hooks.implementations(hook)]
-        return " and ".join(labels if every else labels[:1]) or hook
+    def answering(self, hook: str) -> str:
+        """Whom to name in an error about a hook's result."""
+        return " and ".join(self.hooks.answering(hook)) or hook
 
     def normalize(self, batch: SampleBatch, done: Collection[str] = ()) -> SampleBatch:
         """A batch as hooks see it. The columns in `done` are not raw, and are left alone."""

@@ -130,7 +130,7 @@ class Learner:
                     )
                 loss = _scalar(loss, f"The loss from {engine.answering('loss')}")
                 extra = engine.hooks.call("extra_loss", **given)
-                loss += _scalar(extra, f"The sum of {engine.answering('extra_loss', every=True)}")
+                loss += _scalar(extra, f"The sum of {engine.answering('extra_loss')}")
             pairs = engine.hooks.call(
                 "compute_gradients_fn",
                 tape=tape,

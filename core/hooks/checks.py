@@ -73,7 +73,7 @@ def check_plugin(plugin: object, specs: Mapping[str, Spec], algorithm: str) -> N
             hook = options.get("specname") or name
             if hook not in specs:
                 raise HookError(
-                    f"{where} is marked @hookimpl, but there is no such hook in {algorithm}."
+                    f"{where} is marked @hookimpl, but the algorithm {algorithm} has no such hook."
                     + did_you_mean(hook, specs)
                 )
             _check_options(where, member, options)

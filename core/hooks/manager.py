@@ -69,6 +69,8 @@ class HookManager:
         self._policy = policy
         self._runtime = runtime
         self._implementations: dict[str, list[Implementation]] = {name: [] for name in self.specs}
+        self._asked: set[Implementation] = set()
+        self._answered: set[Implementation] = set()
         self._pluggy = pluggy.PluginManager(PROJECT)
         self._pluggy.add_hookspecs(_adapt_specs(self.specs))
         self._register({name: _combiner(spec) for name, spec in self.specs.items()}, wrappers=True)
@@ -89,6 +91,26 @@ class HookManager:
     def implementations(self, hook: str) -> list[Implementation]:
         """A hook's implementations, from the highest precedence to the lowest."""
         return self._implementations[hook]
+
+    def roles(self, hook: str) -> list[tuple[str, str]]:
+        """Each implementation's label and part, in the order of the calls."""
+        results, found = self.specs[hook].rules.results, self._implementations[hook]
+        roles = [(each.label, "wraps") for each in found if each.wrapper]
+        plain = [each for each in found if not each.wrapper]
+        for place, each in enumerate(plain[::-1] if hook == "setup" else plain):
+            role = {"all": "runs", "lcm": "combined"}.get(results, results)
+            if results == "first":
+                if each in self._asked:
+                    role = "answers" if each in self._answered else "passes"
+                else:
+                    role = "shadowed" if self._answered & set(plain[:place]) else "not called"
+            roles.append((each.label, role))
+        return roles
+
+    def answering(self, hook: str) -> list[str]:
+        """The labels of those that have given, or wrapped, a result."""
+        found = self._implementations[hook]
+        return [each.label for each in found if each.wrapper or each in self._answered]
 
     def call(self, hook: str, /, **arguments: Any) -> Any:
         """Call a hook and return its combined result."""
@@ -139,6 +161,9 @@ class HookManager:
             arguments = self._arguments(implementation, call)
             with self._runtime.running(implementation):
                 result = self._runtime.convert(implementation)(*arguments)
+            self._asked.add(implementation)
+            if result is not None or rules.none_answers:
+                self._answered.add(implementation)
             if rules.none_answers:
                 return _ANSWERED
             return _accept(implementation, rules.results, result, call)

@@ -71,6 +71,9 @@ class StepArrays:
             if value is None and source.method is not None:
                 value = call(source.method)
             view = self.views[prefix + name][0]
+            if value is None and prefix and self.flags[index] & TERMINATED:
+                # Nothing is chosen after a termination, so environments often leave info empty.
+                value = np.full(view.shape[1:], 0 if source.default is None else source.default)
             if value is None and source.default is None:
                 method = f", nor has it a method {source.method}()" if source.method else ""
                 raise DataError(
@@ -157,13 +160,13 @@ class EnvList(HostEnvs):
                 )
             obs, arrays.rewards[index], terminated, truncated, info = result
             arrays.write_new_obs(index, obs)
+            arrays.flags[index] = ended = (TERMINATED if terminated else 0) | (
+                TRUNCATED if truncated else 0
+            )
             if arrays.reads_info:
                 arrays.write_info(NEXT, index, info, self._caller(index))
-            if terminated or truncated:
-                arrays.flags[index] = TERMINATED * bool(terminated) | TRUNCATED * bool(truncated)
+            if ended:
                 self._reset(index)
-            else:
-                arrays.flags[index] = 0
 
     def close(self) -> None:
         for env in self.envs if self.owned else ():

@@ -1,11 +1,17 @@
 import re
+import runpy
+import shutil
 
 import gymnasium as gym
+import numpy as np
+import pytest
 import tensorflow as tf
 
 import hookrl
 from hookrl import get_policy, hookimpl
-from support import ROOT
+from support import ROOT, close, make
+from support.distributions import install
+from support.envs import Bandit
 
 
 def test_the_readme_example(capsys):
@@ -33,3 +39,22 @@ def test_train_evaluate_act_save_and_load_with_a_hook(tmp_path):
     policy.save(tmp_path / "cartpole")
     policy = hookrl.load(tmp_path / "cartpole", hooks=[ShrinkQ()])
     assert hookrl.evaluate(policy, "CartPole-v1", episodes=20).mean_return == score
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
+def test_each_example_script(script, capsys):
+    runpy.run_path(str(script), run_name="__main__")
+    figure = float(capsys.readouterr().out.rpartition(":")[2])
+    lowest = {"custom_stats": 0, "custom_distribution": -1700, "safety_shield": 100}
+    assert figure > lowest.get(script.stem, 30)  # Random actions last 22 steps on CartPole.
+
+
+def test_qr_dqn_installs_and_learns_the_quantiles_of_a_return(tmp_path, monkeypatch):
+    install(tmp_path / "site", shutil.copytree(ROOT / "examples/qr_dqn", tmp_path / "source"))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    rng = np.random.default_rng(0)
+    env = Bandit(gym.spaces.Discrete(1), lambda action: rng.uniform(0, 40))
+    config = {"num_quantiles": 4, "lr_schedule": [[0, 0.05], [12_000, 0]], "train_batch_size": 128}
+    policy = make(config, algorithm="qr_dqn", env=env)
+    hookrl.train(policy, env, 12_000)
+    close(np.ravel(policy.model(np.array([[0.5]]))["quantiles"]), [5, 15, 25, 35], atol=1)

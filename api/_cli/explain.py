@@ -1,0 +1,108 @@
+"""Show how an algorithm is put together: hooks, columns, objectives, models and config."""
+
+import argparse
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import hookrl
+from hookrl._cli import building, common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("algorithm", metavar="ALGORITHM", help="its name, as in hookrl list")
+    parser.add_argument(
+        "env",
+        metavar="ENV",
+        nargs="?",
+        help="default: CartPole-v1, or Pendulum-v1 if it needs a Box",
+    )
+    building.add_config_flags(parser)
+    common.add_json_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.env is None:
+        common.import_tensorflow()
+        from gymnasium.spaces import Discrete
+
+        accepted = hookrl.get_policy(arguments.algorithm).algorithm.action_spaces
+        discrete = not accepted or issubclass(Discrete, accepted)
+        arguments.env, arguments.no_preset = "CartPole-v1" if discrete else "Pendulum-v1", True
+    built = building.build(arguments)
+    report = {"env": arguments.env, "preset": built.preset and built.preset.name}
+    report |= _describe(built.policy, built.env)
+    if arguments.json:
+        common.print_json(report)
+    else:
+        _show(report)
+
+
+def _size(variables: Iterable[Any]) -> int:
+    return sum(math.prod(variable.shape) for variable in variables)
+
+
+def _describe(policy: Any, env: Any) -> dict[str, Any]:
+    from hookrl.core.graph.state import variables_of
+    from hookrl.core.training.session import open_session
+
+    engine, schema = policy._engine, policy._engine.schema
+    driver = open_session(policy, env).driver
+    models = {"model": policy.model, "target_model": policy.target_model, **policy.tracked}
+    config = [item for item in policy.config._walk() if item[0] != "extensions"]
+    for plugin in engine.hooks.plugins:
+        if isinstance(plugin, hookrl.Extension):
+            config += plugin.config._walk(
+                f"extensions.{getattr(plugin, 'name', type(plugin).__name__)}."
+            )
+    return {
+        "execution": driver.mode,
+        "execution_reason": driver.reason,
+        "hooks": {name: engine.hooks.roles(name) for name in engine.hooks.specs},
+        "columns": {
+            "read in acting": sorted(schema.acting_reads),
+            "read in postprocessing": sorted(schema.fragment_reads),
+            "read in learning": sorted(schema.train_reads),
+            "stored": sorted({*schema.stored_specs(), *schema.postprocessed}),
+        },
+        "objectives": {
+            each.name: {
+                "parameters": _size(each.variables),
+                "optimizer": type(each.optimizer).__name__,
+                "every": each.every,
+            }
+            for each in engine.learner.objectives
+        },
+        "models": {name: _size(variables_of(x)) for name, x in models.items() if x is not None},
+        "config": {key: {"value": value, "doc": option.doc} for key, value, option in config},
+    }
+
+
+def _show(report: dict[str, Any]) -> None:
+    print(f"env: {report['env']}\npreset: {report['preset'] or 'none'}")
+    print(f"execution: {report['execution']} ({report['execution_reason']})")
+    sections = {
+        "hooks, in the order of their calls": [
+            (name, ", ".join(f"{label} ({role})" for label, role in roles))
+            for name, roles in report["hooks"].items()
+            if roles
+        ],
+        "columns": [(use, ", ".join(names) or "none") for use, names in report["columns"].items()],
+        "objectives": [
+            (name, "{parameters:,} parameters, {optimizer}, every {every}".format(**each))
+            for name, each in report["objectives"].items()
+        ],
+        "models and tracked state": [
+            (n, f"{size:,} values") for n, size in report["models"].items()
+        ],
+        "config": [
+            (f"{key} = {json.dumps(each['value'])}", each["doc"])
+            for key, each in report["config"].items()
+        ],
+    }
+    for title, rows in sections.items():
+        print(f"\n{title}")
+        width = max(len(name) for name, _ in rows)
+        for name, text in rows:
+            print(f"  {name:{width}}  {text}".rstrip())

@@ -1,0 +1,182 @@
+"""The checks that every algorithm and extension should pass."""
+
+import functools
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+import hookrl
+from hookrl.core.base.config import merge, nest_dotted
+from hookrl.core.policy.policy import Policy
+from hookrl.testing._task import ACTION_SPACES, EPISODE_LENGTH, Follow, play
+
+# Each is used where the algorithm has the key.
+_QUICK = {
+    "seed": 0,
+    "gamma": 0.5,
+    "lr": 3e-3,
+    # Large, or Adam would blow rounding errors in tiny gradients up to whole steps.
+    "adam_epsilon": 1e-4,
+    "num_envs": 2,
+    "rollout_fragment_length": 4,
+    "num_epochs": 2,
+    "minibatch_size": 8,
+    "train_batch_size": 32,
+    "updates_per_iteration": 2,
+    "num_steps_sampled_before_learning_starts": 0,
+    "target_network_update_freq": 8,
+    "model": {"fcnet_hiddens": [32]},
+}
+_SHORT_RUN = 16
+
+
+class _CountTraces:
+    count = 0
+
+    @hookrl.hookimpl
+    def extra_action_out_fn(self) -> None:
+        self.count += 1
+
+    @hookrl.hookimpl
+    def stats_fn(self) -> None:
+        self.count += 1
+
+
+class Conformance:
+    """Inherit from this in a class whose name starts with `Test`, and pytest runs its checks.
+
+    The checks use a tiny task, and settings that make it quick.
+
+    Attributes:
+        algorithm: the algorithm's name.
+        hooks: names of installed extensions, or classes, which are called with no arguments.
+        config: keys to lay over the kit's own.
+        action_spaces: the space classes to try, if fewer than the algorithm declares.
+        steps: how long it may train on the task.
+    """
+
+    algorithm: ClassVar[str]
+    hooks: ClassVar[Sequence[Any]] = ()
+    config: ClassVar[Mapping[str, Any]] = {}
+    action_spaces: ClassVar[tuple[type, ...]] = ()
+    steps: ClassVar[int] = 6000
+
+    @classmethod
+    def _spaces(cls) -> list[Any]:
+        declared = cls.action_spaces or hookrl.get_policy(cls.algorithm).algorithm.action_spaces
+        return [space for space in ACTION_SPACES if not declared or isinstance(space, declared)]
+
+    @classmethod
+    def _hooks(cls) -> list[Any]:
+        return [hook() if isinstance(hook, type) else hook for hook in cls.hooks]
+
+    @classmethod
+    def _policy(cls, space: Any = None, execution: str = "auto", more: Any = ()) -> Policy:
+        policy_class = hookrl.get_policy(cls.algorithm)
+        env, keys = (
+            Follow(cls._spaces()[0] if space is None else space),
+            policy_class.algorithm.Config(),
+        )
+        quick = {key: value for key, value in _QUICK.items() if key in keys}
+        config = {**merge(quick, nest_dotted(cls.config)), "execution": execution}
+        hooks = [*cls._hooks(), *more]
+        return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
+
+    @classmethod
+    def _short_run(cls, execution: str) -> tuple[Policy, dict[str, Any]]:
+        policy = cls._policy(execution=execution)
+        hookrl.train(policy, functools.partial(Follow, policy.action_space), _SHORT_RUN)
+        assert policy.num_grad_updates, f"There was no update in {_SHORT_RUN} steps."
+        return policy, policy.get_weights()
+
+    @classmethod
+    @functools.cache
+    def _shared_run(cls) -> tuple[Policy, dict[str, Any]]:
+        """A policy that later checks may train on, and its weights after the short run."""
+        return cls._short_run("auto")
+
+    def test_builds_on_its_spaces(self) -> None:
+        """It builds, and makes an update with a finite loss, on each declared kind of space."""
+        for space in self._spaces():
+            policy = self._policy(space, "eager")
+            loss = policy.learn_on_batch(play(policy))["learner_stats"]["loss"]
+            assert np.isfinite(loss), f"The loss is {loss} with {space} actions."
+
+    def test_actions_lie_in_the_space(self) -> None:
+        """With and without exploration."""
+        for space in self._spaces():
+            policy, env = self._policy(space, "eager"), Follow(space)
+            for seed, explore in enumerate([True, False] * 2):
+                obs, info = env.reset(seed=seed)
+                action = policy.compute_single_action(obs, explore=explore, info=info)[0]
+                assert space.contains(action), f"{action!r} is not in {space}."
+
+    def test_compiled_equals_eager(self) -> None:
+        """A short run gives the same weights, up to rounding."""
+        _assert_close(
+            self._shared_run()[1],
+            self._short_run("eager")[1],
+            1e-4,
+            "differs between compiled and eager training. Keep state in tracked variables, and "
+            "draw random numbers with hookrl.ops.random_uniform or random_normal.",
+        )
+
+    def test_no_retrace(self) -> None:
+        """Another batch size traces nothing anew."""
+        traces = _CountTraces()
+        policy = self._policy(more=[traces])
+        policy.learn_on_batch(play(policy))
+        before = traces.count
+        policy.learn_on_batch(play(policy, EPISODE_LENGTH - 1))
+        assert traces.count == before, "A hook was traced again. Use tf.shape(x), not x.shape."
+
+    def test_every_variable_gets_a_gradient(self) -> None:
+        """Each trainable variable of the model, and of every objective."""
+        policy = self._policy(execution="eager")
+        grads, objectives = (
+            policy.compute_gradients(play(policy))[0],
+            policy._engine.learner.objectives,
+        )
+        grads = grads if isinstance(grads, dict) else {objectives[0].name: grads}
+        pairs = [pair for o in objectives for pair in zip(o.variables, grads[o.name], strict=True)]
+        wanted = {id(v) for v in policy.model.trainable_variables} | {id(v) for v, _ in pairs}
+        wanted -= {id(variable) for variable, gradient in pairs if gradient is not None}
+        missing = [name for name, v in policy._engine.state.variables().items() if id(v) in wanted]
+        assert not missing, f"These get no gradient: {', '.join(missing)}."
+
+    def test_save_and_load(self) -> None:
+        """A loaded policy acts and learns exactly as the saved one."""
+        policy = self._policy(execution="eager")
+        policy.learn_on_batch(play(policy))
+        with tempfile.TemporaryDirectory() as folder:
+            policy.save(folder)
+            loaded = hookrl.load(folder, self._hooks())
+        saved, again = (
+            {**each.learn_on_batch(play(each))["learner_stats"], **each.get_weights()}
+            for each in (policy, loaded)
+        )
+        _assert_close(saved, again, 0, "differs after loading. Hand all state to policy.track.")
+
+    def test_one_seed_gives_one_result(self) -> None:
+        """Two short runs end with the same bits."""
+        _assert_close(
+            self._shared_run()[1],
+            self._short_run("auto")[1],
+            0,
+            "differs between two runs with one seed. Take random numbers from the hook's seed.",
+        )
+
+    def test_learns_a_tiny_task(self) -> None:
+        """It earns 0.85 a step, where chance earns 0.5 and the best policy 1."""
+        policy = self._shared_run()[0]
+        env = functools.partial(Follow, policy.action_space)
+        hookrl.train(policy, env, self.steps)
+        earned = hookrl.evaluate(policy, env, 16).mean_return / EPISODE_LENGTH
+        assert earned >= 0.85, f"It earns {earned:.2f} a step after {self.steps} steps."
+
+
+def _assert_close(one: Any, other: Any, tolerance: float, problem: str) -> None:
+    for name in one:
+        assert np.allclose(one[name], other[name], rtol=0, atol=tolerance), f"{name} {problem}"

@@ -1,0 +1,74 @@
+"""The kit's tiny task, in any kind of action space."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import tree
+from gymnasium import spaces
+
+from hookrl.core.data.spaces import leaf_spaces
+from hookrl.core.policy.policy import Policy
+
+EPISODE_LENGTH = 4
+ACTION_SPACES: list[spaces.Space[Any]] = [
+    spaces.Discrete(3, start=-1),
+    spaces.Box(2, 10, (2,)),
+    spaces.MultiDiscrete([2, 3]),
+    spaces.MultiBinary(2),
+    spaces.Dict(pick=spaces.Discrete(2), aim=spaces.Box(-1, 1, (1,))),
+    spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]),
+]
+
+
+class Follow(gym.Env[Any, Any]):
+    """Shows a sign, and pays from 0 to 1 for acting at that end of the range. Chance earns 0.5."""
+
+    def __init__(self, action_space: spaces.Space[Any]) -> None:
+        self.action_space = action_space
+        self.observation_space = spaces.Dict(sign=spaces.Box(-1, 1, (1,)), t=spaces.Discrete(5))
+        self._ranges = [_range(leaf) for leaf in leaf_spaces(action_space)]
+        # So that a plugin which needs a mask finds one.
+        self._mask = np.ones(spaces.flatdim(action_space), bool)
+
+    def _observe(self) -> tuple[Any, dict[str, Any]]:
+        self._high = int(self.np_random.integers(2))
+        obs = {"sign": np.array([2 * self._high - 1], np.float32), "t": self._t}
+        return obs, {"action_mask": self._mask}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._t = 0
+        return self._observe()
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}."
+        pairs = zip(tree.flatten(action), self._ranges, strict=True)
+        height = float(np.mean([np.mean((x - low) / (high - low)) for x, (low, high) in pairs]))
+        reward = height if self._high else 1 - height
+        self._t += 1
+        obs, info = self._observe()
+        return obs, reward, self._t == EPISODE_LENGTH, False, info
+
+
+def _range(space: Any) -> tuple[Any, Any]:
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return 0, 1
+    return space.start, space.start + getattr(space, "nvec", getattr(space, "n", 0)) - 1
+
+
+def play(policy: Policy, steps: int = EPISODE_LENGTH) -> Any:
+    """The first steps of an episode as a postprocessed batch, collected by hand as a user would."""
+    env, rows = Follow(policy.action_space), []
+    (obs, info), state, reward = env.reset(seed=0), None, 0.0
+    for _ in range(steps):
+        action, state, extra = policy.compute_single_action(
+            obs, state, info=info, prev_reward=reward
+        )
+        row = {"obs": obs, "actions": action, **info, **extra}
+        obs, reward, terminated, _, info = env.step(action)
+        row.update(new_obs=obs, new_action_mask=info["action_mask"])
+        rows.append({**row, "rewards": reward, "terminateds": terminated})
+    return policy.postprocess_trajectory(tree.map_structure(lambda *x: np.stack(x), *rows))

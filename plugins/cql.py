@@ -1,0 +1,55 @@
+"""The penalty of conservative Q-learning (Kumar et al. 2020)."""
+
+from typing import Any
+
+import tensorflow as tf
+from gymnasium import spaces
+
+from hookrl import Config, Extension, HookRLError, Policy, SampleBatch, hookimpl, option
+from hookrl.distributions import Categorical
+from hookrl.ops import fold_seed, random_uniform
+
+
+class CQLConfig(Config):
+    """The config of `cql`."""
+
+    coef: float = option(1.0, "The weight of the penalty.", minimum=0)
+    samples: int = option(4, "For a Box: uniform actions, and as many of the policy's.", minimum=1)
+
+
+class CQL(Extension):
+    """Penalises logsumexp Q(s, ·) − Q(s, a): the value of actions that the data doesn't have."""
+
+    name = "cql"
+    Config = CQLConfig
+
+    @hookimpl
+    def setup(self, policy: Policy) -> None:
+        if not hasattr(policy.hook, "td_target"):
+            raise HookRLError("cql needs an algorithm that learns Q-values, such as dqn or sac.")
+
+    @hookimpl
+    def extra_loss(self, policy: Policy, train_batch: SampleBatch, outputs: Any, seed: Any) -> Any:
+        q, dist, taken = (
+            outputs["q_values"],
+            policy.distribution(train_batch),
+            train_batch["actions"],
+        )
+        if isinstance(policy.action_space, spaces.Discrete):
+            critics = tf.unstack(q, axis=1) if q.shape.rank == 3 else [q]
+            gaps = tf.stack([-Categorical(each, mask=dist.mask).logp(taken) for each in critics], 1)
+        else:
+            values = [q]
+            for i in range(self.config.samples):
+                uniform = 2 * random_uniform(tf.shape(taken), fold_seed(seed, 2 * i)) - 1
+                own = tf.stop_gradient(dist.sample(fold_seed(seed, 2 * i + 1)))
+                for batch in (train_batch.replace(actions=a) for a in (uniform, own)):
+                    critic = policy.tracked["critic"]
+                    values.append(policy.hook.critic_values(train_batch=batch, critic=critic))
+            gaps = tf.reduce_logsumexp(tf.stack(values), 0) - q
+        outputs["cql_gap"] = train_batch.mean(tf.reduce_sum(gaps, 1))
+        return self.config.coef * outputs["cql_gap"]
+
+    @hookimpl
+    def stats_fn(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        return {"cql_gap": outputs["cql_gap"]}

@@ -1,0 +1,39 @@
+"""Munchausen Q-learning (Vieillard et al. 2020)."""
+
+from typing import Any
+
+import tensorflow as tf
+from gymnasium import spaces
+
+from hookrl import Config, Extension, HookRLError, Policy, SampleBatch, hookimpl, option
+from hookrl.distributions import Categorical
+
+
+class MunchausenConfig(Config):
+    """The config of `munchausen`."""
+
+    alpha: float = option(0.9, "The weight of the log-policy in the reward.", minimum=0, maximum=1)
+    temperature: float = option(0.03, "Of the softmax over the target's Q-values.", above=0)
+    clip: float = option(1.0, "The scaled log-policy is never below minus this.", minimum=0)
+
+
+class Munchausen(Extension):
+    """Adds the scaled log-policy to the reward, and bootstraps from the soft value."""
+
+    name = "munchausen"
+    Config = MunchausenConfig
+
+    @hookimpl
+    def setup(self, policy: Policy) -> None:
+        if policy.target_model is None or not isinstance(policy.action_space, spaces.Discrete):
+            raise HookRLError("munchausen needs a discrete Q-learner with a target network.")
+
+    @hookimpl
+    def td_target(self, policy: Policy, train_batch: SampleBatch) -> Any:
+        tau, alpha, clip = self.config.temperature, self.config.alpha, self.config.clip
+        q_tm1 = policy.distribution(train_batch, policy.target_model)
+        q_t = policy.distribution(train_batch, policy.target_model, next=True)
+        pi_tm1, pi_t = (Categorical(q.inputs / tau, mask=q.mask) for q in (q_tm1, q_t))
+        bonus = alpha * tf.maximum(tau * pi_tm1.logp(train_batch["actions"]), -clip)
+        v_t = tf.reduce_sum(pi_t.probs * q_t.inputs, -1) + tau * pi_t.entropy()
+        return train_batch["rewards"] + bonus + train_batch["discounts"] * v_t

@@ -1,0 +1,48 @@
+"""Shrink and perturb (Ash and Adams 2020), as a periodic reset (D'Oro et al. 2023)."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hookrl import Config, Extension, Policy, hookimpl, option
+from hookrl.ops import fold_seed, random_normal
+
+
+class ResetConfig(Config):
+    """The config of `reset`."""
+
+    every: int = option(20_000, "Updates between two resets.", minimum=1)
+    shrink: float = option(0.8, "The share of each weight that is kept.", minimum=0, maximum=1)
+    perturb: float = option(0.2, "The share of a fresh weight that is added.", minimum=0)
+
+
+class Reset(Extension):
+    """Moves the model and any critic part of the way back to random weights, to keep them plastic.
+
+    A fresh weight is Gaussian, with the mean and spread that its variable started with.
+    """
+
+    name = "reset"
+    Config = ResetConfig
+
+    @hookimpl
+    def setup(self, policy: Policy) -> None:
+        models = [
+            model for model in (policy.model, policy.tracked.get("critic")) if model is not None
+        ]
+        self.weights = [weight for model in models for weight in model.trainable_variables]
+        moments = [[np.mean(weight.numpy()), np.std(weight.numpy())] for weight in self.weights]
+        self.moments = policy.track(
+            "reset", tf.Variable(moments, trainable=False, dtype=tf.float32)
+        )
+
+    @hookimpl
+    def after_update(self, policy: Policy, seed: Any) -> None:
+        def reset() -> None:
+            for i, weight in enumerate(self.weights):
+                noise = random_normal(weight.shape, fold_seed(seed, i))
+                fresh = self.moments[i, 0] + self.moments[i, 1] * noise
+                weight.assign(self.config.shrink * weight + self.config.perturb * fresh)
+
+        tf.cond(policy.num_grad_updates % self.config.every == 0, reset, lambda: None)

@@ -1,0 +1,16 @@
+"""Every built-in passes the kit. A few are in the quick tests."""
+
+import pytest
+
+from hookrl.testing import Conformance
+from support import BUILT_IN
+
+QUICK = {"simple_q", "ppo"}
+CASES = {name: {"algorithm": name} for name in BUILT_IN["hookrl.algorithms"]}
+CASES |= {name: {"algorithm": "dqn", "hooks": [name]} for name in BUILT_IN["hookrl.extensions"]}
+
+for name, members in CASES.items():
+    marks = [] if name in QUICK else [pytest.mark.slow]
+    globals()[f"Test_{name}"] = type(
+        f"Test_{name}", (Conformance,), {**members, "pytestmark": marks}
+    )
