@@ -4,6 +4,7 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
@@ -15,3 +16,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("hookrl")
+
+
+@pytest.fixture(autouse=True)
+def only_a_tests_own_hook_may_keep_xla_from_compiling(monkeypatch):
+    """Else `auto` would hide an op of ours that XLA lacks by training stepwise."""
+    from hookrl.core.training import drivers
+
+    def strict(error, explain=drivers.why_not_compiled):
+        assert "Numpy.extra_loss" in explain(error), explain(error)
+        return explain(error)
+
+    monkeypatch.setattr(drivers, "why_not_compiled", strict)

@@ -5,6 +5,7 @@ import math
 import tensorflow as tf
 
 from hookrl.core.ops.random import random_uniform
+from hookrl.core.ops.transforms import select
 
 # A wide tree has few levels, and a node's children share a cache line.
 _WIDTH = 16
@@ -26,7 +27,7 @@ class SumTree:
             priorities = tf.reduce_sum(tf.gather(level, leaves), 1)
 
     def get(self, leaves: tf.Tensor) -> tf.Tensor:
-        return tf.gather_nd(self.levels[0], tf.stack([leaves // _WIDTH, leaves % _WIDTH], 1))
+        return select(tf.gather(self.levels[0], leaves // _WIDTH), leaves % _WIDTH)
 
     def sample(self, count: int, seed: tf.Tensor) -> tf.Tensor:
         """Independent draws of leaves. One whose priority is 0 is never drawn."""
