@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hookrl import ops as ops
     from hookrl import testing as testing
     from hookrl._loading import load as load
+    from hookrl._loading import resume as resume
     from hookrl.core.base.config import Config as Config
     from hookrl.core.base.config import option as option
     from hookrl.core.base.errors import HookRLError as HookRLError
@@ -34,8 +35,8 @@ if TYPE_CHECKING:
     from hookrl.core.policy.policy import Policy as Policy
     from hookrl.core.training.evaluation import EvalResult as EvalResult
     from hookrl.core.training.evaluation import evaluate as evaluate
+    from hookrl.core.training.running import TrainResult as TrainResult
     from hookrl.core.training.tallies import Episode as Episode
-    from hookrl.core.training.train import TrainResult as TrainResult
     from hookrl.core.training.train import train as train
     from hookrl.registry.policies import get_policy as get_policy
     from hookrl.registry.policies import list_policies as list_policies
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
-    "_loading": ["load"],
+    "_loading": ["load", "resume"],
     "core.base.config": ["Config", "option"],
     "core.base.errors": ["HookRLError"],
     "core.base.policy_config": [
@@ -64,7 +65,8 @@ _NAMES_BY_MODULE = {
     "core.policy.policy": ["Policy"],
     "core.training.evaluation": ["EvalResult", "evaluate"],
     "core.training.tallies": ["Episode"],
-    "core.training.train": ["TrainResult", "train"],
+    "core.training.running": ["TrainResult"],
+    "core.training.train": ["train"],
     "registry.policies": ["get_policy", "list_policies", "register_policy"],
 }
 _SUBMODULES = ["distributions", "ops", "testing"]

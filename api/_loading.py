@@ -1,19 +1,46 @@
-"""`load`, which joins checkpoints to the registry."""
+"""`load` and `resume`, which join checkpoints to the registry."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hookrl.core.base.run_layout import open_checkpoint
 from hookrl.core.policy import checkpoint
 from hookrl.core.policy.policy import Policy
+from hookrl.core.training import resuming
+from hookrl.core.training.running import TrainResult
 from hookrl.registry.policies import Resolver
 
 
-def load(path: str | os.PathLike[str], hooks: Sequence[Any] = ()) -> Policy:
-    """The policy that `policy.save` wrote to a folder.
+def load(path: str | os.PathLike[str], hooks: Sequence[Any] = (), *, best: bool = False) -> Policy:
+    """The policy that `policy.save` wrote; or, from a run folder, its latest or its `best`.
 
     Installed extensions come back by name. Any other hook must be passed again, since no code is
     ever taken from the folder.
     """
-    return checkpoint.load(Path(path), hooks, Resolver())
+    return open_checkpoint(
+        Path(path), lambda found: checkpoint.load(found, hooks, Resolver()), best
+    )
+
+
+def resume(
+    path: str | os.PathLike[str],
+    steps: int | None = None,
+    *,
+    env: Any = None,
+    eval_env: Any = None,
+    hooks: Sequence[Any] = (),
+    progress: bool = False,
+) -> TrainResult:
+    """Carry on a run from its latest checkpoint, with its replay buffer and its open episodes.
+
+    Args:
+        path: the run folder.
+        steps: the total to reach. Default: what the run was started for.
+        env: needed unless the run had a registered id.
+        eval_env: as in `train`.
+        hooks: the run's hooks that are not installed extensions.
+        progress: as in `train`.
+    """
+    return resuming.resume(Path(path), steps, env, eval_env, hooks, progress, Resolver())

@@ -19,10 +19,12 @@ class DQNConfig(SimpleQConfig):
     double_q: bool = option(True, "The online network picks the next action; the target values it.")
     dueling: bool = option(True, "Q is a state's value plus an action's centred advantage.")
     num_atoms: int = option(1, "Above 1, learn a distribution of returns (C51).", minimum=1)
-    v_min: float = option(-10.0, "With atoms: the lowest return.")
-    v_max: float = option(10.0, "With atoms: the highest return.")
+    v_min: float = option(-10.0, "With atoms: the lowest return.", needs="num_atoms")
+    v_max: float = option(10.0, "With atoms: the highest return.", needs="num_atoms")
     noisy: bool = option(False, "Learnt noise in the output layers, while exploring and learning.")
-    sigma0: float = option(0.5, "With noisy: the scale that the noise starts at.", above=0)
+    sigma0: float = option(
+        0.5, "With noisy: the scale that the noise starts at.", above=0, needs="noisy"
+    )
 
     def validate(self) -> None:
         if self.v_min >= self.v_max:

@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import hookrl
 from hookrl._cli import common
 from hookrl.core.base.config import merge, nest_dotted
+from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.presets import Preset, find_preset
 from hookrl.registry.discovery import find
 from hookrl.registry.policies import algorithms
@@ -20,6 +22,10 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="a config key, such as lr=1e-3 or model.fcnet_hiddens=[128,128]; repeatable",
     )
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="config keys, as YAML, TOML or JSON"
+    )
+    common.add_env_kwargs_flag(parser)
     parser.add_argument("--no-preset", action="store_true", help="ignore the environment's preset")
     common.add_hook_flag(parser)
 
@@ -34,32 +40,42 @@ class Built:
 
 
 def build(arguments: argparse.Namespace, seed: int | None = None) -> Built:
-    """`--set` wins over the preset, and the preset over the algorithm's defaults."""
-    from hookrl.core.base.env_ids import make_env
+    """`--set` wins over `--config`, that over the preset, and that over the defaults."""
+    from hookrl.core.base.config_files import read_config_file
+    from hookrl.core.base.env_ids import EnvId
 
     find("algorithm", arguments.algorithm, algorithms())
     common.check_hook_names(arguments.hook)
-    given = nest_dotted(common.parse_settings(arguments.set))
-    if seed is not None:
-        given["seed"] = seed
+    file = read_config_file(arguments.config) if arguments.config else None
+    flags = {**common.parse_settings(arguments.set), **({} if seed is None else {"seed": seed})}
+    given = _over(nest_dotted(file.values if file else {}), nest_dotted(flags))
+    env = EnvId(arguments.env, common.parse_env_kwargs(arguments.env_kwargs))
     common.import_tensorflow()
     hooks = common.load_hooks(arguments.hook)
-    probe = make_env(arguments.env)
+    probe = env()
     probe.close()
     policy_class = hookrl.get_policy(arguments.algorithm)
     algorithm = policy_class.algorithm
     preset = None if arguments.no_preset else find_preset(algorithm.presets, arguments.env)
-    config = _over_preset(preset, given)
-    policy = policy_class(probe.observation_space, probe.action_space, config, hooks=hooks)
-    return Built(policy, arguments.env, preset)
+    config = _over(nest_dotted(preset.config if preset else {}), given)
+    try:
+        policy = policy_class(probe.observation_space, probe.action_space, config, hooks=hooks)
+    except ConfigError as error:
+        if file is None or error.key in flags:
+            raise
+        raise file.locate(error) from None
+    return Built(policy, env, preset)
 
 
-def _over_preset(preset: Preset | None, given: dict[str, Any]) -> dict[str, Any]:
-    base = nest_dotted(preset.config) if preset else {}
-    # A preset's key must not mask, or clash with, another key that the user set.
+def _over(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """`given` laid over `base`, less the keys of `base` that would mask it or clash with it."""
     if "lr" in given:
         base.pop("lr_schedule", None)
-    exploration = given.get("exploration_config")
-    if isinstance(exploration, dict) and "type" in exploration:
-        base.pop("exploration_config", None)
+    old, new = (each.get("exploration_config") for each in (base, given))
+    if (
+        isinstance(old, dict)
+        and isinstance(new, dict)
+        and new.get("type") not in (None, old.get("type"))
+    ):
+        del base["exploration_config"]
     return merge(base, given)

@@ -1,6 +1,7 @@
 """Flags and helpers that several commands share."""
 
 import argparse
+import ast
 import contextlib
 import importlib
 import importlib.util
@@ -10,7 +11,6 @@ import math
 import os
 import sys
 import tempfile
-import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,11 +60,10 @@ def print_json(data: Any) -> None:
 
 
 def parse_value(text: str) -> Any:
-    """A value from the command line: JSON, TOML, or else the text itself."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with contextlib.suppress(ValueError, RecursionError):
-        return tomllib.loads(f"value = {text}")["value"]
+    """A value from the command line: JSON, a Python literal, or else the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return json.loads(json.dumps(parse(text)))
     return text
 
 
@@ -77,6 +76,24 @@ def parse_settings(settings: Sequence[str], flag: str = "--set") -> dict[str, An
             raise ConfigError(f"{flag} takes key=value, and was given {setting!r}.")
         values[key.strip()] = parse_value(value.strip())
     return values
+
+
+def add_env_kwargs_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--env-kwargs",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE|JSON",
+        help="keywords for gym.make, such as is_slippery=false; repeatable",
+    )
+
+
+def parse_env_kwargs(given: Sequence[str]) -> dict[str, Any]:
+    keywords: dict[str, Any] = {}
+    for text in given:
+        value = parse_value(text)
+        keywords |= value if isinstance(value, dict) else parse_settings([text], "--env-kwargs")
+    return keywords
 
 
 def check_hook_names(hooks: Sequence[str]) -> None:
@@ -129,18 +146,24 @@ def _importable(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def import_tensorflow() -> None:
-    """Import TensorFlow without its start-up messages, some of which no setting turns off."""
-    if "tensorflow" in sys.modules:
-        return
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+@contextlib.contextmanager
+def native_output_hidden() -> Iterator[None]:
+    """Drop what is written to the standard error, by C++ too: no setting turns all of it off."""
     sys.stderr.flush()
     kept = os.dup(2)
     with tempfile.TemporaryFile() as noise:
         os.dup2(noise.fileno(), 2)
         try:
-            importlib.import_module("tensorflow").config.list_logical_devices()
+            yield
         finally:
             sys.stderr.flush()
             os.dup2(kept, 2)
             os.close(kept)
+
+
+def import_tensorflow() -> None:
+    """Import TensorFlow without its start-up messages."""
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        with native_output_hidden():
+            importlib.import_module("tensorflow").config.list_logical_devices()

@@ -7,10 +7,19 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import hookrl
-from hookrl._cli import evaluate, explain, listing, new, train
+from hookrl._cli import evaluate, explain, export, listing, new, plot, resume, train
 from hookrl.core.base.errors import HookRLError, did_you_mean
 
-_COMMANDS = {"train": train, "eval": evaluate, "list": listing, "explain": explain, "new": new}
+_COMMANDS = {
+    "train": train,
+    "resume": resume,
+    "eval": evaluate,
+    "plot": plot,
+    "export": export,
+    "list": listing,
+    "explain": explain,
+    "new": new,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,51 +1,80 @@
 """Train an algorithm on an environment."""
 
 import argparse
-import dataclasses
 from pathlib import Path
+from typing import Any
 
 import hookrl
 from hookrl._cli import building, common
-from hookrl.core.base.errors import CheckpointError
+from hookrl._cli.seeds import parse_seeds, run_seeds
 
-_DEFAULT_STEPS = 100_000
+_DEFAULT_STEPS, _FINAL_EPISODES = 100_000, 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def count(flag: str, minimum: int, help: str, into: Any = parser, **more: Any) -> None:
+        into.add_argument(flag, type=common.count(flag, minimum), metavar="N", help=help, **more)
+
     parser.add_argument("algorithm", metavar="ALGORITHM", help="its name, as in hookrl list")
     parser.add_argument("env", metavar="ENV", help="a gymnasium id, or module:Env-v0")
-    parser.add_argument(
-        "--steps",
-        type=common.count("--steps", 1),
-        metavar="N",
-        help=f"environment steps (default: the preset's, else {_DEFAULT_STEPS:,})",
+    count("--steps", 1, f"environment steps (default: the preset's, else {_DEFAULT_STEPS:,})")
+    seeds = parser.add_mutually_exclusive_group()
+    count("--seed", 0, "seeds the run", seeds)
+    seeds.add_argument(
+        "--seeds", type=parse_seeds, metavar="0-4", help="a run for each, across the cores"
     )
-    parser.add_argument("--seed", type=common.count("--seed", 0), metavar="N", help="seeds the run")
     building.add_config_flags(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder for the run")
+    count("--eval-every", 0, "steps between evaluations; 0 for none (default: a tenth, with --out)")
+    count("--eval-episodes", 1, "episodes in each evaluation (default: 5)", default=5)
+    parser.add_argument(
+        "--checkpoint-seconds", metavar="S", help="time between checkpoints (default: 60)"
+    )
     common.add_json_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    out: Path | None = arguments.out
-    if out is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise CheckpointError(f"{out} is not empty. Choose another --out.")
-    built = building.build(arguments, arguments.seed)
-    steps = arguments.steps or (built.preset and built.preset.steps) or _DEFAULT_STEPS
-    if not arguments.json:
-        print(f"preset: {built.preset.name if built.preset else 'none'}")
-    try:
-        result = hookrl.train(built.policy, built.env, steps, progress=not arguments.json)
-    finally:
-        if out is not None:
-            from hookrl.core.policy import checkpoint
+    from hookrl.core.base.run_layout import refuse_used
 
-            checkpoint.save(built.policy, out, {"env": arguments.env})
-    if arguments.json:
-        summary = dataclasses.asdict(result)
-        common.print_json({**summary.pop("metrics")[-1], **summary})
+    if arguments.out is not None:
+        refuse_used(arguments.out)
+    if arguments.seeds:
+        run_seeds(arguments, _train_and_evaluate)
     else:
-        print(
-            f"trained {result.steps:,} steps in {result.seconds:.1f} s, "
-            f"after {result.compile_seconds:.1f} s of compiling"
+        result, _ = _train(arguments, arguments.seed, arguments.out, shown=not arguments.json)
+        show_result(result, arguments.json)
+
+
+def _train(arguments: argparse.Namespace, seed: int | None, out: Path | None, shown: bool) -> Any:
+    built = building.build(arguments, seed)
+    if shown or (not arguments.json and seed == arguments.seeds[0]):
+        print(f"preset: {built.preset.name if built.preset else 'none'}", flush=True)
+    result = hookrl.train(
+        built.policy,
+        built.env,
+        arguments.steps or (built.preset and built.preset.steps) or _DEFAULT_STEPS,
+        out=out,
+        progress=shown,
+        eval_every=arguments.eval_every,
+        eval_episodes=arguments.eval_episodes,
+        checkpoint_seconds=arguments.checkpoint_seconds,
+    )
+    return result, built.env
+
+
+def _train_and_evaluate(arguments: argparse.Namespace, seed: int) -> float:
+    out = arguments.out and arguments.out / f"seed-{seed}"
+    result, env = _train(arguments, seed, out, shown=False)
+    return hookrl.evaluate(result.policy, env, _FINAL_EPISODES).mean_return
+
+
+def show_result(result: Any, as_json: bool) -> None:
+    if as_json:
+        fields = ("steps", "seconds", "compile_seconds", "execution", "execution_reason")
+        last = result.metrics[-1] if result.metrics else {"timestep": result.policy.global_timestep}
+        common.print_json({**last, **{field: getattr(result, field) for field in fields}})
+    else:
+        compiling = f", after {result.compile_seconds:.1f} s of compiling" * (
+            result.execution == "fused"
         )
+        print(f"trained {result.steps:,} steps in {result.seconds:.1f} s{compiling}")

@@ -8,6 +8,7 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.data.spaces import leaf_spaces
+from hookrl.core.ops.transforms import index_counts
 from hookrl.core.policy.policy import Policy
 
 EPISODE_LENGTH = 4
@@ -56,7 +57,7 @@ def _range(space: Any) -> tuple[Any, Any]:
         return space.low, space.high
     if isinstance(space, spaces.MultiBinary):
         return 0, 1
-    return space.start, space.start + getattr(space, "nvec", getattr(space, "n", 0)) - 1
+    return space.start, space.start + index_counts(space) - 1
 
 
 def play(policy: Policy, steps: int = EPISODE_LENGTH) -> Any:

@@ -95,6 +95,14 @@ def write_archive(
             path.unlink()
 
 
+def refuse_newer(folder: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version}, and this hookrl reads up to "
+            f"{FORMAT_VERSION}. Run: pip install --upgrade hookrl"
+        )
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():
@@ -102,14 +110,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise CheckpointError(f"{folder} is not a checkpoint: {problem}.")
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
-        newer = content["format_version"] > FORMAT_VERSION
+        refuse_newer(folder, content["format_version"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise _damaged(folder, f"{MANIFEST} cannot be read") from error
-    if newer:
-        raise CheckpointError(
-            f"{folder} has format version {content['format_version']}, and this hookrl reads up "
-            f"to {FORMAT_VERSION}. Run: pip install --upgrade hookrl"
-        )
     if content.pop("sha256", None) != _json_checksum(content):
         raise _damaged(folder, f"{MANIFEST} does not match its checksum")
     return content

@@ -20,6 +20,7 @@ class Option:
     minimum: float | None = None
     maximum: float | None = None
     above: float | None = None
+    needs: str | None = None
     annotation: Any = Any
 
     def parse(self, value: Any, key: str) -> Any:
@@ -49,9 +50,14 @@ def option(
     minimum: float | None = None,
     maximum: float | None = None,
     above: float | None = None,
+    needs: str | None = None,
 ) -> Any:
-    """Declare a key of a `Config` with its default, its documentation and its range."""
-    return Option(default, doc, minimum, maximum, above)
+    """Declare a key of a `Config` with its default, its documentation and its range.
+
+    `needs` names the switch beside it without which it does nothing. Changing the key while that
+    switch has its default gives a warning.
+    """
+    return Option(default, doc, minimum, maximum, above, needs)
 
 
 class Config(Mapping[str, Any]):
@@ -130,6 +136,15 @@ class Config(Mapping[str, Any]):
                 yield from value._walk(f"{prefix}{name}.")
             else:
                 yield prefix + name, _plain(value), self._options[name]
+
+    def _idle_keys(self, prefix: str = "") -> Iterator[str]:
+        """A sentence for each key that was changed while the switch that it needs was not."""
+        changed = {name for name, item in self._options.items() if self[name] != item.default}
+        for name, item in self._options.items():
+            if isinstance(self[name], Config):
+                yield from self[name]._idle_keys(f"{prefix}{name}.")
+            elif name in changed and item.needs and item.needs not in changed:
+                yield f"{prefix}{name} has no effect without {prefix}{item.needs}."
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self._values:

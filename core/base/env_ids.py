@@ -1,6 +1,7 @@
 """Makes a gymnasium environment from its id, with errors that say what to do."""
 
 import contextlib
+import dataclasses
 import importlib
 import re
 from collections.abc import Mapping
@@ -11,6 +12,35 @@ import gymnasium as gym
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
 
 _ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvId:
+    """An id with keywords for `gym.make`: a factory that a run folder can record."""
+
+    id: str
+    keywords: dict[str, Any]
+
+    def __call__(self) -> gym.Env[Any, Any]:
+        return make_env(self.id, self.keywords)
+
+
+def record_env(env: Any) -> dict[str, Any] | None:
+    """What a run folder keeps of an environment: nothing unless it came from an id."""
+    env = EnvId(env, {}) if isinstance(env, str) else env
+    return dataclasses.asdict(env) if isinstance(env, EnvId) else None
+
+
+def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
+    """The environment that a folder names, unless making it would import a module."""
+    if record is None:
+        raise HookRLError(f"{folder} names no environment. Give one with --env, or env=.")
+    if ":" in record["id"]:
+        raise HookRLError(
+            f"{folder} names the environment {record['id']!r}, and no module is imported on a "
+            "folder's word. If you trust it, give it with --env, or env=."
+        )
+    return EnvId(record["id"], dict(record["keywords"]))
 
 
 def make_env(env_id: str, keywords: Mapping[str, Any] | None = None) -> gym.Env[Any, Any]:
@@ -37,8 +67,8 @@ def make_env(env_id: str, keywords: Mapping[str, Any] | None = None) -> gym.Env[
         if name in gym.registry:
             raise HookRLError(f"Cannot make {env_id}: {error}") from error
         raise HookRLError(f"There is no environment {name!r}.{_suggestion(name)}") from error
-    except TypeError as error:
-        if keywords and "keyword argument" in str(error):
+    except (TypeError, ValueError, AssertionError) as error:
+        if keywords:
             raise HookRLError(f"{env_id} does not take {keywords}: {error}") from error
         raise
     return gym.wrappers.AtariPreprocessing(env) if is_atari else env

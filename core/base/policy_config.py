@@ -32,15 +32,10 @@ class ModelConfig(Config):
     )
     framestack: int = option(1, "Observations that the model sees at once.", minimum=1)
     use_lstm: bool = option(False, "Put an LSTM after the dense layers.")
-    lstm_cell_size: int = option(64, "Width of the LSTM.", minimum=1)
-    lstm_use_prev_action: bool = option(False, "Feed the previous action to the LSTM model.")
-    lstm_use_prev_reward: bool = option(False, "Feed the previous reward to the LSTM model.")
+    lstm_cell_size: int = option(64, "Width of the LSTM.", minimum=1, needs="use_lstm")
+    lstm_use_prev_action: bool = option(False, "Feed the previous action to the model.")
+    lstm_use_prev_reward: bool = option(False, "Feed the previous reward to the model.")
     max_seq_len: int = option(16, "Steps in a recurrent model's training sequence.", minimum=1)
-
-    def validate(self) -> None:
-        for key in ("lstm_cell_size", "lstm_use_prev_action", "lstm_use_prev_reward"):
-            if not self.use_lstm and self[key] != self._options[key].default:
-                raise ConfigError(f"model.{key} needs model.use_lstm: true.", f"model.{key}")
 
 
 class ExplorationConfig(Config):
@@ -92,9 +87,15 @@ class ReplayBufferConfig(Config):
 
     capacity: int = option(100_000, "Steps that replay keeps.", minimum=1)
     prioritized_replay: bool = option(False, "Sample by the size of the last TD error.")
-    prioritized_replay_alpha: float = option(0.6, "Exponent of the priorities.", minimum=0)
-    prioritized_replay_beta: Schedule = option(0.4, "Exponent of the importance weights.")
-    prioritized_replay_eps: float = option(1e-6, "Added to each |TD error|.", above=0)
+    prioritized_replay_alpha: float = option(
+        0.6, "Exponent of the priorities.", minimum=0, needs="prioritized_replay"
+    )
+    prioritized_replay_beta: Schedule = option(
+        0.4, "Exponent of the importance weights.", needs="prioritized_replay"
+    )
+    prioritized_replay_eps: float = option(
+        1e-6, "Added to each |TD error|.", above=0, needs="prioritized_replay"
+    )
     replay_burn_in: int = option(
         0, "Steps that refresh a recurrent model's stored state before a sequence.", minimum=0
     )

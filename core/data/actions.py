@@ -10,7 +10,7 @@ from gymnasium import spaces
 from hookrl.core.base.errors import DataError
 from hookrl.core.data.nests import path_name
 from hookrl.core.data.spaces import SpaceReader, leaf_spaces
-from hookrl.core.ops.transforms import space_structure
+from hookrl.core.ops.transforms import index_counts, space_structure
 
 
 class ActionCodec:
@@ -115,7 +115,7 @@ class _Leaf:
             self._offset, self._low, self._high = 0, 0, 1
         else:
             single = isinstance(space, spaces.Discrete)
-            sizes = space.n if single else space.nvec
+            sizes = index_counts(space)
             self._offset = self._low = space.start
             self._high = space.start + (sizes - 1)
             self.policy_space = spaces.Discrete(sizes) if single else spaces.MultiDiscrete(sizes)
@@ -135,7 +135,13 @@ class _Leaf:
         limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(np.int64)
         low = np.maximum(np.asarray(self._low, object), limits.min)
         high = np.minimum(np.asarray(self._high, object), limits.max)
-        x = tf.minimum(tf.maximum(tf.cast(x, wide), np.asarray(low, wide)), np.asarray(high, wide))
+        low, high = np.asarray(low, wide), np.asarray(high, wide)
+        if wide is np.float64 and x.dtype == tf.float32:
+            # LiteRT cannot clip float64, so use float32 bounds that lie inside, if there are any.
+            inner = _float32_towards(low, np.inf), _float32_towards(high, -np.inf)
+            if (inner[0] <= inner[1]).all():
+                low, high = inner
+        x = tf.minimum(tf.maximum(tf.cast(x, low.dtype), low), high)
         return tf.cast(x, dtype)
 
     def outside(self, array: Any) -> Any:
@@ -146,3 +152,12 @@ class _Leaf:
 
     def from_env(self, array: Any) -> Any:
         return ((array - self._offset) / self._scale).astype(self.spec.dtype.as_numpy_dtype)
+
+
+def _float32_towards(bound: Any, direction: float) -> Any:
+    """The nearest float32 that is not beyond a bound, on the side of `direction`."""
+    limits = np.finfo(np.float32)
+    near = np.clip(bound, limits.min, limits.max).astype(np.float32)
+    beyond = near < bound if direction > 0 else near > bound
+    with np.errstate(over="ignore"):
+        return np.where(beyond, np.nextafter(near, np.float32(direction)), near)

@@ -116,11 +116,6 @@ class Replay(Source):
             leaves = self._leaves(span.end - 1, tf.range(self.num_envs, dtype=tf.int64))
             self._tree.set(leaves, tf.where(live, self._highest, self._tree.get(leaves)))
 
-    def _filled(self, count: int) -> None:
-        """Take note of `count` steps of one environment that were stored all at once."""
-        if self._tree is not None:
-            self._tree.set(tf.range(count, dtype=tf.int64), tf.ones([count]))
-
     def select(self, span: Span, update: tf.Tensor, timestep: Any, seed: tf.Tensor) -> Selection:
         shape = [self._sequences]
         if self._tree is None:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, SpaceError
 from hookrl.core.data.nests import path_name
-from hookrl.core.ops.transforms import space_structure
+from hookrl.core.ops.transforms import index_counts, space_structure
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -49,13 +49,22 @@ class SpaceReader:
     """Takes the values of a space apart, by key and position, and checks them."""
 
     def __init__(
-        self, space: spaces.Space[Any], name: str, spec: Callable[[Any], tf.TensorSpec]
+        self,
+        space: spaces.Space[Any],
+        name: str,
+        spec: Callable[[Any], tf.TensorSpec],
+        checks_indices: bool = False,
     ) -> None:
         self.space = space
         self.name = name
         self._structure = space_structure(space)
         self.specs = tree.map_structure(spec, self._structure)
         self.paths = [path for path, _ in tree.flatten_with_path(self._structure)]
+        self._indexed = {
+            path: leaf
+            for path, leaf in tree.flatten_with_path(self._structure)
+            if checks_indices and isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+        }
         self._parts = [
             (path, tuple(part.shape), np.dtype(part.dtype.as_numpy_dtype))
             for path, part in zip(self.paths, tree.flatten(self.specs), strict=True)
@@ -111,6 +120,13 @@ class SpaceReader:
                 with np.errstate(over="ignore"):
                     array = array.astype(dtype)
             check_finite(array, path_name(name, path) if path else name, batched)
+        if path in self._indexed:
+            # A one-hot would turn it into zeros without a word.
+            leaf = self._indexed[path]
+            index = array - leaf.start
+            wrong = (index < 0) | (index >= index_counts(leaf)) | (index % 1 != 0)
+            if wrong.any():
+                raise DataError(f"{path_name(name, path)} has {array[wrong][0]}, outside {leaf}.")
         return array.astype(dtype, copy=False)
 
 

@@ -98,7 +98,7 @@ class Store:
             specs["episode"] = INT
         self._steps = _Ring(specs, length, num_envs)
         self._postprocessed = _Ring(schema.postprocessed, length, num_envs)
-        rings = {"steps": self._steps, "postprocessed": self._postprocessed}
+        self._rings = rings = {"steps": self._steps, "postprocessed": self._postprocessed}
         if self._first_frames is not None:
             rings["first_frames"] = self._first_frames
         self.bytes = sum(ring.bytes for ring in rings.values())
@@ -149,6 +149,16 @@ class Store:
         if self._ahead:
             end = tf.maximum(end - self._ahead, tf.minimum(first + 1, end))
         return Span(first, self._fresh.read_value(), end)
+
+    def used_rows(self) -> dict[str, int]:
+        """For each ring's variables, how many of the first rows have been written."""
+        steps, episodes = (int(tf.reduce_max(each)) for each in (self.count, self._episodes))
+        return {
+            f"{name}/{i}": min(episodes if ring is self._first_frames else steps, ring.length)
+            * self.num_envs
+            for name, ring in self._rings.items()
+            for i in range(len(ring.variables))
+        }
 
     def ends(self, envs: tf.Tensor) -> tf.Tensor:
         return tf.gather(self.count, envs)

@@ -7,7 +7,7 @@ import tree
 
 from hookrl.core.base.errors import HookError
 from hookrl.core.data.batch import SampleBatch
-from hookrl.core.data.nests import batch_specs, zeros
+from hookrl.core.data.nests import zeros
 from hookrl.core.graph.forward import initial_state
 from hookrl.core.graph.runtime import Scope
 from hookrl.core.models.catalog import DIST_INPUTS
@@ -166,9 +166,6 @@ class Actor:
     def input_specs(self) -> dict[str, Any]:
         schema = self._engine.schema
         return {**schema.inputs, "prev_rewards": schema.view_spec("prev_rewards")}
-
-    def state_specs(self, rows: int | None) -> list[tf.TensorSpec]:
-        return list(batch_specs(self.initial_state(), rows))
 
 
 def _append(window: Any, latest: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -48,7 +49,9 @@ class Engine:
         config: AlgorithmConfig,
     ) -> None:
         self.policy, self.algorithm, self.config = policy, algorithm, config
-        self.observations = SpaceReader(observation_space, "obs", observation_spec)
+        self.observations = SpaceReader(
+            observation_space, "obs", observation_spec, checks_indices=True
+        )
         self.actions = ActionCodec(action_space, config.normalize_actions)
         self.schema = Schema(self.observations.specs, self.actions.specs)
         self.runtime = Runtime(config.seed or 0)
@@ -93,6 +96,10 @@ class Engine:
         self.runtime.primary_objective = self.learner.objectives[0].name
         self.divisibility: int = self.hooks.call("get_batch_divisibility_req")
         self.sequence_length = self.config.model.max_seq_len if initial_state(self.model) else 1
+        default_length = type(self.config)().model.max_seq_len
+        if not initial_state(self.model) and self.config.model.max_seq_len != default_length:
+            message = "model.max_seq_len has no effect without a recurrent model."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         self.findings = run_dummy_pass(self)
 
     def _make_models(self, existing: Any, given: dict[str, Any]) -> None:

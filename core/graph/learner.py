@@ -76,7 +76,7 @@ class Learner:
             batch = batch.replace()
             engine.hooks.call("prepare_batch", train_batch=batch)
             for objective in self.objectives:
-                loss, raw = self._gradients(objective, batch, outputs, objective.name)
+                loss, raw = self._gradients(objective, batch, outputs)
                 config = engine.config
                 grads[objective.name], norm = clip_gradients(
                     raw, config.grad_clip, config.grad_clip_by
@@ -109,7 +109,7 @@ class Learner:
         self._engine.hooks.call("after_update", outputs=outputs)
 
     def _gradients(
-        self, objective: Objective, batch: SampleBatch, outputs: dict[str, Any], scope: str
+        self, objective: Objective, batch: SampleBatch, outputs: dict[str, Any]
     ) -> tuple[tf.Tensor, Gradients]:
         engine = self._engine
         given = {
@@ -119,7 +119,7 @@ class Learner:
             "outputs": outputs,
             "objective": objective.name,
         }
-        with engine.runtime.entered(self.scope(f"loss/{scope}", is_training=True)):
+        with engine.runtime.entered(self.scope(f"loss/{objective.name}", is_training=True)):
             with tf.GradientTape(persistent=True) as tape:
                 loss = engine.hooks.call("loss", **given)
                 if loss is None:

@@ -32,11 +32,16 @@ def dimensions(x: tf.Tensor) -> list[Any]:
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
+def index_counts(space: Any) -> Any:
+    """How many values each element of a `Discrete` or `MultiDiscrete` space can take."""
+    return space.n if isinstance(space, spaces.Discrete) else space.nvec
+
+
 def one_hot(x: Any, space: spaces.Space[Any]) -> tf.Tensor:
     """Values of a `Discrete` or `MultiDiscrete` space, one-hot and joined along the last axis."""
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         raise SpaceError(f"one_hot needs a Discrete or MultiDiscrete space, got {space}.")
-    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    sizes = np.ravel(index_counts(space))
     index = tf.cast(x, tf.int32) - np.asarray(space.start, np.int32)
     parts = tf.unstack(reshape_tail(index, len(space.shape or ()), [len(sizes)]), axis=-1)
     return tf.concat([tf.one_hot(part, int(n)) for part, n in zip(parts, sizes, strict=True)], -1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import secrets
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -93,5 +94,10 @@ def resolve_config(
         changes = nest_dotted(config.extensions.get(name, {}))
         extension.config = own._updated(changes, f"extensions.{name}")
         resolved[name] = extension.config.to_dict()
+    idle = list(config._idle_keys())
+    for name, extension in extensions.items():
+        idle += extension.config._idle_keys(f"extensions.{name}.")
+    for sentence in idle:
+        warnings.warn(sentence, RuntimeWarning, stacklevel=3)
     seed = secrets.randbits(31) if config.seed is None else config.seed
     return config.replace(seed=seed, extensions=resolved)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hookrl.core.base.archive import read_arrays, read_manifest, write_archive
-from hookrl.core.base.config import merge, nest_dotted
 from hookrl.core.base.errors import CheckpointError, DataError
 from hookrl.core.graph.state import assign_values, read_values
 from hookrl.core.policy.assembly import HookRecord, resolve_hooks
@@ -48,12 +47,10 @@ def save(
     write_archive(folder, {**describe(policy), **(more or {})}, arrays)
 
 
-def load(
-    folder: Path, hooks: Sequence[Any], resolver: Any, config: Mapping[str, Any] | None = None
-) -> "Policy":
+def load(folder: Path, hooks: Sequence[Any], resolver: Any) -> "Policy":
     manifest = read_manifest(folder)
     values = read_arrays(folder, manifest, "policy")
-    policy = rebuild(manifest, hooks, resolver, config)
+    policy = _rebuild(manifest, hooks, resolver)
     variables = policy._engine.state.variables()
     if len(policy._hook_records) > len(manifest["hooks"]):
         # What a hook that is new here tracks starts afresh.
@@ -65,12 +62,7 @@ def load(
     return policy
 
 
-def rebuild(
-    description: Mapping[str, Any],
-    hooks: Sequence[Any],
-    resolver: Any,
-    config: Mapping[str, Any] | None = None,
-) -> "Policy":
+def _rebuild(description: Mapping[str, Any], hooks: Sequence[Any], resolver: Any) -> "Policy":
     """A new policy as `describe` gave it. `hooks` supplies those that are not installed."""
     plugins, records = resolve_hooks(hooks, resolver)
     given = list(zip(records, plugins, strict=True))
@@ -91,6 +83,6 @@ def rebuild(
     return policy_class(
         space_from_json(description["observation_space"]),
         space_from_json(description["action_space"]),
-        merge(description["config"], nest_dotted(config or {})),
+        description["config"],
         hooks=ordered + [plugin for _, plugin in given],
     )

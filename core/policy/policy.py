@@ -11,6 +11,7 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, HookError, HookRLError
+from hookrl.core.base.run_layout import is_run
 from hookrl.core.data.batch import SampleBatch
 from hookrl.core.data.schema import ViewRequirement
 from hookrl.core.graph.engine import Engine
@@ -21,6 +22,7 @@ from hookrl.core.hooks.specs import EngineHooks
 from hookrl.core.policy import assembly, checkpoint
 from hookrl.core.policy.acting import Acting
 from hookrl.core.policy.authoring import Authoring
+from hookrl.core.policy.export import export
 from hookrl.core.policy.learning import Learning
 
 
@@ -72,6 +74,7 @@ class Policy(Authoring):
         resolved = assembly.resolve_config(algorithm, config, plugins)
         self._in_fused_program = False
         self._training: Any = None
+        self._checkpoint_id: str | None = None
         self._engine = Engine(self, algorithm(), plugins, observation_space, action_space, resolved)
         self._engine.build(existing_model)
         self._acting, self._learning = Acting(self._engine), Learning(self._engine)
@@ -250,7 +253,26 @@ class Policy(Authoring):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `hookrl.load` opens, replacing an earlier save there atomically."""
         self._idle()
+        if is_run(Path(path)):
+            raise HookRLError(f"{path} is a run folder, which keeps its own checkpoints.")
         checkpoint.save(self, Path(path))
+
+    def export(
+        self, path: str | os.PathLike[str], format: str = "saved_model"
+    ) -> dict[str, tf.TensorSpec]:
+        """Write the greedy policy as `saved_model`, `onnx` or `litert`, to run without hookrl.
+
+        It is run and compared with the policy first. Returns the specs of its inputs, by name.
+        """
+        return export(self._idle(), Path(path), format)
+
+
+def check_policy(policy: Any) -> None:
+    if not isinstance(policy, Policy):
+        raise HookRLError(
+            f"The first argument must be a policy, and is {policy!r}. "
+            "Make one with get_policy(name)(observation_space, action_space)."
+        )
 
 
 def _first_row(values: Any) -> Any:

@@ -10,13 +10,13 @@ from hookrl.core.data.batch import NEXT
 from hookrl.core.data.nests import path_name, where_rows, zeros
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.runtime import Scope
-from hookrl.core.training.links import Link
+from hookrl.core.training.links import HostLink
 
 
 class Collector:
     """One step is `act`, the link's `exchange`, and `observe`, which gives the step's columns."""
 
-    def __init__(self, engine: Engine, link: Link) -> None:
+    def __init__(self, engine: Engine, link: HostLink) -> None:
         self._engine, self.link = engine, link
         self._fresh_state = [part[None] for part in engine.actor.initial_state()]
         count = link.num_envs
@@ -49,6 +49,10 @@ class Collector:
         values["state"] = [tf.repeat(part, self.link.num_envs, 0) for part in self._fresh_state]
         values["eps_id"] = self._carried["eps_id"] + self.link.num_envs
         self._assign(values)
+
+    def observations(self) -> list[Any]:
+        """The leaves of the observations that the next actions will be chosen from."""
+        return [leaf.numpy() for leaf in tree.flatten(self._carried["inputs"]["obs"])]
 
     def act(self) -> tuple[dict[str, Any], Any]:
         """What was decided, and what to hand to the link's `exchange`."""

@@ -4,7 +4,7 @@ import functools
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
@@ -12,27 +12,16 @@ from hookrl.core.base.errors import ConfigError
 from hookrl.core.graph.compiling import COMPILE_ERRORS, Compiled, trace, why_not_compiled
 from hookrl.core.graph.engine import Engine
 from hookrl.core.training import callback
+from hookrl.core.training.feeds import Compile, EnvFeed
 from hookrl.core.training.loop import Loop, run_schedule
 
-Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "Conv"}
-
-
-class Feed(Protocol):
-    """Whatever gives a loop its steps."""
-
-    # Whether it calls Python from inside a fused program, and why it can't be fused at all.
-    uses_callback: bool
-    not_fusable: str | None
-
-    def piece(self, compiled: Compile) -> Callable[[], tf.Tensor]:
-        """The phase COLLECT, with `compiled` around each of its parts that is all tensors."""
 
 
 class Driver:
     """Runs a loop's schedule in the mode that the config asks for, or the fastest that works."""
 
-    def __init__(self, engine: Engine, loop: Loop, feed: Feed) -> None:
+    def __init__(self, engine: Engine, loop: Loop, feed: EnvFeed) -> None:
         self._engine, self._loop, self._feed = engine, loop, feed
         self.mode, self.reason = engine.config.execution, "as the config says"
         started = time.perf_counter()
@@ -51,17 +40,9 @@ class Driver:
 
     def _try_fused(self) -> None:
         asked = self.mode == "fused"
-        obstacle = self._feed.not_fusable
+        obstacle = (None if asked else self._slower_when_fused()) or _no_callback()
         if obstacle and asked:
-            raise ConfigError(f"execution cannot be fused: {obstacle}. Use stepwise or auto.")
-        if not asked:
-            obstacle = obstacle or self._slower_when_fused()
-        if not obstacle and self._feed.uses_callback:
-            obstacle = callback.unavailable()
-            if tf.config.list_logical_devices("GPU"):
-                obstacle = "the callback into Python works only on a CPU"
-            if obstacle and asked:
-                warnings.warn(f"Training stepwise: {obstacle}.", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"Training stepwise: {obstacle}.", RuntimeWarning, stacklevel=2)
         if not obstacle:
             nothing = [tf.constant(0, tf.int64)] * 2
             self._run = trace(self._program(lambda piece: piece), nothing, jit=True)
@@ -89,3 +70,9 @@ class Driver:
             self._run(tf.constant(until, tf.int64), tf.constant(max_updates, tf.int64))
         finally:
             policy._in_fused_program = False
+
+
+def _no_callback() -> str | None:
+    if tf.config.list_logical_devices("GPU"):
+        return "the callback into Python works only on a CPU"
+    return callback.unavailable()

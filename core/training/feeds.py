@@ -8,18 +8,16 @@ import tensorflow as tf
 
 from hookrl.core.graph.engine import Engine
 from hookrl.core.training.collector import Collector
-from hookrl.core.training.drivers import Compile
 from hookrl.core.training.host_envs import HostEnvs
 from hookrl.core.training.links import HostLink
 from hookrl.core.training.loop import Loop
 from hookrl.core.training.opening import env_seeds
 
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 class EnvFeed:
     """Its compiled pieces serve any environments of the same number that are attached later."""
-
-    uses_callback = True
-    not_fusable = None
 
     def __init__(self, engine: Engine, loop: Loop) -> None:
         self._engine, self._loop = engine, loop
@@ -52,6 +50,7 @@ class EnvFeed:
         return error
 
     def piece(self, compiled: Compile) -> Callable[[], tf.Tensor]:
+        """The phase COLLECT, with `compiled` around each of its parts that is all tensors."""
         act = compiled(self.collector.act)
         record = compiled(lambda *step: self._loop.record(*self.collector.observe(*step)))
 

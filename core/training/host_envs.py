@@ -12,6 +12,7 @@ from hookrl.core.data.batch import NEXT
 from hookrl.core.data.packing import Packing
 from hookrl.core.data.schema import FLOAT, INT
 from hookrl.core.graph.engine import Engine
+from hookrl.core.training.journal import Journal
 
 # The bits of the column `flags`. A filler is a step that an environment spent on its autoreset.
 TERMINATED, TRUNCATED, FILLER = 1, 2, 4
@@ -103,6 +104,9 @@ class StepArrays:
 class HostEnvs:
     """Some copies of an environment that reset themselves, and write into `StepArrays`."""
 
+    # The objects under any wrappers.
+    roots: list[Any]
+
     def __init__(
         self, num_envs: int, observation_space: Any, action_space: Any, owned: bool
     ) -> None:
@@ -129,6 +133,8 @@ class EnvList(HostEnvs):
     def __init__(self, envs: list[gym.Env[Any, Any]], owned: bool) -> None:
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, owned)
         self.envs = envs
+        self.roots = [env.unwrapped for env in envs]
+        self.journals = [Journal(None, None, None) for _ in envs]
         self._discrete = isinstance(self.action_space, gym.spaces.Discrete)
 
     def reset(self, seeds: list[int]) -> None:
@@ -136,6 +142,7 @@ class EnvList(HostEnvs):
             self._reset(index, seed)
 
     def _reset(self, index: int, seed: int | None = None) -> None:
+        self.journals[index] = Journal.before_reset(self.envs[index], seed)
         result = self.envs[index].reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise DataError("The environment's reset() must return (obs, info), as in gymnasium.")
@@ -145,14 +152,17 @@ class EnvList(HostEnvs):
         env = self.envs[index]
         return lambda name: env.get_wrapper_attr(name)() if env.has_wrapper_attr(name) else None
 
+    def action(self, leaves: list[Any], row: int) -> Any:
+        """One action of a batch. Environments check a Python int faster than a NumPy one."""
+        return leaves[0].item(row) if self._discrete else self._engine.actions.row(leaves, row)
+
     def step(self, actions: list[Any]) -> None:
         arrays = self.arrays
-        if self._discrete:
-            rows = actions[0].tolist()
-        else:
-            rows = [self._engine.actions.row(actions, index) for index in range(self.num_envs)]
         for index, env in enumerate(self.envs):
-            result = env.step(rows[index])
+            action = self.action(actions, index)
+            # The environment may change an array that it is given.
+            self.journals[index].add(action if self._discrete else self.action(actions, index))
+            result = env.step(action)
             if len(result) != 5:
                 raise DataError(
                     "The environment's step() must return (obs, reward, terminated, truncated, "
@@ -160,9 +170,8 @@ class EnvList(HostEnvs):
                 )
             obs, arrays.rewards[index], terminated, truncated, info = result
             arrays.write_new_obs(index, obs)
-            arrays.flags[index] = ended = (TERMINATED if terminated else 0) | (
-                TRUNCATED if truncated else 0
-            )
+            ended = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
+            arrays.flags[index] = ended
             if arrays.reads_info:
                 arrays.write_info(NEXT, index, info, self._caller(index))
             if ended:
@@ -178,7 +187,7 @@ class VectorEnvs(HostEnvs):
 
     def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], owned: bool) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, owned)
-        self._env = env
+        self._env, self.roots = env, [env.unwrapped]
         modes = gym.vector.AutoresetMode
         # Vector environments can share one metadata dict, so their own attribute comes first.
         declared = env.metadata.get("autoreset_mode", modes.NEXT_STEP)

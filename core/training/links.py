@@ -1,7 +1,7 @@
 """The link between the graph and environments that live in Python."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 import tree
@@ -27,28 +27,14 @@ class Outcome(NamedTuple):
     stop: tf.Tensor
 
 
-class Link(Protocol):
-    """Environments as the collector sees them. Only `exchange` may leave the graph."""
-
-    num_envs: int
-    variables: dict[str, tf.Variable]
-
-    def reset(self, seeds: list[int]) -> dict[str, list[Any]]:
-        """Start new episodes, and return the leaves of the first inputs."""
-
-    def send(self, env_actions: Any) -> Any: ...
-
-    def exchange(self, sent: Any) -> Any: ...
-
-    def receive(self, answer: Any) -> Outcome: ...
-
-
 class HostLink:
-    """Calls Python directly where the driver is Python, and through the callback under XLA."""
+    """Calls Python directly where the driver is Python, and through the callback under XLA.
+
+    A step is `send`, `exchange` and `receive`, of which only `exchange` leaves the graph.
+    """
 
     def __init__(self, engine: Engine, num_envs: int) -> None:
         self.num_envs = num_envs
-        self.variables: dict[str, tf.Variable] = {}
         self.should_stop: Callable[[], bool] = lambda: False
         self.error: BaseException | None = None
         self._engine = engine
@@ -68,6 +54,7 @@ class HostLink:
         envs.bind(self._engine, self._arrays)
 
     def reset(self, seeds: list[int]) -> dict[str, list[Any]]:
+        """Start new episodes, and return the leaves of the first inputs."""
         self.envs.reset(seeds)
         return self._arrays.inputs(first=True)
 

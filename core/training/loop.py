@@ -46,7 +46,7 @@ def _repeat(condition: Callable[..., Any], body: Callable[..., Any], due: Any) -
 class Loop:
     """Stores the steps that it is given, and learns from them."""
 
-    def __init__(self, engine: Engine, source: Source, shares_frames: bool = True) -> None:
+    def __init__(self, engine: Engine, source: Source) -> None:
         self._engine, self.source = engine, source
         self.num_envs = num_envs = source.num_envs
         self.fragment_length: int = engine.config.rollout_fragment_length
@@ -54,9 +54,13 @@ class Loop:
         if source.burn_in and "state_in" not in engine.schema.decided:
             raise ConfigError("replay_buffer_config.replay_burn_in needs a recurrent model.")
         history = source.burn_in + max(0, self.fragment_length - source.capacity)
-        replayed = source._replayed and shares_frames
         self.store = Store(
-            engine.schema, num_envs, source.capacity, history, source._capacity_key, replayed
+            engine.schema,
+            num_envs,
+            source.capacity,
+            history,
+            source._capacity_key,
+            source._replayed,
         )
         self._reader = BatchReader(self.store, engine.schema, engine.config.gamma)
         self.episodes, self.stats = EpisodeLog(engine, num_envs), StatSums(engine.findings.stats)
@@ -110,11 +114,6 @@ class Loop:
         taken = tf.cast(engine.runtime.faults.code.read_value() == 0, tf.int64)
         finished = self._position.assign_add(taken) >= self.fragment_length
         return self._advance(finished, COLLECT, BEGIN)
-
-    def tick(self) -> tf.Tensor:
-        """The phase COLLECT where the store is already full: time passes, and an update is due."""
-        self._engine.timestep.assign_add(1)
-        return self._advance(True, COLLECT, UPDATE)
 
     def begin(self) -> tf.Tensor:
         engine = self._engine

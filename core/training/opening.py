@@ -34,7 +34,7 @@ def open_envs(engine: Engine, env: Any, copies: int, processes: bool = False) ->
         envs = VectorEnvs(vector, owned)
     else:
         envs = EnvList([first, *(factory() for _ in range(copies - 1 if owned else 0))], owned)
-        if len({id(each.unwrapped) for each in envs.envs}) < envs.num_envs:
+        if len(set(map(id, envs.roots))) < envs.num_envs:
             raise HookRLError("The factory must make a new environment each time it is called.")
     try:
         check_spaces(engine, envs.observation_space, envs.action_space)

@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from hookrl.core.base.errors import HookRLError
 from hookrl.core.graph.engine import Engine
 from hookrl.core.training.drivers import Driver
 from hookrl.core.training.feeds import EnvFeed
+from hookrl.core.training.host_envs import HostEnvs
 from hookrl.core.training.loop import Loop
 from hookrl.core.training.opening import open_training_envs
 from hookrl.core.training.tallies import Episode
@@ -21,17 +23,32 @@ _RECENT_EPISODES = 100
 class Session:
     """A loop with its feed and its driver."""
 
-    def __init__(self, engine: Engine, loop: Loop, feed: Any) -> None:
+    def __init__(self, engine: Engine, loop: Loop, feed: EnvFeed) -> None:
         self._engine, self.loop, self.feed = engine, loop, feed
         self.driver = Driver(engine, loop, feed)
         self.env: Any = None
+        self.is_running = False
         self.episode_count = 0
         self.recent: collections.deque[tuple[float, int]] = collections.deque(
             maxlen=_RECENT_EPISODES
         )
         self._max_updates = 8
 
-    def advance(self, until: int, should_stop: Callable[[], bool]) -> list[Episode]:
+    @property
+    def makes_copies(self) -> bool:
+        """Whether its environment came from an id or a factory."""
+        return self.env is not None
+
+    def lend(self, envs: HostEnvs) -> None:
+        """Note that `envs` are about to be reset, in case they are the session's own."""
+        if set(map(id, envs.roots)) & set(map(id, self.feed.link.envs.roots)):
+            if self.is_running:
+                raise HookRLError("Evaluation during training needs an environment of its own.")
+            self.feed.needs_reset, envs.owned = True, False
+
+    def advance(
+        self, until: int, should_stop: Callable[[], bool], between: Callable[[], None]
+    ) -> list[Episode]:
         """Train up to a timestep, with the updates that are then due. Returns finished episodes."""
         engine, loop = self._engine, self.loop
         episodes: list[Episode] = []
@@ -48,6 +65,7 @@ class Session:
             self.recent.extend((episode.episode_return, episode.length) for episode in ended)
             episodes += ended
             self._raise_fault(timestep)
+            between()
         return episodes
 
     def _pace(self, updates: int, seconds: float) -> None:
@@ -69,31 +87,20 @@ def open_session(policy: Any, env: Any) -> Session:
     """The policy's session for `env`. Open episodes go on only in environments that it owns."""
     engine: Engine = policy._idle()
     session: Session | None = policy._training
-    if session is not None and session.env is not None and session.env == env:
+    if session is not None and session.is_running:
+        raise HookRLError("This policy is already being trained, so train cannot be called now.")
+    if session is not None and session.makes_copies and session.env == env:
         return session
     envs = open_training_envs(engine, env)
-    if (
-        session is None
-        or not isinstance(session.feed, EnvFeed)
-        or session.loop.num_envs != envs.num_envs
-    ):
+    if session is None or session.loop.num_envs != envs.num_envs:
         source = engine.algorithm.source(engine.config, envs.num_envs, engine.sequence_length)
         loop = Loop(engine, source)
-        session = replace_session(policy, Session(engine, loop, EnvFeed(engine, loop)))
+        if session is not None:
+            session.feed.close()
+            if source._replayed:
+                message = "Replay starts empty, as the number of environments has changed."
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+        session = policy._training = Session(engine, loop, EnvFeed(engine, loop))
     session.feed.attach(envs)
     session.env = env if envs.owned else None
-    return session
-
-
-def replace_session(policy: Any, session: Session) -> Session:
-    if policy._training is not None:
-        policy._training.feed.close()
-        if policy._training.loop.source._replayed:
-            warnings.warn(
-                "Replay starts empty, as the steps now come from another number of environments "
-                "or another kind of source.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-    policy._training = session
     return session

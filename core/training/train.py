@@ -1,41 +1,21 @@
-"""`train`: runs a session from report to report."""
+"""`train`: checks its arguments, and opens what a run needs."""
 
-import dataclasses
+import contextlib
 import math
-import statistics
-import time
+import os
+from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.coerce import whole_number
-from hookrl.core.base.errors import HookRLError
-from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
-from hookrl.core.policy.policy import Policy
-from hookrl.core.training.interrupts import Interrupts
-from hookrl.core.training.progress import Progress
-from hookrl.core.training.session import Session, open_session
+from hookrl.core.base import run_layout
+from hookrl.core.base.coerce import coerce, whole_number
+from hookrl.core.base.env_ids import record_env
+from hookrl.core.base.errors import ConfigError
+from hookrl.core.policy.policy import Policy, check_policy
+from hookrl.core.training.run_folder import Plan, RunFolder
+from hookrl.core.training.running import Running, TrainResult
+from hookrl.core.training.session import open_session
 
-_REPORTS = 50
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainResult:
-    """What one call of `train` did.
-
-    Attributes:
-        metrics: a dict for each report, with the columns of `metrics.csv`.
-        steps: the steps that it took.
-        seconds: the time of those steps, without reports and without fused compilation.
-        compile_seconds: the time to trace and compile a fused program; 0 once that is done.
-        execution: the mode that ran.
-        execution_reason: why that one.
-    """
-
-    metrics: list[dict[str, Any]]
-    steps: int
-    seconds: float
-    compile_seconds: float
-    execution: str
-    execution_reason: str
+_REPORTS, _LONGEST_REPORT, _EVALUATIONS = 50, 10_000, 10
 
 
 def train(
@@ -43,8 +23,13 @@ def train(
     env: Any,
     steps: int,
     *,
+    out: str | os.PathLike[str] | None = None,
     progress: bool = False,
     report_every: int | None = None,
+    eval_env: Any = None,
+    eval_every: int | None = None,
+    eval_episodes: int = 5,
+    checkpoint_seconds: float | None = None,
 ) -> TrainResult:
     """Train for `steps` more environment steps, rounded up to a whole step of all copies.
 
@@ -55,65 +40,38 @@ def train(
         policy: the policy to train.
         env: an id, an `Env`, a `VectorEnv`, or a function that makes one.
         steps: how many steps.
+        out: a run folder for metrics and checkpoints: a new one, or this policy's own.
         progress: whether to print the execution mode and the progress.
-        report_every: steps between reports, at which the `on_*` hooks run. Default: a fiftieth.
+        report_every: steps between reports, at which the `on_*` hooks run. Default: a fiftieth of
+            `steps`, and at most 10,000.
+        eval_env: where to evaluate. Default: new copies of `env`, if that is an id or a factory.
+        eval_every: steps between evaluations, or 0 for none. Default: a tenth of `steps` if there
+            is an `out` or an `eval_env`.
+        eval_episodes: episodes in each evaluation.
+        checkpoint_seconds: seconds between checkpoints. Default: 60, or more if they are slow.
     """
     check_policy(policy)
     steps = whole_number(steps, "steps", 0)
-    period = math.ceil(steps / _REPORTS) if report_every is None else report_every
-    period = whole_number(period, "report_every", 1 if report_every is not None else 0)
+    if report_every is None:
+        report_every = max(1, min(math.ceil(steps / _REPORTS), _LONGEST_REPORT))
+    checkpoint_seconds = coerce(checkpoint_seconds, float | None, "checkpoint_seconds")
+    if checkpoint_seconds is not None and (out is None or checkpoint_seconds < 0):
+        raise ConfigError("checkpoint_seconds must be at least 0, and needs a run folder (out).")
+    if out is not None and policy._checkpoint_id is None:
+        run_layout.refuse_used(Path(out))
     session = open_session(policy, env)
-    first = policy.global_timestep
-    shown = Progress(first, first + steps, progress)
-    driver, hooks = session.driver, policy._engine.hooks
-    shown.say(f"execution: {driver.mode} ({driver.reason})")
-    compile_seconds, driver.compile_seconds = driver.compile_seconds, 0.0
-    metrics: list[dict[str, Any]] = []
-    seconds, timestep = 0.0, first
-    policy._stop_requested = False
-    with Interrupts() as interrupts:
-        try:
-            hooks.call("on_train_start")
-            session.feed.prepare(interrupts.pending)
-            while timestep < first + steps and not (policy._stop_requested or interrupts.pending()):
-                until = min(first + steps, timestep + period - (timestep - first) % period)
-                started = time.perf_counter()
-                episodes = session.advance(until, interrupts.pending)
-                elapsed = time.perf_counter() - started
-                seconds += elapsed
-                before, timestep = timestep, policy.global_timestep
-                metrics.append(_report(policy, session, (timestep - before) / elapsed))
-                for episode in episodes if hooks.implementations("on_episode_end") else ():
-                    hooks.call("on_episode_end", episode=episode)
-                hooks.call("on_train_result", result=metrics[-1])
-                shown.update(metrics[-1])
-            hooks.call("on_train_end", result=metrics[-1] if metrics else {})
-        finally:
-            shown.close()
-    return TrainResult(
-        metrics, timestep - first, seconds, compile_seconds, driver.mode, driver.reason
+    if eval_every is None:
+        wanted = eval_env is not None or (out is not None and session.makes_copies)
+        eval_every = math.ceil(steps / _EVALUATIONS) if wanted else 0
+    elif eval_every and eval_env is None and not session.makes_copies:
+        raise ConfigError("eval_every needs an eval_env, or an id or a factory to make copies of.")
+    plan = Plan(
+        policy.global_timestep + steps,
+        whole_number(report_every, "report_every", 1),
+        whole_number(eval_every, "eval_every", 0),
+        whole_number(eval_episodes, "eval_episodes", 1),
+        checkpoint_seconds,
+        record_env(env),
     )
-
-
-def check_policy(policy: Any) -> None:
-    if not isinstance(policy, Policy):
-        raise HookRLError(
-            f"The first argument must be a policy, and is {policy!r}. "
-            "Make one with get_policy(name)(observation_space, action_space)."
-        )
-
-
-def _report(policy: Policy, session: Session, rate: float) -> dict[str, Any]:
-    returns, lengths = zip(*session.recent, strict=True) if session.recent else ([math.nan],) * 2
-    stats = session.loop.stats.take()
-    if math.isinf(stats.get("kl", 0.0)):
-        warn_if_infinite_kl_divergence(stats["kl"])
-    return {
-        "timestep": policy.global_timestep,
-        "episodes": session.episode_count,
-        "episode_return_mean": statistics.fmean(returns),
-        "episode_len_mean": statistics.fmean(lengths),
-        "steps_per_second": rate,
-        "num_grad_updates": policy.num_grad_updates,
-        **stats,
-    }
+    folder = contextlib.nullcontext() if out is None else RunFolder.opened(Path(out), policy, plan)
+    return Running(policy, plan, env if eval_env is None else eval_env, progress).run(folder)

@@ -19,7 +19,19 @@ class Constant:
 def test_train_then_eval_with_a_hook_from_a_file(tmp_path, capsys):
     (tmp_path / "cli_hooks.py").write_text(HOOK_FILE)
     hook, out = ["--hook", f"{tmp_path}/cli_hooks.py:Constant"], str(tmp_path / "run")
-    train = ["train", "SimpleQ", "CartPole-v1", "--steps", "1.3e3", "--seed", "3", "--out", out]
+    train = [
+        "train",
+        "SimpleQ",
+        "CartPole-v1",
+        "--steps",
+        "1.3e3",
+        "--eval-every",
+        "0",
+        "--seed",
+        "3",
+        "--out",
+        out,
+    ]
     assert (
         main([*train, *hook, "--set", "model.fcnet_hiddens=[8]", "--set", "lr=1e-4", "--json"]) == 0
     )

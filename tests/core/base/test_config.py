@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import hookrl
 from hookrl import HookRLError, ReplayConfig
 from hookrl.core.ops.transforms import schedule_value
-from support import close
+from support import close, make
 
 
 @pytest.mark.parametrize(
@@ -29,12 +29,25 @@ from support import close
         ({"model": 3}, "model must be a mapping"),
         ({"lr_schedule": [[5, 1], [5, 0]]}, "rising timesteps"),
         ({"exploration_config.temperature": 2}, "no effect with the type StochasticSampling"),
-        ({"model.lstm_cell_size": 8}, "needs model.use_lstm"),
     ],
 )
 def test_mistakes_are_named(values, message):
     with pytest.raises(HookRLError, match=message):
         ReplayConfig(values)
+
+
+@pytest.mark.parametrize(
+    ("key", "switch"),
+    [
+        ("model.lstm_cell_size", "model.use_lstm"),
+        ("model.max_seq_len", "a recurrent model"),
+        ("replay_buffer_config.prioritized_replay_beta", "replay_buffer_config.prioritized_replay"),
+        ("v_max", "num_atoms"),
+    ],
+)
+def test_a_key_whose_switch_is_off_gives_a_warning(key, switch):
+    with pytest.warns(RuntimeWarning, match=f"{key} has no effect without {switch}"):
+        make({key: 1}, algorithm="dqn")
 
 
 def test_numbers_are_what_the_user_meant():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import hookrl
 from hookrl.core.data.store import Span
 from hookrl.core.data.sum_tree import SumTree
-from support import AT_ONCE, Spy, close, make, plugin
+from support import AT_ONCE, Reinforce, Spy, close, make, plugin
 from support.envs import Bandit, Counter
 
 
@@ -50,7 +50,9 @@ def test_a_sum_tree_never_draws_a_zero_and_does_not_drift():
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_replay_holds_exactly_the_last_steps(prioritized):
     spy = Spy(512, obs=[2])
-    buffer = {"capacity": 10, "prioritized_replay": prioritized, "prioritized_replay_alpha": 0}
+    buffer = {"capacity": 10}
+    if prioritized:
+        buffer.update(prioritized_replay=True, prioritized_replay_alpha=0)
     env = Counter((1000,))
     config = {**AT_ONCE, "train_batch_size": 512, "replay_buffer_config": buffer}
     hookrl.train(make(config, [spy], env=env), env, 37)
@@ -84,6 +86,22 @@ def test_the_schedule_with_periods_that_do_not_divide_each_other(
             copied = made
     assert (policy.global_timestep, policy.num_grad_updates) == (ticks * num_envs, made)
     close(policy.target_model.get_weights()[-1], bias + copied, atol=1e-3)
+
+
+def test_a_source_of_ones_own():
+    class Newest(hookrl.Source):
+        capacity, batch_size, updates = 4, 2, 3
+
+        def select(self, span, update, timestep, seed):
+            times = span.end - tf.constant([2, 1], tf.int64)
+            return hookrl.Selection(times, times * 0, tf.ones(2), tf.ones([2, 1], tf.bool))
+
+    members = {"Config": hookrl.AlgorithmConfig, "source": Newest}
+    hookrl.register_policy("newest", type("Own", (Reinforce,), members))
+    spy, env = Spy(2, obs=[2]), Counter((100,))
+    policy = make({"rollout_fragment_length": 5}, [spy], env=env, algorithm="newest")
+    hookrl.train(policy, env, 10)
+    assert (spy["obs"][:, 1].tolist(), policy.num_grad_updates) == ([8, 9], 6)
 
 
 def test_atari_shaped_replay_keeps_each_frame_once():

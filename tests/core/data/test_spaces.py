@@ -144,6 +144,8 @@ def test_mistaken_observations_are_named():
     with pytest.raises(HookRLError, match="it is one value, where a batch"):
         policy.compute_actions(np.zeros(4))
     assert policy.global_timestep == 0
+    with pytest.raises(HookRLError, match=r"obs has 2, outside Discrete\(3, start=-1\)"):
+        make(obs=spaces.Discrete(3, start=-1)).compute_single_action(2)
 
 
 def test_a_nan_action_never_reaches_the_environment():

@@ -84,9 +84,10 @@ def test_stats_say_how_old_the_batch_is():
     assert (stats["policy_lag"], stats["num_grad_updates"], stats["cur_lr"]) == (1, 6, 0.25)
 
 
-def test_an_existing_model_is_shared():
-    one = make({"model.fcnet_activation": "tanh"})
-    two = make({"seed": 1}, existing_model=one.model)
+@pytest.mark.parametrize("algorithm", ["simple_q", "dqn"])
+def test_an_existing_model_is_shared(algorithm):
+    one = make({"model.fcnet_activation": "tanh"}, algorithm=algorithm)
+    two = make({"seed": 1}, existing_model=one.model, algorithm=algorithm)
     batch = random_batch(one)
     close(two.target_model(batch["obs"]), one.model(batch["obs"]))
     two.learn_on_batch(batch)

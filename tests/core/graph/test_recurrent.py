@@ -97,7 +97,7 @@ def test_a_users_batch_is_cut_at_episode_ends_and_padding_changes_nothing():
 
 @pytest.mark.parametrize(("use_lstm", "low", "high"), [(True, 0.99, 1), (False, 0.35, 0.65)])
 def test_only_a_recurrent_simple_q_remembers(use_lstm, low, high):
-    model = {"use_lstm": use_lstm, "max_seq_len": 8, "fcnet_hiddens": [16]}
+    model = {"fcnet_hiddens": [16], **({"use_lstm": True, "max_seq_len": 8} if use_lstm else {})}
     config = {"model": model, "lr": 5e-3, "target_network_update_freq": 100}
     policy = make({**config, "exploration_config.epsilon_timesteps": 2000}, env=Recall())
     hookrl.train(policy, Recall, 5000)

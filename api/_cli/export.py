@@ -1,0 +1,23 @@
+"""Write a policy in a format that runs without hookrl."""
+
+import argparse
+from pathlib import Path
+
+from hookrl._cli import common, reopening
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    reopening.add_folder(parser, best=True)
+    parser.add_argument(
+        "--format", choices=["saved_model", "onnx", "litert"], default="saved_model"
+    )
+    parser.add_argument("--out", type=Path, metavar="PATH", required=True, help="where to write it")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    policy = reopening.load_policy(arguments)
+    with common.native_output_hidden():
+        inputs = policy.export(arguments.out, format=arguments.format)
+    print(f"Wrote {arguments.out}, which agrees with the policy. Its inputs:")
+    for name, spec in inputs.items():
+        print(f"  {name}  {spec.dtype.name}  {['batch', *spec.shape[1:]]}".replace("'", ""))

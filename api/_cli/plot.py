@@ -1,0 +1,97 @@
+"""Draw learning curves: seeds of one setting as a band, and settings side by side."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folders", type=Path, nargs="+", metavar="DIR", help="runs, or folders of them"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("curves.png"), metavar="FILE", help=".png or .svg"
+    )
+    parser.add_argument("--metric", default="episode_return_mean", help="a column of metrics.csv")
+
+
+def group_runs(folders: list[Path]) -> dict[str, dict[str, list[Path]]]:
+    """Runs by environment and then by label. Those that differ only in their seed share a label."""
+    from hookrl.core.base.run_layout import is_run, read_run
+
+    groups: dict[tuple[str, str, str], list[Path]] = {}
+    for given in folders:
+        inner = [] if is_run(given) else sorted(filter(is_run, given.glob("[!.]*")))
+        for folder in inner or [given]:
+            run = read_run(folder)
+            hooks = [hook["name"] for hook in run["hooks"]]
+            setting = json.dumps([{**run["config"], "seed": None}, run["env"]], sort_keys=True)
+            env = run["env"]["id"] if run["env"] else "unnamed environment"
+            members = groups.setdefault(
+                (env, " + ".join([run["algorithm"]["name"], *hooks]), setting), []
+            )
+            members += [folder] * (folder not in members)
+    panels: dict[str, dict[str, list[Path]]] = {}
+    for (env, name, _), members in groups.items():
+        if sum(key[:2] == (env, name) for key in groups) > 1:
+            name += f" ({members[0]}{', …' * (len(members) > 1)})"
+        while name in panels.setdefault(env, {}):
+            name += "′"
+        panels[env][name] = members
+    return panels
+
+
+def curves(folders: list[Path], metric: str) -> tuple[Any, Any]:
+    """The timesteps that all the runs have reached, and each run's values at them."""
+    import numpy as np
+
+    from hookrl.core.base.run_layout import read_metrics
+
+    series = []
+    for folder in folders:
+        rows = read_metrics(folder)
+        if rows and metric not in rows[0]:
+            raise HookRLError(f"{folder} has no metric {metric}.{did_you_mean(metric, rows[0])}")
+        points = [(float(row["timestep"]), float(row[metric])) for row in rows if row[metric]]
+        if not points:
+            raise HookRLError(f"{folder} has no value of {metric} yet.")
+        series.append(np.transpose(points))
+    first, last = max(x[0] for x, _ in series), min(x[-1] for x, _ in series)
+    steps = np.unique(np.concatenate([x[(first <= x) & (x <= last)] for x, _ in series]))
+    return steps, np.array([np.interp(steps, x, y) for x, y in series])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from hookrl.core.base.archive import atomic_file, writing
+
+    out, panels = arguments.out, group_runs(arguments.folders)
+    if out.suffix.lower() not in (".png", ".svg"):
+        raise HookRLError(f"--out must end in .png or .svg, and is {out}.")
+    matplotlib = import_extra("matplotlib", "plot", "hookrl plot")
+    from matplotlib.figure import Figure
+
+    # Names are the user's text, in which $ is a dollar sign.
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(6.4 * len(panels), 3.8), layout="constrained")
+        for number, (env, groups) in enumerate(panels.items(), 1):
+            axes, lines, labels = figure.add_subplot(1, len(panels), number), [], []
+            for label, members in groups.items():
+                steps, values = curves(members, arguments.metric)
+                lines += axes.plot(steps, values.mean(0), marker="o" if len(steps) == 1 else "")
+                color = lines[-1].get_color()
+                axes.fill_between(steps, values.min(0), values.max(0), color=color, alpha=0.2, lw=0)
+                labels.append(
+                    label + f": mean and range of {len(members)} seeds" * (len(members) > 1)
+                )
+            axes.set(title=env, xlabel="environment steps", ylabel=arguments.metric)
+            axes.xaxis.set_major_formatter("{x:,.0f}")
+            axes.grid(alpha=0.3)
+            axes.legend(lines, labels, fontsize="small")
+        with writing(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(out) as file:
+            figure.savefig(file, format=out.suffix[1:].lower(), dpi=110)
+    print(f"Wrote {out}.")

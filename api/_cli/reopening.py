@@ -1,0 +1,39 @@
+"""What the commands that open a saved run share."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import hookrl
+from hookrl._cli import common
+
+
+def add_folder(parser: argparse.ArgumentParser, best: bool) -> None:
+    parser.add_argument(
+        "folder", type=Path, metavar="DIR", help="a run folder" + best * " or a checkpoint"
+    )
+    if best:
+        parser.add_argument("--best", action="store_true", help="its best policy, not its latest")
+    common.add_hook_flag(parser)
+
+
+def add_env_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--env", metavar="ENV", help="the environment (default: the run's)")
+    common.add_env_kwargs_flag(parser)
+
+
+def environment(arguments: argparse.Namespace, record: dict[str, Any] | None) -> Any:
+    """The run's environment, with what the flags change. Its keywords stay with its id."""
+    from hookrl.core.base.env_ids import EnvId, recorded_env
+
+    keywords = common.parse_env_kwargs(arguments.env_kwargs)
+    if arguments.env is None:
+        env = recorded_env(record, arguments.folder)
+        return EnvId(env.id, {**env.keywords, **keywords})
+    same = record and record["id"].rpartition(":")[2] == arguments.env.rpartition(":")[2]
+    return EnvId(arguments.env, {**(record["keywords"] if record and same else {}), **keywords})
+
+
+def load_policy(arguments: argparse.Namespace) -> Any:
+    common.import_tensorflow()
+    return hookrl.load(arguments.folder, common.load_hooks(arguments.hook), best=arguments.best)

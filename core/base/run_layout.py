@@ -1,0 +1,76 @@
+"""Where things lie in a run folder, and how they are read. Imports no TensorFlow."""
+
+import csv
+import io
+import json
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hookrl.core.base.archive import MANIFEST, refuse_newer
+from hookrl.core.base.errors import CheckpointError, DamagedCheckpointError
+
+RUN_FILE, METRICS_FILE, CHECKPOINTS, BEST = "run.json", "metrics.csv", "checkpoints", "best"
+LOCK = ".lock"
+_Opened = TypeVar("_Opened")
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RUN_FILE).is_file()
+
+
+def refuse_used(folder: Path) -> None:
+    """A new run needs a folder that is empty or not there."""
+    if folder.exists() and (not folder.is_dir() or any(p.name != LOCK for p in folder.iterdir())):
+        go_on = f", or go on with this one: hookrl resume {folder}" if is_run(folder) else ""
+        raise CheckpointError(f"{folder} is not empty. Choose another folder for a new run{go_on}.")
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    if not is_run(folder):
+        seeds = sorted(path.name for path in folder.glob("*") if is_run(path))
+        hint = f" It holds the runs {', '.join(seeds)}: name one." if seeds else ""
+        raise CheckpointError(f"{folder} is not a run folder: it has no {RUN_FILE}.{hint}")
+    try:
+        run: dict[str, Any] = json.loads((folder / RUN_FILE).read_bytes())
+        refuse_newer(folder, run["format_version"])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{folder / RUN_FILE} is damaged: it cannot be read.") from error
+    return run
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """A run's finished checkpoints, from the oldest to the newest."""
+    found = [path for path in (folder / CHECKPOINTS).glob("*") if path.name.isdecimal()]
+    return sorted(found, key=lambda path: int(path.name))
+
+
+def open_checkpoint(folder: Path, opener: Callable[[Path], _Opened], best: bool = False) -> _Opened:
+    """Open a plain checkpoint, a run's best one, or the newest of a run that is not damaged."""
+    holds_runs = is_run(folder) or any(map(is_run, folder.glob("*")))
+    if not best and ((folder / MANIFEST).exists() or not holds_runs):
+        return opener(folder)
+    read_run(folder)
+    if best:
+        if not (folder / BEST / MANIFEST).exists():
+            raise CheckpointError(f"{folder} has no best checkpoint, as it has no evaluation yet.")
+        return opener(folder / BEST)
+    for path in reversed(checkpoints(folder)):
+        try:
+            if not (path / MANIFEST).exists():
+                raise DamagedCheckpointError(f"The checkpoint {path} is damaged: no {MANIFEST}.")
+            return opener(path)
+        except DamagedCheckpointError as error:
+            warnings.warn(f"{error} Trying the one before.", RuntimeWarning, stacklevel=2)
+    raise CheckpointError(f"{folder} has no checkpoint that is whole.")
+
+
+def read_metrics(folder: Path) -> list[dict[str, str]]:
+    """The rows of `metrics.csv`, less a last one that a crash cut short."""
+    path = folder / METRICS_FILE
+    text = path.read_text("utf-8-sig") if path.exists() else ""
+    rows = list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])))
+    if not all((row.get("timestep") or "").isdecimal() for row in rows):
+        raise CheckpointError(f"{path} is damaged: a row has no timestep. Repair or remove it.")
+    return rows

@@ -1,0 +1,98 @@
+"""Writes the greedy actor in a format that runs without hookrl, once it has proved the same."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hookrl.core.base.archive import writing
+from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
+from hookrl.core.graph.engine import Engine
+from hookrl.core.graph.state import preserved
+from hookrl.core.policy.export_graph import ExportGraph
+
+Runner = Callable[[dict[str, Any]], dict[str, Any]]
+_ROWS, _STEPS = 256, 3
+# Rounding may break a tie between two actions the other way.
+_AGREEMENT = 0.99
+
+
+def _saved_model(graph: ExportGraph, path: Path) -> Runner:
+    module = tf.Module()
+    module.kept = list(graph.concrete.variables)
+    tf.saved_model.save(module, str(path), signatures={"serving_default": graph.concrete})
+    loaded = tf.saved_model.load(str(path))
+    return lambda inputs: loaded.signatures["serving_default"](**inputs)
+
+
+def _onnx(graph: ExportGraph, path: Path) -> Runner:
+    converter = import_extra("tf2onnx", "onnx", "An ONNX export")
+    runtime = import_extra("onnxruntime", "onnx", "An ONNX export")
+    converter.convert.from_function(graph.function, graph.specs, opset=17, output_path=str(path))
+    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def _litert(graph: ExportGraph, path: Path) -> Runner:
+    runtime = import_extra("ai_edge_litert.interpreter", "litert", "A LiteRT export")
+    # Converting the concrete function itself gives wrong numbers without a word.
+    source = path.with_name("source")
+    _saved_model(graph, source)
+    path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(source)).convert())
+    runner = runtime.Interpreter(model_content=path.read_bytes()).get_signature_runner()
+    return lambda inputs: runner(**inputs)
+
+
+FORMATS = {"saved_model": _saved_model, "onnx": _onnx, "litert": _litert}
+
+
+def export(engine: Engine, path: Path, format: str) -> dict[str, tf.TensorSpec]:
+    """Returns the inputs' specs."""
+    if format not in FORMATS:
+        raise HookRLError(f"There is no export format {format!r}.{did_you_mean(format, FORMATS)}")
+    if path.exists() or path.is_symlink():
+        raise HookRLError(
+            f"{path} exists, and is left as it is. Remove it, or choose another path."
+        )
+    graph = ExportGraph(engine)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
+    try:
+        with writing(path), preserved(engine.state.variables()):
+            try:
+                _check(graph, FORMATS[format](graph, scratch / "export"), format)
+            except (HookRLError, OSError):
+                raise
+            except Exception as error:  # Each converter and runtime has exceptions of its own.
+                raise HookRLError(
+                    f"The policy cannot be exported as {format}, so nothing was written. "
+                    f"{type(error).__name__}: {str(error)[:600]}"
+                ) from error
+            (scratch / "export").rename(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return {spec.name: spec for spec in graph.specs}
+
+
+def _check(graph: ExportGraph, run: Runner, format: str) -> None:
+    inputs = graph.sample_inputs(_ROWS)
+    for _ in range(_STEPS):
+        expected = graph.concrete(*(tf.constant(inputs[spec.name]) for spec in graph.specs))
+        actual = run(inputs)
+        for name, value in expected.items():
+            wanted, got = np.asarray(value, float), np.asarray(actual[name], float)
+            same = wanted.shape == got.shape and np.isclose(got, wanted, rtol=1e-3, atol=1e-4)
+            if np.mean(same) < (_AGREEMENT if value.dtype.is_integer else 1):
+                raise HookRLError(
+                    f"The {format} export's {name} differs from the policy's. Nothing was written."
+                )
+        inputs = {name: np.roll(value, 1, 0) for name, value in inputs.items()}
+        inputs |= {
+            n.replace("_out", ""): x.numpy() for n, x in expected.items() if n.startswith("state_")
+        }

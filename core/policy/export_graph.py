@@ -1,0 +1,112 @@
+"""The greedy actor as a graph of flat, named tensors in the environment's own units."""
+
+import re
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tree
+from gymnasium import spaces
+
+from hookrl.core.base.errors import HookRLError
+from hookrl.core.data.nests import zeros
+from hookrl.core.data.spaces import leaf_spaces
+from hookrl.core.graph.engine import Engine
+from hookrl.core.graph.runtime import Scope, hook_named_in
+from hookrl.core.ops.transforms import index_counts
+
+
+def _names(root: str, paths: list[tuple[Any, ...]]) -> list[str]:
+    """`obs`, or `obs_position_0`. A number tells apart keys that come out alike."""
+    names: list[str] = []
+    for path in paths:
+        name = re.sub(r"[^a-z0-9_]", "_", "_".join(map(str, (root, *path))).lower())
+        while name in names:
+            name += f"_{len(names)}"
+        names.append(name)
+    return names
+
+
+class ExportGraph:
+    """Its state is kept relative to the initial state, so that an episode starts from zeros."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, schema = engine, engine.schema
+        self._noise = len(engine.exploration.state_specs)
+        initial = engine.actor.initial_state()
+        self._initial = [np.array(part) for part in initial[: len(initial) - self._noise]]
+        names = _names("obs", engine.observations.paths)
+        self._spaces = dict(zip(names, leaf_spaces(engine.observations.space), strict=True))
+        read = {view.data_col if (view := schema.view_of(n)) else n for n in schema.acting_reads}
+        keys = [key for key in schema.info if key in read]
+        self._info = dict(zip(_names("info", [(key,) for key in keys]), keys, strict=True))
+        parts = {**self._spaces, **{name: schema.inputs[key] for name, key in self._info.items()}}
+        if "rewards" in read:
+            parts["prev_reward"] = tf.TensorSpec([])
+        parts |= {f"state_{i}": part for i, part in enumerate(self._initial)}
+        self.specs = [tf.TensorSpec([None, *x.shape], x.dtype, name) for name, x in parts.items()]
+        self.function = tf.function(self._act, input_signature=self.specs, autograph=False)
+        faults = engine.runtime.faults
+        faults.enabled = False
+        try:
+            self.concrete = self.function.get_concrete_function()
+        finally:
+            faults.enabled = True
+        self._refuse_python()
+
+    def _act(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        engine = self._engine
+        given = {spec.name: tensor for spec, tensor in zip(self.specs, tensors, strict=True)}
+        rows = tf.shape(tensors[0])[0]
+        inputs = zeros(engine.actor.input_specs(), rows)
+        specs = zip(self._spaces, tree.flatten(engine.observations.specs), strict=True)
+        inputs["obs"] = engine.observations.nest([tf.cast(given[n], s.dtype) for n, s in specs])
+        inputs |= {key: given[name] for name, key in self._info.items()}
+        inputs["prev_rewards"] = given.get("prev_reward", inputs["prev_rewards"])
+        state = [_shifted(given[f"state_{i}"], part) for i, part in enumerate(self._initial)]
+        state += zeros(engine.exploration.state_specs, rows)
+        timestep = tf.constant(self._timestep(), tf.int64)
+        decision = engine.actor.act(inputs, state, Scope("act", timestep, timestep))
+        names = _names("action", engine.actions.reader.paths)
+        outputs = dict(zip(names, tree.flatten(decision.env_actions), strict=True))
+        for i, part in enumerate(self._initial):
+            outputs[f"state_out_{i}"] = _shifted(decision.state[i], -part if part.any() else part)
+        return outputs
+
+    def _timestep(self) -> int:
+        with tf.init_scope():
+            return int(self._engine.timestep)
+
+    def _refuse_python(self) -> None:
+        graph = self.concrete.graph.as_graph_def()
+        for node in [*graph.node, *(n for f in graph.library.function for n in f.node_def)]:
+            if "PyFunc" in node.op:
+                raise HookRLError(
+                    f"{hook_named_in(node.name) or 'The model'} calls Python while acting, which "
+                    "no export can do. Write it with TensorFlow ops."
+                )
+
+    def sample_inputs(self, rows: int) -> dict[str, Any]:
+        """Inputs for a check, with zeros as the state."""
+        rng, inputs = np.random.default_rng(0), {}
+        for spec in self.specs:
+            shape, space = (rows, *spec.shape[1:]), self._spaces.get(spec.name)
+            if spec.name.startswith("state_"):
+                values = np.zeros(shape)
+            elif isinstance(space, spaces.Box):
+                low, high = space.low.astype(float), space.high.astype(float)
+                narrow = (low > -1e3) & (high < 1e3)
+                spread = rng.uniform(np.where(narrow, low, 0), np.where(narrow, high, 0), shape)
+                values = np.where(narrow, spread, np.clip(rng.normal(size=shape), low, high))
+                # Half the rows at the nearest bound or integer, so that masks have zeros too.
+                values[::2] = np.clip(np.round(values[::2]), low, high)
+            elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+                values = space.start + rng.integers(index_counts(space), size=shape)
+            else:
+                values = rng.integers(2, size=shape)
+            inputs[spec.name] = values.astype(spec.dtype.as_numpy_dtype)
+        return inputs
+
+
+def _shifted(x: tf.Tensor, offset: Any) -> tf.Tensor:
+    return x + offset if offset.any() else x

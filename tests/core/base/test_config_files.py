@@ -1,0 +1,98 @@
+import pytest
+
+from hookrl import HookRLError, ReplayConfig
+from hookrl._cli.main import main
+from hookrl.core.base.config_files import read_config_file
+
+EXPECTED = ReplayConfig(
+    lr=1e-3,
+    normalize_rewards=True,
+    replay_buffer_config={"capacity": 200_000},
+    model={"fcnet_hiddens": [10, 8], "fcnet_activation": "tanh"},
+)
+TEXTS = {
+    "yaml": """# café
+lr: 1e-3   # a comment
+normalize_rewards:\tTrue
+grad_clip: ~
+replay_buffer_config.capacity: 200_000
+model:
+  fcnet_hiddens: [010, 8]
+  fcnet_activation: "tanh"
+""",
+    "toml": """# café
+lr = 1e-3 # a comment
+normalize_rewards = True
+replay_buffer_config.capacity = 200_000
+[model]
+fcnet_hiddens = [10, 8]
+fcnet_activation = "tanh"
+""",
+    "json": """{ // café
+\t"lr":1e-3, /* a
+ comment */ "normalize_rewards": True, "grad_clip": null,
+\t"replay_buffer_config.capacity": 200_000,
+\t"model": {"fcnet_hiddens": [10, 8], "fcnet_activation": "tanh",},
+}""",
+}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("kind", TEXTS)
+def test_files_as_people_save_them(kind, encoding, newline, tmp_path):
+    path = tmp_path / f"config.{kind}"
+    path.write_bytes(TEXTS[kind].replace("\n", newline).encode(encoding))
+    assert ReplayConfig(read_config_file(path).values) == EXPECTED
+
+
+LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for i in range(1, 12))
+MERGES = "a0: &a0 {}\n" + "".join(
+    f"a{i}: &a{i} {{{f'<<: *a{i - 1}, ' * 9}}}\n" for i in range(1, 12)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "lr: 1\ngamma: 1\nlr: 2", "a.yaml, line 3: the key lr is given twice"),
+        ("a.yaml", "model.use_lstm: 1\nmodel:\n  use_lstm: 0", "line 3: the key model.use_lstm is"),
+        ("a.json", '{"lr": 1,\n"lr": 2}', "a.json, line 2: the key lr is given twice"),
+        ("a.toml", "lr = 1\nlr = 2\n", "a.toml, line 2: a key is given twice, in `lr = 2`"),
+        ("a.toml", '"model.x" = 1\n[model]\nx = 2', "the key model.x is given twice"),
+        ("a.yaml", "lr: [1\ngamma: 2", "a.yaml, line 2"),
+        ("a.yaml", "- 1", "must hold keys"),
+        ("a.yaml", "lr: !!python/object/apply:os.getpid []", "tag .* is not supported"),
+        ("a.yaml", "#" * 1_000_001, "over 1 MB"),
+        ("a.yaml", "a: " + "[" * 5000, "deeper than 32"),
+        ("a.json", '{"a":' * 40 + "1" + "}" * 40, "deeper than 32"),
+        ("a.toml", "a = " + "[" * 5000, "deeper than 32"),
+        ("a.toml", "a = " + "[" * 40 + "]" * 40, "deeper than 32"),
+        ("a.toml", "a." * 200_000 + "a = 1", "deeper than 32"),
+        ("a.yaml", "a: &a [*a]", "deeper than 32"),
+        ("a.yaml", LAUGHS, "aliases expand"),
+        ("a.yaml", MERGES, "aliases expand"),
+        ("a.ini", "", "must end in .yaml"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_refusals(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(HookRLError, match=message):
+        read_config_file(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lr: 1\ngamma: 2", "c.yaml, line 2: gamma must be at most 1"),
+        ("model:\n\n  fcnet_hiddens: wide", "c.yaml, line 3: model.fcnet_hiddens must be a list"),
+        ("learning_rate: 1", "c.yaml, line 1: There is no config key learning_rate. In place of"),
+    ],
+)
+def test_a_wrong_value_is_reported_with_its_file_key_and_line(text, message, tmp_path, capsys):
+    (tmp_path / "c.yaml").write_text(text)
+    assert main(["train", "dqn", "CartPole-v1", "--config", str(tmp_path / "c.yaml")]) == 2
+    assert message in capsys.readouterr().err
