@@ -114,7 +114,7 @@ def _yaml(text: str) -> Entries:
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > _MAX_DEPTH:
-                raise _Malformed(_TOO_DEEP, event.start_mark and event.start_mark.line + 1)
+                raise _Malformed(_TOO_DEEP, event.start_mark.line + 1 if event.start_mark else None)
             if count > _MAX_VALUES:
                 raise _Malformed(f"it has over {_MAX_VALUES:,} values")
         root = yaml.compose(text, yaml.SafeLoader)
