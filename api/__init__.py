@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from hookrl.core.training.evaluation import evaluate as evaluate
     from hookrl.core.training.running import TrainResult as TrainResult
     from hookrl.core.training.tallies import Episode as Episode
+    from hookrl.core.training.tensor_env import TensorEnv as TensorEnv
     from hookrl.core.training.train import train as train
     from hookrl.registry.policies import get_policy as get_policy
     from hookrl.registry.policies import list_policies as list_policies
@@ -66,6 +67,7 @@ _NAMES_BY_MODULE = {
     "core.training.evaluation": ["EvalResult", "evaluate"],
     "core.training.tallies": ["Episode"],
     "core.training.running": ["TrainResult"],
+    "core.training.tensor_env": ["TensorEnv"],
     "core.training.train": ["train"],
     "registry.policies": ["get_policy", "list_policies", "register_policy"],
 }

@@ -42,7 +42,7 @@ class Built:
 def build(arguments: argparse.Namespace, seed: int | None = None) -> Built:
     """`--set` wins over `--config`, that over the preset, and that over the defaults."""
     from hookrl.core.base.config_files import read_config_file
-    from hookrl.core.base.env_ids import EnvId
+    from hookrl.core.base.env_ids import TENSOR_PREFIX, EnvId
 
     find("algorithm", arguments.algorithm, algorithms())
     common.check_hook_names(arguments.hook)
@@ -56,7 +56,11 @@ def build(arguments: argparse.Namespace, seed: int | None = None) -> Built:
     probe.close()
     policy_class = hookrl.get_policy(arguments.algorithm)
     algorithm = policy_class.algorithm
-    preset = None if arguments.no_preset else find_preset(algorithm.presets, arguments.env)
+    preset = (
+        None
+        if arguments.no_preset
+        else find_preset(algorithm.presets, arguments.env.removeprefix(TENSOR_PREFIX))
+    )
     config = _over(nest_dotted(preset.config if preset else {}), given)
     try:
         policy = policy_class(probe.observation_space, probe.action_space, config, hooks=hooks)

@@ -1,12 +1,16 @@
 """The work that every library is given, once in hookrl's words and once in the peers'."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """`warm_up` steps are taken untimed: they fill replay, and they compile."""
+    """The first `warm_up` of the steps are not in the rate: they fill replay, and they compile.
+
+    `flops` is the matrix arithmetic of the updates, for each environment step.
+    """
 
     title: str
     algorithm: str
@@ -15,11 +19,16 @@ class Work:
     warm_up: int
     config: dict[str, Any]
     peer: dict[str, Any]
+    flops: float = 0
+    peers: tuple[str, ...] = ("sb3", "sbx")
 
 
-def _dqn(
-    title: str, steps: int, width: int, batch: int, period: int, updates: int, start: int
-) -> Work:
+def _pass(*widths: int) -> int:
+    """The operations of one row's forward pass. A backward pass costs two of them."""
+    return 2 * sum(a * b for a, b in itertools.pairwise(widths))
+
+
+def _dqn(title: str, steps: int, width: int, batch: int, period: int, updates: int) -> Work:
     config = {
         "lr": 1e-3,
         "grad_clip": 10,
@@ -27,7 +36,7 @@ def _dqn(
         "train_batch_size": batch,
         "rollout_fragment_length": period,
         "updates_per_iteration": updates,
-        "num_steps_sampled_before_learning_starts": start,
+        "num_steps_sampled_before_learning_starts": 1024,
         "target_network_update_freq": 512,
         "exploration_config": {"epsilon_timesteps": 1000, "final_epsilon": 0.05},
     }
@@ -38,14 +47,76 @@ def _dqn(
         "buffer_size": 100_000,
         "train_freq": period,
         "gradient_steps": updates,
-        "learning_starts": start,
+        "learning_starts": 1024,
         "target_update_interval": 512,
         "exploration_fraction": 1000 / steps,
         "exploration_final_eps": 0.05,
     }
-    return Work(title, "simple_q", "CartPole-v1", steps, start + 256, config, peer)
+    flops = 4 * _pass(4, width, width, 2) * batch * updates / period
+    return Work(title, "simple_q", "CartPole-v1", steps, 1280, config, peer, flops)
 
 
+def _atari() -> Work:
+    base = _dqn("DQN, Atari Pong", 1000, 512, 32, 4, 1)
+    config = {**base.config, "model.fcnet_hiddens": [512], "model.framestack": 4}
+    config.update({"replay_buffer_config.capacity": 10_000})
+    config["num_steps_sampled_before_learning_starts"] = 200
+    peer = {**base.peer, "policy_kwargs": {}, "buffer_size": 10_000, "learning_starts": 200}
+    convolutions = 400 * _pass(256, 32) + 81 * _pass(512, 64) + 49 * _pass(576, 64)
+    flops = 4 * (convolutions + _pass(3136, 512, 6)) * 32 / 4
+    return Work(base.title, "simple_q", "ALE/Pong-v5", 1000, 240, config, peer, flops, ("sb3",))
+
+
+def _in_graph(algorithm: str) -> Work:
+    config = {"num_envs": 64, "rollout_fragment_length": 64, "minibatch_size": 256, "num_epochs": 4}
+    peer = {"num_envs": 64, "num_steps": 64, "num_minibatches": 16, "num_epochs": 4}
+    if algorithm == "ppo":
+        peer |= {"agent_kwargs": {"activation": "tanh"}, "max_grad_norm": 0.5}
+    title = f"{algorithm.upper()}, 64 CartPoles in the graph"
+    return Work(
+        title, algorithm, "tensor/CartPole-v1", 4096 * 101, 4096, config, peer, 0, ("rejax",)
+    )
+
+
+_SMALL_DQN = _dqn("DQN, CartPole, 64×64", 16_384, 64, 32, 4, 1)
 WORK = {
-    "dqn": _dqn("DQN, CartPole, 64×64", 100_000, 64, 32, 4, 1, 1024),
+    "dqn": _SMALL_DQN,
+    "wide-dqn": _dqn("DQN, CartPole, 256×256", 5120, 256, 64, 256, 128),
+    "ppo": Work(
+        "PPO, CartPole",
+        "ppo",
+        "CartPole-v1",
+        16_384,
+        512,
+        {"num_envs": 8, "rollout_fragment_length": 32, "minibatch_size": 256, "num_epochs": 20},
+        {"n_steps": 32, "batch_size": 256, "n_epochs": 20},
+        3 * (_pass(4, 64, 64, 2) + _pass(4, 64, 64, 1)) * 20,
+    ),
+    "sac": Work(
+        "SAC, Pendulum",
+        "sac",
+        "Pendulum-v1",
+        600,
+        110,
+        {
+            "num_steps_sampled_before_learning_starts": 100,
+            "exploration_config.random_timesteps": 100,
+        },
+        {"learning_starts": 100, "buffer_size": 100_000},
+        # The actor: 1 pass for the target and 3 to learn. Each critic: 1, 3, and 2 for the actor.
+        256 * (4 * _pass(3, 256, 256, 2) + 12 * _pass(4, 256, 256, 1)),
+    ),
+    "atari": _atari(),
+    "tensor-dqn": dataclasses.replace(
+        _SMALL_DQN,
+        title="DQN, 64×64, CartPole in the graph",
+        env="tensor/CartPole-v1",
+        flops=0,
+        peers=("sb3",),
+    ),
+    "tensor-ppo": _in_graph("ppo"),
+    "tensor-pqn": _in_graph("pqn"),
+    "long-dqn": dataclasses.replace(
+        _dqn("DQN, CartPole, 64×64, 100,000 steps", 100_000, 64, 32, 4, 1), peers=("sb3",)
+    ),
 }

@@ -11,6 +11,8 @@ import gymnasium as gym
 
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
 
+# An id with this prefix trains on a tensor twin, and stands for gymnasium's own everywhere else.
+TENSOR_PREFIX = "tensor/"
 _ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
 
 
@@ -45,7 +47,7 @@ def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
 
 def make_env(env_id: str, keywords: Mapping[str, Any] | None = None) -> gym.Env[Any, Any]:
     """`gym.make`, also for `module:Env-v0`. Atari games get the standard preprocessing."""
-    keywords = dict(keywords or {})
+    env_id, keywords = env_id.removeprefix(TENSOR_PREFIX), dict(keywords or {})
     is_atari = _ATARI.fullmatch(env_id) and keywords.get("obs_type") != "ram"
     if _ATARI.fullmatch(env_id):
         ale = import_extra("ale_py", "atari", env_id)

@@ -32,6 +32,15 @@ class Packing:
                 widths[dtype] += math.prod(spec.shape)
                 self._places[name].append((list(widths).index(dtype), start, widths[dtype], spec))
         self.matrices = [tf.TensorSpec([width], dtype) for dtype, width in widths.items()]
+        # The same in plain Python values, as TensorFlow's shapes and dtypes are slow to look at.
+        self._plain_matrices = [(width, dtype.as_numpy_dtype) for dtype, width in widths.items()]
+        self._plain_places = {
+            name: [
+                (matrix, slice(start, end), tuple(spec.shape), spec.dtype.as_numpy_dtype)
+                for matrix, start, end, spec in places
+            ]
+            for name, places in self._places.items()
+        }
         self.row_bytes = sum(width * dtype.size for dtype, width in widths.items())
 
     def pack(self, columns: Any) -> list[tf.Tensor]:
@@ -63,28 +72,30 @@ class Packing:
 
     def allocate(self, rows: int) -> list[Any]:
         """NumPy matrices of zeros."""
-        return [np.zeros([rows, *spec.shape], spec.dtype.as_numpy_dtype) for spec in self.matrices]
+        return [np.zeros((rows, width), dtype) for width, dtype in self._plain_matrices]
 
     def views(self, matrices: Sequence[Any]) -> dict[str, list[Any]]:
         """Each column's leaves as writable views of NumPy matrices. A bool shows as an int32."""
-        views: dict[str, list[Any]] = {}
-        for name, places in self._places.items():
-            views[name] = []
-            for matrix, start, end, spec in places:
-                view = matrices[matrix][:, start:end]
-                view = view.view(np.float32) if spec.dtype == tf.float32 else view
-                views[name].append(view.reshape(len(view), *spec.shape))
-        return views
+        rows = matrices[0].shape[:1]
+        floats = [x.view(np.float32) if x.itemsize == 4 else x for x in matrices]
+        return {
+            name: [
+                (floats if dtype is np.float32 else matrices)[i][:, part].reshape(rows + shape)
+                for i, part, shape, dtype in places
+            ]
+            for name, places in self._plain_places.items()
+        }
 
     def arrays(self, matrices: Sequence[Any]) -> dict[str, Any]:
         """`unpack`, for NumPy matrices."""
-        columns = {}
-        for name, views in self.views(matrices).items():
-            leaves = [
-                view != 0 if place[3].dtype is tf.bool else view
-                for view, place in zip(views, self._places[name], strict=True)
-            ]
-            specs = self.specs[name]
-            is_leaf = isinstance(specs, tf.TensorSpec)
-            columns[name] = leaves[0] if is_leaf else tree.unflatten_as(specs, leaves)
+        columns: dict[str, Any] = self.views(matrices)
+        for name, places in self._plain_places.items():
+            leaves, specs = columns[name], self.specs[name]
+            for i, place in enumerate(places):
+                if place[3] is np.bool_:
+                    leaves[i] = leaves[i] != 0
+            if type(specs) is tf.TensorSpec:
+                columns[name] = leaves[0]
+            elif leaves or not isinstance(specs, list):
+                columns[name] = tree.unflatten_as(specs, leaves)
         return columns

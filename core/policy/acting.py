@@ -92,7 +92,7 @@ class Acting:
                 function, self._specs(columns), self._eager, single
             )
         results = self._functions[key](columns, rows)
-        self._engine.runtime.faults.raise_for(int(results.pop("_fault")[0]))
+        self._engine.runtime.faults.raise_for(results.pop("_fault").item(0))
         return results.pop("_env_actions"), results.pop("_state"), results
 
     def _specs(self, names: Any) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class _PackedFunction:
     def __init__(self, function: Any, specs: dict[str, Any], eager: bool, single: bool) -> None:
         self._function, self._inputs = function, Packing(specs)
         self._outputs = Packing({})
-        self._single = Compiled(self._run, eager, jit=True) if single else None
+        self._single = Compiled(self._run, eager, jit=True, flat=True) if single else None
         self._batch = BatchFunction("compute_actions", lambda x: self._run(*x), eager)
 
     def _run(self, *matrices: tf.Tensor) -> list[tf.Tensor]:

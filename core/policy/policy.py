@@ -131,7 +131,9 @@ class Policy(Authoring):
         given.update(prev_actions=prev_action, prev_rewards=prev_reward)
         columns = self._acting.columns(given, batched=False)
         action, state_out, extra = self._acting.act(columns, explore is None or bool(explore))
-        action = self._engine.actions.row(tree.flatten(action), 0)
+        action = self._engine.actions.row(
+            [action] if isinstance(action, np.ndarray) else tree.flatten(action), 0
+        )
         return action, [x[0] for x in state_out], {k: _first_row(x) for k, x in extra.items()}
 
     def compute_actions(

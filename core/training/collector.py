@@ -11,12 +11,13 @@ from hookrl.core.data.nests import path_name, where_rows, zeros
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.runtime import Scope
 from hookrl.core.training.links import HostLink
+from hookrl.core.training.tensor_env import TensorLink
 
 
 class Collector:
     """One step is `act`, the link's `exchange`, and `observe`, which gives the step's columns."""
 
-    def __init__(self, engine: Engine, link: HostLink) -> None:
+    def __init__(self, engine: Engine, link: HostLink | TensorLink) -> None:
         self._engine, self.link = engine, link
         self._fresh_state = [part[None] for part in engine.actor.initial_state()]
         count = link.num_envs
@@ -31,6 +32,7 @@ class Collector:
             "/".join(map(str, path)): variable
             for path, variable in tree.flatten_with_path(self._carried)
         }
+        self.variables |= {f"env/{name}": variable for name, variable in link.variables.items()}
 
     def _assign(self, values: dict[str, Any]) -> None:
         tree.map_structure(lambda variable, value: variable.assign(value), self._carried, values)

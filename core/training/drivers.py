@@ -40,7 +40,9 @@ class Driver:
 
     def _try_fused(self) -> None:
         asked = self.mode == "fused"
-        obstacle = (None if asked else self._slower_when_fused()) or _no_callback()
+        obstacle = None if asked else self._slower_when_fused()
+        if not obstacle and self._feed.link.calls_python:
+            obstacle = _no_callback()
         if obstacle and asked:
             warnings.warn(f"Training stepwise: {obstacle}.", RuntimeWarning, stacklevel=2)
         if not obstacle:

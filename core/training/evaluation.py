@@ -52,7 +52,7 @@ def evaluate(
 
     Args:
         policy: the policy to play.
-        env: an id, an `Env`, a `VectorEnv`, or a function that makes one.
+        env: an id, an `Env`, a `VectorEnv`, a `TensorEnv`, or a function that makes one.
         episodes: how many.
         explore: whether to explore as in training.
         seed: seeds the episodes. Default: the policy's seed.

@@ -12,16 +12,20 @@ from hookrl.core.training.host_envs import HostEnvs
 from hookrl.core.training.links import HostLink
 from hookrl.core.training.loop import Loop
 from hookrl.core.training.opening import env_seeds
+from hookrl.core.training.tensor_env import TensorEnv, TensorLink
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class EnvFeed:
-    """Its compiled pieces serve any environments of the same number that are attached later."""
+    """Its compiled pieces serve a `TensorEnv`, or whichever `HostEnvs` are attached."""
 
-    def __init__(self, engine: Engine, loop: Loop) -> None:
+    def __init__(self, engine: Engine, loop: Loop, tensor_env: TensorEnv | None) -> None:
         self._engine, self._loop = engine, loop
-        self.link = HostLink(engine, loop.num_envs)
+        count = loop.num_envs
+        self.link: Any = (
+            TensorLink(engine, tensor_env, count) if tensor_env else HostLink(engine, count)
+        )
         self.collector = Collector(engine, self.link)
         self.needs_reset = True
         self._close: Callable[[], Any] = lambda: None

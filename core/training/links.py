@@ -33,8 +33,11 @@ class HostLink:
     A step is `send`, `exchange` and `receive`, of which only `exchange` leaves the graph.
     """
 
+    calls_python = True
+
     def __init__(self, engine: Engine, num_envs: int) -> None:
         self.num_envs = num_envs
+        self.variables: dict[str, tf.Variable] = {}
         self.should_stop: Callable[[], bool] = lambda: False
         self.error: BaseException | None = None
         self._engine = engine
@@ -50,7 +53,7 @@ class HostLink:
         self._callback: Callback | None = None
 
     def attach(self, envs: HostEnvs) -> None:
-        self.envs = envs
+        self.envs, self.roots = envs, envs.roots
         envs.bind(self._engine, self._arrays)
 
     def reset(self, seeds: list[int]) -> dict[str, list[Any]]:

@@ -6,15 +6,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from hookrl.core.base.env_ids import make_env
-from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError
+from hookrl.core.base.env_ids import TENSOR_PREFIX, make_env, record_env
+from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean
 from hookrl.core.graph.engine import Engine
 from hookrl.core.policy.space_json import same_space
+from hookrl.core.training.classic_control import TWINS
 from hookrl.core.training.host_envs import EnvList, HostEnvs, VectorEnvs
+from hookrl.core.training.tensor_env import TensorEnv, gymnasium_factory
 
 
 def open_envs(engine: Engine, env: Any, copies: int, processes: bool = False) -> HostEnvs:
     """`copies` of an id or a factory, or the one object that was given."""
+    env = gymnasium_factory(env) if isinstance(env, TensorEnv) else env
     factory = functools.partial(make_env, env) if isinstance(env, str) else env
     owned = callable(factory) and not isinstance(env, gym.Env | gym.vector.VectorEnv)
     first = factory() if owned else env
@@ -23,7 +26,7 @@ def open_envs(engine: Engine, env: Any, copies: int, processes: bool = False) ->
         envs = VectorEnvs(first, owned)
     elif not isinstance(first, gym.Env):
         raise HookRLError(
-            "env must be an id, a gymnasium Env or VectorEnv, or a function that makes one; "
+            "env must be an id, an Env, a VectorEnv, a TensorEnv, or a function that makes one; "
             f"got {first!r}."
         )
     elif owned and processes:
@@ -58,6 +61,25 @@ def open_training_envs(engine: Engine, env: Any) -> HostEnvs:
     if processes and not envs.owned:
         raise ConfigError("gym_env_vectorize_mode async needs an id or a factory, not an object.")
     return envs
+
+
+def tensor_env_for(engine: Engine, env: Any) -> TensorEnv | None:
+    """The `TensorEnv` that `env` is or names, if it fits the policy; `None` for any other env."""
+    record = record_env(env)
+    if record is not None and record["id"].startswith(TENSOR_PREFIX):
+        name = record["id"].removeprefix(TENSOR_PREFIX)
+        if name not in TWINS:
+            hint = did_you_mean(record["id"], [TENSOR_PREFIX + twin for twin in TWINS])
+            raise HookRLError(f"There is no environment {record['id']}.{hint}")
+        if record["keywords"]:
+            raise HookRLError(f"{record['id']} takes no keywords.")
+        env = TWINS[name]()
+    if not isinstance(env, TensorEnv):
+        return None
+    if engine.config.gym_env_vectorize_mode == "async":
+        raise ConfigError("gym_env_vectorize_mode async is for gymnasium's environments only.")
+    check_spaces(engine, env.observation_space, env.action_space)
+    return env
 
 
 def check_spaces(engine: Engine, observation_space: Any, action_space: Any) -> None:

@@ -12,7 +12,7 @@ from hookrl.core.training.drivers import Driver
 from hookrl.core.training.feeds import EnvFeed
 from hookrl.core.training.host_envs import HostEnvs
 from hookrl.core.training.loop import Loop
-from hookrl.core.training.opening import open_training_envs
+from hookrl.core.training.opening import open_training_envs, tensor_env_for
 from hookrl.core.training.tallies import Episode
 
 # Updates can't be interrupted inside a program, so each call of it aims at this long.
@@ -36,12 +36,12 @@ class Session:
 
     @property
     def makes_copies(self) -> bool:
-        """Whether its environment came from an id or a factory."""
+        """Whether its environment came from an id, a factory or a `TensorEnv`."""
         return self.env is not None
 
     def lend(self, envs: HostEnvs) -> None:
         """Note that `envs` are about to be reset, in case they are the session's own."""
-        if set(map(id, envs.roots)) & set(map(id, self.feed.link.envs.roots)):
+        if set(map(id, envs.roots)) & set(map(id, self.feed.link.roots)):
             if self.is_running:
                 raise HookRLError("Evaluation during training needs an environment of its own.")
             self.feed.needs_reset, envs.owned = True, False
@@ -91,16 +91,25 @@ def open_session(policy: Any, env: Any) -> Session:
         raise HookRLError("This policy is already being trained, so train cannot be called now.")
     if session is not None and session.makes_copies and session.env == env:
         return session
-    envs = open_training_envs(engine, env)
-    if session is None or session.loop.num_envs != envs.num_envs:
-        source = engine.algorithm.source(engine.config, envs.num_envs, engine.sequence_length)
-        loop = Loop(engine, source)
+    tensor_env = tensor_env_for(engine, env)
+    envs = None if tensor_env else open_training_envs(engine, env)
+    count = envs.num_envs if envs else engine.config.num_envs
+    loop = _loop_for(engine, session, count)
+    if session is None or session.loop is not loop or not (envs and session.feed.link.calls_python):
         if session is not None:
             session.feed.close()
-            if source._replayed:
-                message = "Replay starts empty, as the number of environments has changed."
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
-        session = policy._training = Session(engine, loop, EnvFeed(engine, loop))
-    session.feed.attach(envs)
-    session.env = env if envs.owned else None
+        session = policy._training = Session(engine, loop, EnvFeed(engine, loop, tensor_env))
+    if envs:
+        session.feed.attach(envs)
+    session.env = env if envs is None or envs.owned else None
     return session
+
+
+def _loop_for(engine: Engine, earlier: Session | None, num_envs: int) -> Loop:
+    if earlier is not None and earlier.loop.num_envs == num_envs:
+        return earlier.loop
+    source = engine.algorithm.source(engine.config, num_envs, engine.sequence_length)
+    if earlier is not None and source._replayed:
+        message = "Replay starts empty, as the number of environments has changed."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return Loop(engine, source)

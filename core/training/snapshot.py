@@ -25,7 +25,7 @@ def take_snapshot(engine: Engine, session: Session) -> tuple[dict[str, Any], dic
         name: np.asarray(variable[: used[name]] if name in used else variable.numpy())
         for name, variable in _variables(session).items()
     }
-    envs, episodes = session.feed.link.envs, []
+    envs, episodes = getattr(session.feed.link, "envs", None), []
     if isinstance(envs, EnvList) and not session.feed.needs_reset:
         for index, journal in enumerate(envs.journals):
             steps = None if journal.actions is None else len(journal.actions)
@@ -40,7 +40,7 @@ def take_snapshot(engine: Engine, session: Session) -> tuple[dict[str, Any], dic
         "num_envs": session.loop.num_envs,
         "episode_count": session.episode_count,
         "recent_episodes": list(session.recent),
-        "open_episodes": episodes,
+        "open_episodes": None if session.feed.needs_reset else episodes,
     }
     return data, arrays
 
@@ -65,7 +65,9 @@ def restore_snapshot(
         raise CheckpointError(f"The run's stored steps don't fit its hooks. {error}") from error
     session.episode_count = data["episode_count"]
     session.recent.extend(map(tuple, data["recent_episodes"]))
-    obstacle = _reopen_episodes(engine, session, data["open_episodes"], arrays)
+    obstacle: str | None = "the environment had failed"
+    if data["open_episodes"] is not None:
+        obstacle = _reopen_episodes(engine, session, data["open_episodes"], arrays)
     session.feed.needs_reset = obstacle is not None
     if obstacle:
         warnings.warn(
@@ -80,11 +82,11 @@ def _reopen_episodes(
     engine: Engine, session: Session, episodes: list[Any], arrays: dict[str, Any]
 ) -> str | None:
     """Replay each open episode. Returns why that failed, if it did."""
+    if not session.feed.link.calls_python:
+        return None  # A TensorEnv's state is among the variables.
     envs = session.feed.link.envs
-    if not isinstance(envs, EnvList):
+    if not (isinstance(envs, EnvList) and episodes):
         return "the episodes of a VectorEnv cannot be replayed"
-    if not episodes:
-        return "the environment had failed"
     expected = session.feed.collector.observations()
     for index, episode in enumerate(episodes):
         if episode["steps"] is None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.learner import Update
 
-_LOG_ROWS = 16_384
+_LOG_ROWS, _MOST_TICKS = 131_072, 16_384
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ class EpisodeLog:
 
     def __init__(self, engine: Engine, num_envs: int) -> None:
         self._engine = engine
-        self.ticks = max(64, _LOG_ROWS // num_envs)
+        self.ticks = min(max(64, _LOG_ROWS // num_envs), _MOST_TICKS)
         self._returns = _variable([num_envs], tf.float64)
         self._discounted = _variable([num_envs], tf.float32)
         self._log = _variable([self.ticks, num_envs, 3], tf.float64)

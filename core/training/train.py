@@ -38,7 +38,7 @@ def train(
 
     Args:
         policy: the policy to train.
-        env: an id, an `Env`, a `VectorEnv`, or a function that makes one.
+        env: an id, an `Env`, a `VectorEnv`, a `TensorEnv`, or a function that makes one.
         steps: how many steps.
         out: a run folder for metrics and checkpoints: a new one, or this policy's own.
         progress: whether to print the execution mode and the progress.
