@@ -28,7 +28,7 @@ def measure(python: str, library: str, work: str, threads: int) -> dict[str, Any
         **dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(threads)),
     }
     # JAX has no such setting, and takes a thread for each core that it may use.
-    cores = sorted(os.sched_getaffinity(0))[: threads if library in ("sbx", "rejax") else None]
+    cores = sorted(os.sched_getaffinity(0))[: threads if library == "sbx" else None]
     command = [python, str(Path(__file__).with_name("worker.py")), library, work]
     started = time.perf_counter()
     done = subprocess.run(
@@ -127,9 +127,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"measure only these again: {', '.join(WORK)}")
     parser.add_argument("--peers", required=True, help="a Python with Stable-Baselines3 and SBX")
-    parser.add_argument("--rejax", required=True, help="a Python with rejax")
     arguments = parser.parse_args()
-    pythons = {"sb3": arguments.peers, "sbx": arguments.peers, "rejax": arguments.rejax}
+    pythons = {"sb3": arguments.peers, "sbx": arguments.peers}
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in arguments.rows or WORK:
         results[name] = measure_row(name, pythons, results)

@@ -67,17 +67,6 @@ def _atari() -> Work:
     return Work(base.title, "simple_q", "ALE/Pong-v5", 1000, 240, config, peer, flops, ("sb3",))
 
 
-def _in_graph(algorithm: str) -> Work:
-    config = {"num_envs": 64, "rollout_fragment_length": 64, "minibatch_size": 256, "num_epochs": 4}
-    peer = {"num_envs": 64, "num_steps": 64, "num_minibatches": 16, "num_epochs": 4}
-    if algorithm == "ppo":
-        peer |= {"agent_kwargs": {"activation": "tanh"}, "max_grad_norm": 0.5}
-    title = f"{algorithm.upper()}, 64 CartPoles in the graph"
-    return Work(
-        title, algorithm, "tensor/CartPole-v1", 4096 * 101, 4096, config, peer, 0, ("rejax",)
-    )
-
-
 _SMALL_DQN = _dqn("DQN, CartPole, 64×64", 16_384, 64, 32, 4, 1)
 WORK = {
     "dqn": _SMALL_DQN,
@@ -114,8 +103,6 @@ WORK = {
         flops=0,
         peers=("sb3",),
     ),
-    "tensor-ppo": _in_graph("ppo"),
-    "tensor-pqn": _in_graph("pqn"),
     "long-dqn": dataclasses.replace(
         _dqn("DQN, CartPole, 64×64, 100,000 steps", 100_000, 64, 32, 4, 1), peers=("sb3",)
     ),

@@ -86,28 +86,6 @@ def run_baselines(work: Work, library: str) -> dict[str, Any]:
     return timings(work, started, clock.warm, model._n_updates)
 
 
-def run_rejax(work: Work) -> dict[str, Any]:
-    import jax
-    import rejax
-
-    started, steps = time.perf_counter(), work.steps - work.warm_up
-    algorithm = getattr(rejax, work.algorithm.upper()).create(
-        env="CartPole-v1",
-        total_timesteps=steps,
-        eval_freq=steps,
-        skip_initial_evaluation=True,
-        **work.peer,
-    )
-    algorithm = algorithm.replace(eval_callback=lambda *unused: 0)
-    key = jax.random.PRNGKey(0)
-    program = jax.jit(lambda key: algorithm.train(key)).lower(key).compile()
-    warm = time.perf_counter()
-    state, _ = jax.block_until_ready(program(key))
-    made = int((state.actor_ts if work.algorithm == "ppo" else state.q_ts).step)
-    # It needs no warm-up steps, so the updates that those would have had are added.
-    return timings(work, started, warm, made * work.steps // steps)
-
-
 def limit(work: Work) -> dict[str, Any]:
     """The rate if only `env.step` and the updates' matrix products, at their best, took time."""
     import tensorflow as tf
@@ -136,7 +114,7 @@ def limit(work: Work) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", help="hookrl, hookrl+VARIANT, sb3, sbx, rejax, or limit")
+    parser.add_argument("library", help="hookrl, hookrl+VARIANT, sb3, sbx, or limit")
     parser.add_argument("work", choices=WORK)
     arguments = parser.parse_args()
     (library, _, variant), chosen = arguments.library.partition("+"), WORK[arguments.work]
@@ -145,4 +123,4 @@ if __name__ == "__main__":
     elif library in ("sb3", "sbx"):
         print(json.dumps(run_baselines(chosen, library)))
     else:
-        print(json.dumps({"rejax": run_rejax, "limit": limit}[library](chosen)))
+        print(json.dumps(limit(chosen)))
