@@ -67,6 +67,14 @@ def _atari() -> Work:
     return Work(base.title, "simple_q", "ALE/Pong-v5", 1000, 240, config, peer, flops, ("sb3",))
 
 
+def _on_64_copies(algorithm: str, config: dict[str, Any], peer: dict[str, Any]) -> Work:
+    config |= {"num_envs": 64, "rollout_fragment_length": 64, "minibatch_size": 256}
+    peer |= {"num_envs": 64, "num_steps": 64, "num_minibatches": 16, "num_epochs": 4}
+    title = f"{algorithm.upper()}, 64 CartPoles in the graph"
+    steps, config["num_epochs"] = (51 * 4096, 4096), 4
+    return Work(title, algorithm, "tensor/CartPole-v1", *steps, config, peer, peers=("rejax",))
+
+
 _SMALL_DQN = _dqn("DQN, CartPole, 64×64", 16_384, 64, 32, 4, 1)
 WORK = {
     "dqn": _SMALL_DQN,
@@ -103,6 +111,8 @@ WORK = {
         flops=0,
         peers=("sb3",),
     ),
+    "tensor-ppo": _on_64_copies("ppo", {}, {"agent_kwargs": {"activation": "tanh"}}),
+    "tensor-pqn": _on_64_copies("pqn", {}, {}),
     "long-dqn": dataclasses.replace(
         _dqn("DQN, CartPole, 64×64, 100,000 steps", 100_000, 64, 32, 4, 1), peers=("sb3",)
     ),

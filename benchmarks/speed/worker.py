@@ -1,6 +1,8 @@
 """Does one piece of work with one library, and prints what it measured as JSON."""
 
 import argparse
+import contextlib
+import io
 import json
 import resource
 import time
@@ -19,17 +21,25 @@ def timings(work: Work, started: float, warm: float, updates: int) -> dict[str, 
     }
 
 
-def make_policy(work: Work, hooks: Any = (), **changes: Any) -> Any:
+def make_policy(work: Work, hooks: Any = (), learns: bool = True, **changes: Any) -> Any:
     import hookrl
     from hookrl.core.base.env_ids import make_env
 
     env, config = make_env(work.env), {**work.config, "seed": 0, **changes}
     policy_class = hookrl.get_policy(work.algorithm)
+    if not learns:
+
+        class Idle(policy_class.algorithm.source):
+            def begin(self, seed: Any) -> None:
+                self.learning_starts = 2**62
+
+        hookrl.register_policy("idle", type("Idle", (policy_class.algorithm,), {"source": Idle}))
+        policy_class = hookrl.get_policy("idle")
     return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
 
 
 def run_hookrl(work: Work, variant: str) -> dict[str, Any]:
-    """`variant` is nothing, `ShrinkQ`, or an execution mode."""
+    """`variant` is nothing, `ShrinkQ`, `idle` for no updates, or an execution mode."""
     import tensorflow as tf
 
     import hookrl
@@ -41,7 +51,8 @@ def run_hookrl(work: Work, variant: str) -> dict[str, Any]:
 
     train, hooks = hookrl.train, [ShrinkQ()] if variant == "ShrinkQ" else []
     started = time.perf_counter()
-    policy = make_policy(work, hooks, execution=variant if variant and not hooks else "auto")
+    execution = variant if variant in ("fused", "stepwise") else "auto"
+    policy = make_policy(work, hooks, variant != "idle", execution=execution)
     train(policy, work.env, work.warm_up, report_every=work.steps)
     warm = time.perf_counter()
     # The peers log nothing, and a report every 2,000 steps is that of a run of 100,000.
@@ -49,6 +60,47 @@ def run_hookrl(work: Work, variant: str) -> dict[str, Any]:
         policy, work.env, work.steps - work.warm_up, report_every=max(2000, work.steps // 50)
     )
     return {**timings(work, started, warm, policy.num_grad_updates), "execution": result.execution}
+
+
+def run_command(work: Work) -> dict[str, Any]:
+    """`hookrl train`, whose rate has the warm-up in it."""
+    from hookrl._cli.main import main
+
+    settings = [f"--set={key}={json.dumps(value)}" for key, value in work.config.items()]
+    flags = [f"--steps={work.steps}", "--seed=0", "--no-preset", "--json", *settings]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        main(["train", work.algorithm, work.env, *flags])
+    result = json.loads(printed.getvalue())
+    return {
+        **timings(work, 0, result["compile_seconds"], result["num_grad_updates"]),
+        "steps_per_second": result["steps"] / result["seconds"],
+    }
+
+
+def run_rejax(work: Work) -> dict[str, Any]:
+    """Its iterations as its `train` loops over them, without the evaluations."""
+    import jax
+    import rejax
+
+    started = time.perf_counter()
+    name = work.env.removeprefix("tensor/")
+    agent = rejax.get_algo(work.algorithm).create(env=name, total_timesteps=work.steps, **work.peer)
+
+    @jax.jit
+    def train(state: Any, iterations: int) -> Any:
+        return jax.lax.fori_loop(0, iterations, lambda _, s: agent.train_iteration(s), state)
+
+    # Weakly typed first values would make the second call compile again.
+    state = jax.tree.map(
+        lambda x: jax.numpy.asarray(x, jax.numpy.result_type(x)),
+        agent.init_state(jax.random.PRNGKey(0)),
+    )
+    state = jax.block_until_ready(train(state, work.warm_up // agent.iteration_size))
+    warm = time.perf_counter()
+    state = jax.block_until_ready(train(state, (work.steps - work.warm_up) // agent.iteration_size))
+    assert train._cache_size() == 1 and state.global_step == work.steps
+    learner = state.actor_ts if work.algorithm == "ppo" else state.q_ts
+    return timings(work, started, warm, int(learner.step))
 
 
 def peer_env(work: Work) -> Any:
@@ -114,13 +166,18 @@ def limit(work: Work) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", help="hookrl, hookrl+VARIANT, sb3, sbx, or limit")
+    parser.add_argument(
+        "library", help="hookrl, hookrl+VARIANT, command, sb3, sbx, rejax, or limit"
+    )
     parser.add_argument("work", choices=WORK)
     arguments = parser.parse_args()
     (library, _, variant), chosen = arguments.library.partition("+"), WORK[arguments.work]
-    if library == "hookrl":
-        print(json.dumps(run_hookrl(chosen, variant)))
-    elif library in ("sb3", "sbx"):
-        print(json.dumps(run_baselines(chosen, library)))
-    else:
-        print(json.dumps(limit(chosen)))
+    runners = {
+        "hookrl": lambda work: run_hookrl(work, variant),
+        "command": run_command,
+        "sb3": lambda work: run_baselines(work, "sb3"),
+        "sbx": lambda work: run_baselines(work, "sbx"),
+        "rejax": run_rejax,
+        "limit": limit,
+    }
+    print(json.dumps(runners[library](chosen)))

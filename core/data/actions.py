@@ -61,14 +61,14 @@ class ActionCodec:
 
     def row(self, leaves: list[Any], index: int) -> Any:
         """One action of a NumPy batch, as a value of the space that shares no memory with it."""
-        return self.reader.nest(
-            [
-                x[index]
-                if isinstance(leaf.space, spaces.Discrete)
-                else x[index, ...].astype(leaf.space.dtype)
-                for leaf, x in zip(self._leaves, leaves, strict=True)
-            ]
-        )
+        pairs = zip(self._leaves, leaves, strict=True)
+        return self.reader.nest([leaf.value(x[index]) for leaf, x in pairs])
+
+    def value(self, action: Any) -> Any:
+        """Like `row`, for one action that is a nest of NumPy values."""
+        if self.reader.paths == [()]:
+            return self._leaves[0].value(action)
+        return self.row([x[None] for x in tree.flatten(action)], 0)
 
     def batch(self, leaves: list[Any]) -> Any:
         """Like `row`, for the whole batch."""
@@ -94,6 +94,7 @@ class _Leaf:
     def __init__(self, space: Any, normalize: bool) -> None:
         self.space = space
         self._continuous = isinstance(space, spaces.Box)
+        self._single = isinstance(space, spaces.Discrete)
         self.spec = tf.TensorSpec(space.shape, tf.float32 if self._continuous else tf.int32)
         self._scale: Any = 1
         self.policy_space: Any = space
@@ -114,11 +115,13 @@ class _Leaf:
         elif isinstance(space, spaces.MultiBinary):
             self._offset, self._low, self._high = 0, 0, 1
         else:
-            single = isinstance(space, spaces.Discrete)
             sizes = index_counts(space)
             self._offset = self._low = space.start
             self._high = space.start + (sizes - 1)
-            self.policy_space = spaces.Discrete(sizes) if single else spaces.MultiDiscrete(sizes)
+            self.policy_space = (spaces.Discrete if self._single else spaces.MultiDiscrete)(sizes)
+
+    def value(self, x: Any) -> Any:
+        return x if self._single else np.array(x, self.space.dtype)
 
     def to_env(self, x: tf.Tensor) -> tf.Tensor:
         if not self._continuous:

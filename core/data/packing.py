@@ -36,11 +36,22 @@ class Packing:
         self._plain_matrices = [(width, dtype.as_numpy_dtype) for dtype, width in widths.items()]
         self._plain_places = {
             name: [
-                (matrix, slice(start, end), tuple(spec.shape), spec.dtype.as_numpy_dtype)
-                for matrix, start, end, spec in places
+                (
+                    i,
+                    slice(start, end) if s.shape.rank else start,
+                    (*s.shape,),
+                    s.dtype == tf.float32,
+                )
+                for i, start, end, s in places
             ]
             for name, places in self._places.items()
         }
+        self._bools = [
+            (name, index)
+            for name, places in self._places.items()
+            for index, (*_, spec) in enumerate(places)
+            if spec.dtype == tf.bool
+        ]
         self.row_bytes = sum(width * dtype.size for dtype, width in widths.items())
 
     def pack(self, columns: Any) -> list[tf.Tensor]:
@@ -76,26 +87,28 @@ class Packing:
 
     def views(self, matrices: Sequence[Any]) -> dict[str, list[Any]]:
         """Each column's leaves as writable views of NumPy matrices. A bool shows as an int32."""
-        rows = matrices[0].shape[:1]
-        floats = [x.view(np.float32) if x.itemsize == 4 else x for x in matrices]
-        return {
-            name: [
-                (floats if dtype is np.float32 else matrices)[i][:, part].reshape(rows + shape)
-                for i, part, shape, dtype in places
-            ]
-            for name, places in self._plain_places.items()
-        }
+        return self._leaves(matrices, slice(None), (len(matrices[0]),))
 
-    def arrays(self, matrices: Sequence[Any]) -> dict[str, Any]:
-        """`unpack`, for NumPy matrices."""
-        columns: dict[str, Any] = self.views(matrices)
-        for name, places in self._plain_places.items():
-            leaves, specs = columns[name], self.specs[name]
-            for i, place in enumerate(places):
-                if place[3] is np.bool_:
-                    leaves[i] = leaves[i] != 0
+    def arrays(self, matrices: Sequence[Any], first_row: bool = False) -> dict[str, Any]:
+        """`unpack`, for NumPy matrices: all their rows, or the first alone."""
+        columns: dict[str, Any] = (
+            self._leaves(matrices, 0, ()) if first_row else self.views(matrices)
+        )
+        for name, index in self._bools:
+            columns[name][index] = columns[name][index] != 0
+        for name, specs in self.specs.items():
             if type(specs) is tf.TensorSpec:
-                columns[name] = leaves[0]
-            elif leaves or not isinstance(specs, list):
-                columns[name] = tree.unflatten_as(specs, leaves)
+                columns[name] = columns[name][0]
+            elif specs != []:
+                columns[name] = tree.unflatten_as(specs, columns[name])
+        return columns
+
+    def _leaves(self, matrices: Sequence[Any], rows: Any, leading: Any) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = {}
+        for name, places in self._plain_places.items():
+            leaves = columns[name] = []
+            for index, part, shape, is_float in places:
+                matrix = matrices[index].view(np.float32) if is_float else matrices[index]
+                leaf = matrix[rows, part]
+                leaves.append(leaf.reshape(leading + shape) if len(shape) > 1 else leaf)
         return columns

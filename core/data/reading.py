@@ -81,8 +81,8 @@ class BatchReader:
 
     def minibatch(
         self, selection: Any, n_step: int, burn_in: int, reward_filter: Callable[[Any], Any]
-    ) -> SampleBatch:
-        """The rows of the selected sequences. Raw rewards are filtered before they are summed."""
+    ) -> dict[str, Any]:
+        """The selected sequences' columns. Raw rewards are filtered before they are summed."""
         names, length = self._schema.train_reads | {"num_grad_updates"}, selection.valid.shape[1]
         steps = self._sequences(selection, 0, length)
         postprocessed = frozenset(self._schema.postprocessed)
@@ -98,9 +98,7 @@ class BatchReader:
                 columns["burn_in"] = self._context(selection, -burn_in, burn_in)
             if n_step > 1:
                 columns["lookahead"] = self._context(selection, length, n_step - 1)
-        batch = SampleBatch(columns)
-        batch._sequence_length = length
-        return batch
+        return columns
 
     def _sequences(self, selection: Any, offset: int, length: int) -> _Steps:
         times = selection.times[:, None] + list(range(offset, offset + length))

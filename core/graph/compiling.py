@@ -32,19 +32,16 @@ def why_not_compiled(error: Exception) -> str:
 class Compiled:
     """A function that is traced at its first call, and always takes tensors like those.
 
-    With `jit`, XLA compiles it if it can, and it runs as a plain graph if not. `flat` promises
-    that it takes tensors and returns a list of them, which allows a quicker call.
+    With `jit`, XLA compiles it if it can, and it runs as a plain graph if not.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], eager: bool, jit: bool, flat: bool = False
-    ) -> None:
-        self._function, self._jit, self._flat = function, jit, flat
-        self._run: Callable[..., Any] | None = function if eager else None
+    def __init__(self, function: Callable[..., Any], eager: bool, jit: bool) -> None:
+        self._function, self._jit = function, jit
+        self.run: Callable[..., Any] | None = function if eager else None
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._run is not None:
-            return self._run(*arguments)
+        if self.run is not None:
+            return self.run(*arguments)
         run = trace(self._function, arguments, self._jit)
         try:
             result = run(*arguments)
@@ -54,15 +51,8 @@ class Compiled:
             # Compiling comes before running, so nothing has happened yet.
             self._jit = False
             return self(*arguments)
-        self._run = _unchecked(run) if self._flat else run
+        self.run = run
         return result
-
-
-def _unchecked(graph: Any) -> Callable[..., Any]:
-    """Calls a graph without matching the arguments to its signature, which takes half the time."""
-    call = getattr(getattr(graph, "inference_fn", None), "call_flat", None)
-    captured = list(graph.captured_inputs)
-    return graph if call is None else lambda *tensors: call(*tensors, *captured)
 
 
 def trace(function: Callable[..., Any], arguments: Any, jit: bool = False) -> Any:

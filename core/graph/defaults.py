@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from hookrl.core.graph.adam import Adam
 from hookrl.core.hooks.specs import hookimpl
 from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.ops.transforms import zero_logps_from_actions
@@ -19,7 +19,7 @@ class Defaults:
 
     @hookimpl
     def optimizer(self, config: Any) -> Any:
-        return keras.optimizers.Adam(config.lr, epsilon=config.adam_epsilon)
+        return Adam(config.lr, epsilon=config.adam_epsilon)
 
     @hookimpl
     def action_distribution_fn(self, policy: Any, model: Any, input_dict: Any) -> Any:

@@ -203,13 +203,16 @@ class Learner:
 
 
 def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:
-    """Run `action`, for its effect on variables, if a scalar tensor is true."""
+    """Run `action`, for its effect on variables, if a scalar tensor is true.
 
-    def run() -> tf.Tensor:
+    It is a loop of at most one turn: XLA would run both sides of a `tf.cond`, on copies.
+    """
+
+    def run(_: tf.Tensor) -> list[tf.Tensor]:
         action()
-        return tf.constant(True)
+        return [tf.constant(False)]
 
-    tf.cond(condition, run, lambda: tf.constant(False))
+    tf.while_loop(lambda due: due, run, [condition], parallel_iterations=1)
 
 
 def _scalar(value: Any, what: str) -> tf.Tensor:

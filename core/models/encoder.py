@@ -101,9 +101,9 @@ class Encoder(keras.layers.Layer):
         for i, (x, space, cnn) in enumerate(zip(leaves, self._spaces, self.cnns, strict=True)):
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
                 x = one_hot(x, space)
+            x = tf.cast(x, tf.float32)
             if cnn:
                 x = _channels_last(x, space, i < self._stacked)
-            x = tf.cast(x, tf.float32)
             if isinstance(space, spaces.Box) and space.dtype == np.uint8:
                 x *= 1 / max(1, int(space.high.max()))
             for layer in cnn:

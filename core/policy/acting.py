@@ -1,6 +1,7 @@
 """Acting on NumPy values: checks them, and calls the actor with one tensor each way."""
 
 import functools
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,8 @@ from hookrl.core.base.errors import DataError
 from hookrl.core.data.nests import row_specs
 from hookrl.core.data.packing import Packing
 from hookrl.core.data.spaces import check_finite
-from hookrl.core.graph.compiling import BatchFunction, Compiled
+from hookrl.core.graph.compiling import BatchFunction
+from hookrl.core.graph.direct_call import DirectCall
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.runtime import Scope
 
@@ -78,9 +80,13 @@ class Acting:
         return values if batched else values[0]
 
     def act(
-        self, columns: dict[str, list[Any]], explore: bool, tick: int | None = None
+        self,
+        columns: dict[str, list[Any]],
+        explore: bool,
+        tick: int | None = None,
+        batched: bool = True,
     ) -> tuple[Any, list[Any], dict[str, Any]]:
-        """Batches of actions, state and extras. With a `tick` to seed it, nothing is counted."""
+        """Actions, state and extras. With a `tick` to seed it, nothing is counted."""
         rows = len(columns["obs"][0])
         if tick is not None:
             columns = {**columns, "tick": [np.full(rows, tick)]}
@@ -91,7 +97,7 @@ class Acting:
             self._functions[key] = _PackedFunction(
                 function, self._specs(columns), self._eager, single
             )
-        results = self._functions[key](columns, rows)
+        results = self._functions[key](columns, rows, batched)
         self._engine.runtime.faults.raise_for(results.pop("_fault").item(0))
         return results.pop("_env_actions"), results.pop("_state"), results
 
@@ -155,7 +161,9 @@ class _PackedFunction:
     def __init__(self, function: Any, specs: dict[str, Any], eager: bool, single: bool) -> None:
         self._function, self._inputs = function, Packing(specs)
         self._outputs = Packing({})
-        self._single = Compiled(self._run, eager, jit=True, flat=True) if single else None
+        self._single = DirectCall(self._run, self._inputs.allocate(1), eager) if single else None
+        self._single_views = self._inputs.views(self._single.arrays) if self._single else {}
+        self._lock = threading.RLock()
         self._batch = BatchFunction("compute_actions", lambda x: self._run(*x), eager)
 
     def _run(self, *matrices: tf.Tensor) -> list[tf.Tensor]:
@@ -163,16 +171,22 @@ class _PackedFunction:
         self._outputs = Packing(row_specs(results))
         return self._outputs.pack(results)
 
-    def __call__(self, columns: dict[str, list[Any]], rows: int) -> dict[str, Any]:
-        matrices = self._inputs.allocate(rows)
-        for name, views in self._inputs.views(matrices).items():
-            for view, leaf in zip(views, columns[name], strict=True):
-                view[...] = leaf
+    def __call__(self, columns: dict[str, list[Any]], rows: int, batched: bool) -> dict[str, Any]:
         if self._single is None:
+            matrices = self._inputs.allocate(rows)
+            _write(columns, self._inputs.views(matrices))
             packed = self._batch(matrices)
         else:
-            packed = self._single(*map(tf.constant, matrices))
-        return self._outputs.arrays([matrix.numpy() for matrix in packed])
+            with self._lock:
+                _write(columns, self._single_views)
+                packed = self._single()
+        return self._outputs.arrays([matrix.numpy() for matrix in packed], not batched)
+
+
+def _write(columns: dict[str, list[Any]], views: dict[str, list[Any]]) -> None:
+    for name, leaves in columns.items():
+        for view, leaf in zip(views[name], leaves, strict=True):
+            view[...] = leaf
 
 
 def _one_row(engine: Engine, action: Any) -> Any:

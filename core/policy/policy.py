@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
-import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, HookError, HookRLError
@@ -130,11 +129,9 @@ class Policy(Authoring):
         given = {"obs": obs, "state_in": state, "infos": info}
         given.update(prev_actions=prev_action, prev_rewards=prev_reward)
         columns = self._acting.columns(given, batched=False)
-        action, state_out, extra = self._acting.act(columns, explore is None or bool(explore))
-        action = self._engine.actions.row(
-            [action] if isinstance(action, np.ndarray) else tree.flatten(action), 0
-        )
-        return action, [x[0] for x in state_out], {k: _first_row(x) for k, x in extra.items()}
+        explore = explore is None or bool(explore)
+        action, state_out, extra = self._acting.act(columns, explore, batched=False)
+        return self._engine.actions.value(action), state_out, extra
 
     def compute_actions(
         self,
@@ -275,9 +272,3 @@ def check_policy(policy: Any) -> None:
             f"The first argument must be a policy, and is {policy!r}. "
             "Make one with get_policy(name)(observation_space, action_space)."
         )
-
-
-def _first_row(values: Any) -> Any:
-    if isinstance(values, np.ndarray):
-        return values[0]
-    return tree.map_structure(lambda x: x[0], values)

@@ -29,13 +29,14 @@ class Driver:
             self._try_fused()
         if self.mode != "fused":
             compiled = functools.partial(Compiled, eager=self.mode == "eager", jit=True)
-            self._run = self._program(compiled)
+            self._run = self._program(compiled, functools.partial(compiled, jit=self._xla_learns()))
         self.compile_seconds = time.perf_counter() - started
 
-    def _program(self, compiled: Compile) -> Callable[..., Any]:
+    def _program(self, compiled: Compile, compiled_learner: Compile) -> Callable[..., Any]:
         loop = self._loop
-        start = compiled(loop.start)
-        pieces = [self._feed.piece(compiled), *map(compiled, (loop.begin, loop.update, loop.end))]
+        start, begin, sample, end = map(compiled, (loop.start, loop.begin, loop.sample, loop.end))
+        learn = compiled_learner(loop.learn)
+        pieces = [self._feed.piece(compiled), begin, lambda: learn(*sample()), end]
         return lambda until, max_updates: run_schedule(start(until, max_updates), pieces)
 
     def _try_fused(self) -> None:
@@ -47,7 +48,7 @@ class Driver:
             warnings.warn(f"Training stepwise: {obstacle}.", RuntimeWarning, stacklevel=2)
         if not obstacle:
             nothing = [tf.constant(0, tf.int64)] * 2
-            self._run = trace(self._program(lambda piece: piece), nothing, jit=True)
+            self._run = trace(self._program(_inlined, _inlined), nothing, jit=True)
             try:
                 self._run(*nothing)
             except COMPILE_ERRORS as error:
@@ -65,6 +66,10 @@ class Driver:
             return "convolutions are slower inside an XLA loop"
         return None
 
+    def _xla_learns(self) -> bool:
+        """On a CPU, TensorFlow's own kernels beat XLA's at the gradients of convolutions."""
+        return not self._slower_when_fused() or bool(tf.config.list_logical_devices("GPU"))
+
     def run(self, until: int, max_updates: int) -> None:
         policy = self._engine.policy
         policy._in_fused_program = self.mode == "fused"
@@ -72,6 +77,10 @@ class Driver:
             self._run(tf.constant(until, tf.int64), tf.constant(max_updates, tf.int64))
         finally:
             policy._in_fused_program = False
+
+
+def _inlined(piece: Callable[..., Any]) -> Callable[..., Any]:
+    return piece
 
 
 def _no_callback() -> str | None:

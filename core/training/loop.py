@@ -10,9 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from hookrl.core.base.errors import ConfigError
+from hookrl.core.data.batch import SampleBatch
 from hookrl.core.data.nests import reshape_head
 from hookrl.core.data.reading import BatchReader
-from hookrl.core.data.sources import Source
+from hookrl.core.data.sources import Selection, Source
 from hookrl.core.data.store import Store
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.learner import when
@@ -139,16 +140,21 @@ class Loop:
         rows = reshape_head((times, envs, columns, fresh), 2, [length * self.num_envs])
         self.store.add_postprocessed(*rows)
 
-    def update(self) -> tf.Tensor:
+    def sample(self) -> tuple[Selection, dict[str, Any]]:
+        """The first half of the phase UPDATE: a minibatch's place in the store, and its columns."""
         engine, source, span = self._engine, self.source, self.store.span()
         seed = engine.runtime.stream("source/select", engine.num_grad_updates)
         selection = source.select(span, self._position.read_value(), engine.timestep, seed)
-        batch = self._reader.minibatch(
+        return selection, self._reader.minibatch(
             selection, source.n_step, source.burn_in, engine.reward_filter
         )
+
+    def learn(self, selection: Selection, columns: dict[str, Any]) -> tf.Tensor:
+        engine, source, batch = self._engine, self.source, SampleBatch(columns)
+        batch._sequence_length = selection.valid.shape[1]
         done = {"rewards", *engine.schema.postprocessed}
         update = engine.learner.update(engine.normalize(batch, done))
-        source.learned(span, selection, update.outputs)
+        source.learned(self.store.span(), selection, update.outputs)
         self.stats.add(update)
         if engine.learner.targets and engine.config.target_network_update_freq == 0:
             self._follow_targets()

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import hookrl
 from hookrl import ViewRequirement
 from hookrl.core.data import store as store_module
+from hookrl.core.data.batch import SampleBatch
 from hookrl.core.data.reading import BatchReader
 from hookrl.core.data.schema import FLOAT, INT, Schema
 from hookrl.core.data.sources import Selection
@@ -120,7 +121,8 @@ def test_each_epoch_cuts_a_rollout_into_sequences_that_hold_each_step_once(
         sequences = []
         for update in range(epoch * per_epoch, (epoch + 1) * per_epoch):
             selection = source.select(span, tf.constant(update, tf.int64), 0, None)
-            batch = BatchReader(store, schema, GAMMA).minibatch(selection, 1, 0, tf.identity)
+            reader = BatchReader(store, schema, GAMMA)
+            batch = SampleBatch(reader.minibatch(selection, 1, 0, tf.identity))
             obs, sizes = batch["obs"].numpy().reshape(-1, length), batch["seq_lens"].numpy()
             real = [row[:size].tolist() for row, size in zip(obs, sizes, strict=True) if size]
             close(batch.mean(batch["obs"]), np.mean(np.concatenate(real)))

@@ -1,0 +1,51 @@
+"""Runs a function of the same NumPy arrays again and again, in a third of the usual time.
+
+This skips Python layers of TensorFlow through names that it does not promise, so the usual call
+stands in wherever one is missing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hookrl.core.graph.compiling import Compiled
+
+_ALIGNMENT = 64  # TensorFlow's kernels need it of memory that they are lent.
+
+
+class DirectCall:
+    """Write into `arrays`, then call. `function` takes their tensors and returns a list."""
+
+    def __init__(self, function: Callable[..., Any], like: Sequence[Any], eager: bool) -> None:
+        self.arrays = [_aligned(array) for array in like]
+        self._compiled = Compiled(function, eager, jit=True)
+        self._quick: Callable[[], Any] | None = None
+
+    def __call__(self) -> Sequence[tf.Tensor]:
+        if self._quick is not None:
+            return self._quick()
+        results = self._compiled(*(tf.constant(array.copy()) for array in self.arrays))
+        self._quick = self._shortcut(self._compiled.run)
+        return results
+
+    def _shortcut(self, graph: Any) -> Callable[[], Any] | None:
+        if tf.config.list_logical_devices("GPU"):
+            return None  # It would keep its first copy of each array.
+        try:
+            from tensorflow.python.eager.context import context
+            from tensorflow.python.eager.execute import quick_execute
+
+            name, results, runtime = graph.inference_fn.name, len(graph.outputs), context()
+            shared = [tf.experimental.dlpack.from_dlpack(x.__dlpack__()) for x in self.arrays]
+        except (ImportError, AttributeError):
+            return None
+        inputs = [*shared, *graph.captured_inputs]
+        return lambda: quick_execute(name, results, inputs, None, runtime)
+
+
+def _aligned(like: Any) -> Any:
+    memory = np.zeros(like.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
