@@ -49,11 +49,13 @@ def measure_row(name: str, pythons: dict[str, str], earlier: dict[str, Any]) -> 
     work = WORK[name]
     own = ["hookrl", *["hookrl+ShrinkQ", "command"] * (name == "long-dqn")]
     runs: dict[str, list[dict[str, Any]]] = {library: [] for library in [*own, *work.peers]}
-    # The long row does the first row's work, which has settled the thread counts.
-    short = earlier.get("dqn", {}).get("libraries", {}) if name == "long-dqn" else {}
+    # The peer's work in the long rows is the first row's, which has settled its thread count.
+    short = (
+        earlier.get("dqn", {}).get("libraries", {}) if name in ("long-dqn", "tensor-dqn") else {}
+    )
     for _ in range(REPEATS):
         for library, made in runs.items():
-            settled = made or short.get("hookrl" if library in own else library)
+            settled = made or (runs["hookrl"] if library in own else short.get(library))
             counts = [settled[0]["threads"]] if settled else [1, 2]
             python = pythons.get(library, sys.executable)
             tried = [measure(python, library, name, count) for count in counts]

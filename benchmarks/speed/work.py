@@ -105,8 +105,7 @@ WORK = {
     ),
     "atari": _atari(),
     "tensor-dqn": dataclasses.replace(
-        _SMALL_DQN,
-        title="DQN, 64×64, CartPole in the graph",
+        _dqn("DQN, 64×64, CartPole in the graph", 49_152, 64, 32, 4, 1),
         env="tensor/CartPole-v1",
         flops=0,
         peers=("sb3",),

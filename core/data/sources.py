@@ -149,8 +149,9 @@ class Replay(Source):
         )
         priorities = tf.where(tf.math.is_finite(priorities), priorities, self._highest)
         self._highest.assign(tf.maximum(self._highest, tf.reduce_max(priorities)))
-        # A step that the store dropped early is not drawn again.
-        priorities = tf.where(selection.valid[:, 0], priorities, 0.0)
+        # A step that the store dropped early is not drawn again. No weight is negative, but asking
+        # orders this write after the weights' read of the tree, which XLA would otherwise copy.
+        priorities = tf.where(selection.valid[:, 0] & ~(selection.weights < 0), priorities, 0.0)
         self._tree.set(self._leaves(selection.times, selection.envs), priorities)
 
 
