@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from hookrl import distributions as distributions
     from hookrl import ops as ops
     from hookrl import testing as testing
+    from hookrl._fitted_q import fitted_q_evaluation as fitted_q_evaluation
     from hookrl._loading import load as load
     from hookrl._loading import resume as resume
     from hookrl.core.base.config import Config as Config
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from hookrl.core.hooks.specs import hookimpl as hookimpl
     from hookrl.core.hooks.specs import hookspec as hookspec
     from hookrl.core.policy.policy import Policy as Policy
+    from hookrl.core.training.collecting import collect as collect
     from hookrl.core.training.evaluation import EvalResult as EvalResult
     from hookrl.core.training.evaluation import evaluate as evaluate
     from hookrl.core.training.running import TrainResult as TrainResult
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
+    "_fitted_q": ["fitted_q_evaluation"],
     "_loading": ["load", "resume"],
     "core.base.config": ["Config", "option"],
     "core.base.errors": ["HookRLError"],
@@ -64,6 +67,7 @@ _NAMES_BY_MODULE = {
     "core.hooks.plugins": ["Algorithm", "Extension"],
     "core.hooks.specs": ["hookimpl", "hookspec"],
     "core.policy.policy": ["Policy"],
+    "core.training.collecting": ["collect"],
     "core.training.evaluation": ["EvalResult", "evaluate"],
     "core.training.tallies": ["Episode"],
     "core.training.running": ["TrainResult"],

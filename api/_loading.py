@@ -38,7 +38,7 @@ def resume(
     Args:
         path: the run folder.
         steps: the total to reach. Default: what the run was started for.
-        env: needed unless the run had a registered id.
+        env: the environment or dataset, unless the run had a registered id or a dataset's path.
         eval_env: as in `train`.
         hooks: the run's hooks that are not installed extensions.
         progress: as in `train`.

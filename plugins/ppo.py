@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl import Policy, SampleBatch, Schedule, option
+from hookrl import Policy, SampleBatch, Schedule, hookimpl, option
 from hookrl.plugins.a2c import A2C, A2CConfig
 
 
@@ -45,6 +45,12 @@ class PPO(A2C):
             )
 
         outputs.update(ratio=ratio, kl=ratio - 1 - log_ratio, clip_fraction=ratio != clipped)
-        if config.target_kl is not None:
-            outputs["stop_iteration"] = batch.mean(outputs["kl"]) > config.target_kl
         return policy_loss, vf_loss
+
+    @hookimpl
+    def extra_learn_fetches_fn(
+        self, policy: Policy, train_batch: SampleBatch, outputs: Any
+    ) -> None:
+        # Here, as a loss sees only one device's share of the batch.
+        if policy.config.target_kl is not None and "kl" in outputs:
+            outputs["stop_iteration"] = train_batch.mean(outputs["kl"]) > policy.config.target_kl

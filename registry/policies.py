@@ -46,11 +46,12 @@ def get_policy(name: str) -> "type[Policy]":
     Case, `-` and `_` don't matter. `distribution:name` picks among plugins that share a name.
     """
     entry = find("algorithm", name, algorithms())
-    return _policy_class(entry.load(), entry.name, entry.distribution)
+    return policy_class(entry.load(), entry.name, entry.distribution)
 
 
 @functools.cache
-def _policy_class(algorithm: type[Algorithm], name: str, distribution: str) -> "type[Policy]":
+def policy_class(algorithm: type[Algorithm], name: str, distribution: str) -> "type[Policy]":
+    """The `Policy` subclass of an algorithm that is known by that name."""
     from hookrl.core.policy.policy import Policy
 
     members = {
@@ -68,6 +69,12 @@ class Resolver:
 
     def policy_class(self, name: str, distribution: str) -> "type[Policy]":
         return get_policy(_prefer(name, distribution, algorithms()))
+
+    def is_installed(self, name: str, distribution: str) -> bool:
+        return distribution != _REGISTERED
+
+    def register(self, name: str, algorithm: type[Algorithm]) -> None:
+        register_policy(name, algorithm)
 
     def extension(self, name: str) -> tuple[type[Extension], str, str]:
         entry = find("extension", name, installed("extension"))

@@ -5,7 +5,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
 import pytest
+import tensorflow as tf
 from hypothesis import HealthCheck, Phase, settings
+
+# For `num_devices`. It has to come before any op runs.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
 
 settings.register_profile(
     "hookrl",

@@ -1,7 +1,9 @@
 """Builds a policy from the flags of `train` and `explain`."""
 
 import argparse
+import contextlib
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from hookrl._cli import common
 from hookrl.core.base.config import merge, nest_dotted
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.presets import Preset, find_preset
+from hookrl.core.base.quiet_import import import_tensorflow
 from hookrl.registry.discovery import find
 from hookrl.registry.policies import algorithms
 
@@ -26,49 +29,81 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
         "--config", type=Path, metavar="FILE", help="config keys, as YAML, TOML or JSON"
     )
     common.add_env_kwargs_flag(parser)
+    parser.add_argument(
+        "--dataset",
+        metavar="PATH",
+        help="train on an .npz file, a Minari folder or a Minari id; ENV is then for evaluation",
+    )
     parser.add_argument("--no-preset", action="store_true", help="ignore the environment's preset")
     common.add_hook_flag(parser)
 
 
 @dataclasses.dataclass(frozen=True)
 class Built:
-    """A policy, its environment as `train` takes it, and the preset that shaped it."""
+    """A policy, what it trains on, and the preset that shaped it. A dataset may have no `env`."""
 
     policy: Any
     env: Any
+    dataset: Any
     preset: Preset | None
 
 
 def build(arguments: argparse.Namespace, seed: int | None = None) -> Built:
     """`--set` wins over `--config`, that over the preset, and that over the defaults."""
     from hookrl.core.base.config_files import read_config_file
-    from hookrl.core.base.env_ids import TENSOR_PREFIX, EnvId
+    from hookrl.core.base.env_ids import TENSOR_PREFIX
+    from hookrl.core.data.dataset_files import open_dataset
 
     find("algorithm", arguments.algorithm, algorithms())
     common.check_hook_names(arguments.hook)
     file = read_config_file(arguments.config) if arguments.config else None
     flags = {**common.parse_settings(arguments.set), **({} if seed is None else {"seed": seed})}
     given = _over(nest_dotted(file.values if file else {}), nest_dotted(flags))
-    env = EnvId(arguments.env, common.parse_env_kwargs(arguments.env_kwargs))
-    common.import_tensorflow()
+    dataset = None if arguments.dataset is None else open_dataset(arguments.dataset)
+    import_tensorflow()
     hooks = common.load_hooks(arguments.hook)
-    probe = env()
-    probe.close()
+    env, spaces = _environment(arguments, dataset)
     policy_class = hookrl.get_policy(arguments.algorithm)
     algorithm = policy_class.algorithm
     preset = (
         None
-        if arguments.no_preset
+        if arguments.no_preset or dataset
         else find_preset(algorithm.presets, arguments.env.removeprefix(TENSOR_PREFIX))
     )
     config = _over(nest_dotted(preset.config if preset else {}), given)
     try:
-        policy = policy_class(probe.observation_space, probe.action_space, config, hooks=hooks)
+        policy = policy_class(*spaces, config, hooks=hooks)
     except ConfigError as error:
         if file is None or error.key in flags:
             raise
         raise file.locate(error) from None
-    return Built(policy, env, preset)
+    return Built(policy, env, dataset, preset)
+
+
+def _environment(arguments: argparse.Namespace, dataset: Any) -> tuple[Any, tuple[Any, Any]]:
+    """ENV, or else the one that the dataset names if that can be made; and the spaces."""
+    from hookrl.core.base.env_ids import EnvId, recorded_env
+    from hookrl.core.base.space_json import same_space
+
+    def spaces_of(env: EnvId) -> tuple[Any, Any]:
+        (probe := env()).close()
+        return probe.observation_space, probe.action_space
+
+    keywords = common.parse_env_kwargs(arguments.env_kwargs)
+    if arguments.env is not None:
+        env = EnvId(arguments.env, keywords)
+        return env, spaces_of(env)
+    if dataset is None or keywords:
+        raise ConfigError("Give ENV, such as CartPole-v1" + ", or --dataset." * (not keywords))
+    spaces = dataset.spaces()
+    with contextlib.suppress(hookrl.HookRLError):
+        env = recorded_env(dataset.env, dataset.path)
+        if all(map(same_space, spaces_of(env), spaces)):
+            return env, spaces
+    if dataset.observation_space is None:
+        message = f"Without ENV, the spaces are taken to be {spaces[0]} and {spaces[1]}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return None, spaces
 
 
 def _over(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -8,15 +8,14 @@ import importlib.util
 import inspect
 import json
 import math
-import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hookrl.core.base.coerce import whole_number
 from hookrl.core.base.errors import ConfigError, HookError, did_you_mean
+from hookrl.core.training.cluster import connect
 from hookrl.registry.discovery import find, installed
 
 
@@ -44,6 +43,21 @@ def add_hook_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and no more")
+
+
+def add_ray_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="a Ray cluster for num_env_runners (default: start one on this machine)",
+    )
+
+
+def join_ray(address: str | None, num_env_runners: int) -> None:
+    if address is not None:
+        if not num_env_runners:
+            raise ConfigError("--ray-address has no effect without --set num_env_runners=N.")
+        connect(address)
 
 
 def print_json(data: Any) -> None:
@@ -144,26 +158,3 @@ def _importable(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.path.remove(str(folder))
-
-
-@contextlib.contextmanager
-def native_output_hidden() -> Iterator[None]:
-    """Drop what is written to the standard error, by C++ too: no setting turns all of it off."""
-    sys.stderr.flush()
-    kept = os.dup(2)
-    with tempfile.TemporaryFile() as noise:
-        os.dup2(noise.fileno(), 2)
-        try:
-            yield
-        finally:
-            sys.stderr.flush()
-            os.dup2(kept, 2)
-            os.close(kept)
-
-
-def import_tensorflow() -> None:
-    """Import TensorFlow without its start-up messages."""
-    if "tensorflow" not in sys.modules:
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        with native_output_hidden():
-            importlib.import_module("tensorflow").config.list_logical_devices()

@@ -8,6 +8,7 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import building, common
+from hookrl.core.base.quiet_import import import_tensorflow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.env is None:
-        common.import_tensorflow()
+    if arguments.env is None and arguments.dataset is None:
+        import_tensorflow()
         from gymnasium.spaces import Discrete
 
         accepted = hookrl.get_policy(arguments.algorithm).algorithm.action_spaces
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.env, arguments.no_preset = "CartPole-v1" if discrete else "Pendulum-v1", True
     built = building.build(arguments)
     report = {"env": arguments.env, "preset": built.preset and built.preset.name}
-    report |= _describe(built.policy, built.env)
+    report |= _describe(built.policy, built.dataset or built.env)
     if arguments.json:
         common.print_json(report)
     else:
@@ -44,11 +45,15 @@ def _size(variables: Iterable[Any]) -> int:
 
 
 def _describe(policy: Any, env: Any) -> dict[str, Any]:
+    from hookrl.core.data.datasets import Dataset
     from hookrl.core.graph.state import variables_of
-    from hookrl.core.training.session import open_session
+    from hookrl.core.training.sessions import open_session
 
     engine, schema = policy._engine, policy._engine.schema
-    driver = open_session(policy, env).driver
+    execution = {"execution": "unknown", "execution_reason": "that depends on the --dataset"}
+    if isinstance(env, Dataset) or not policy.algorithm.needs_dataset:
+        driver = open_session(policy, env).driver
+        execution = {"execution": driver.mode, "execution_reason": driver.reason}
     models = {"model": policy.model, "target_model": policy.target_model, **policy.tracked}
     config = [item for item in policy.config._walk() if item[0] != "extensions"]
     for plugin in engine.hooks.plugins:
@@ -57,8 +62,7 @@ def _describe(policy: Any, env: Any) -> dict[str, Any]:
                 f"extensions.{getattr(plugin, 'name', type(plugin).__name__)}."
             )
     return {
-        "execution": driver.mode,
-        "execution_reason": driver.reason,
+        **execution,
         "hooks": {name: engine.hooks.roles(name) for name in engine.hooks.specs},
         "columns": {
             "read in acting": sorted(schema.acting_reads),
@@ -80,7 +84,7 @@ def _describe(policy: Any, env: Any) -> dict[str, Any]:
 
 
 def _show(report: dict[str, Any]) -> None:
-    print(f"env: {report['env']}\npreset: {report['preset'] or 'none'}")
+    print(f"env: {report['env'] or 'none'}\npreset: {report['preset'] or 'none'}")
     print(f"execution: {report['execution']} ({report['execution_reason']})")
     sections = {
         "hooks, in the order of their calls": [

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from hookrl._cli import common, reopening
+from hookrl._cli import reopening
+from hookrl.core.base.quiet_import import native_output_hidden
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     policy = reopening.load_policy(arguments)
-    with common.native_output_hidden():
+    with native_output_hidden():
         inputs = policy.export(arguments.out, format=arguments.format)
     print(f"Wrote {arguments.out}, which agrees with the policy. Its inputs:")
     for name, spec in inputs.items():

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import hookrl
-from hookrl._cli import evaluate, explain, export, listing, new, plot, resume, train
+from hookrl._cli import collect, evaluate, explain, export, listing, new, plot, resume, train
 from hookrl.core.base.errors import HookRLError, did_you_mean
 
 _COMMANDS = {
     "train": train,
     "resume": resume,
     "eval": evaluate,
+    "collect": collect,
     "plot": plot,
     "export": export,
     "list": listing,

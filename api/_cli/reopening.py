@@ -6,6 +6,7 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import common
+from hookrl.core.base.quiet_import import import_tensorflow
 
 
 def add_folder(parser: argparse.ArgumentParser, best: bool) -> None:
@@ -22,6 +23,25 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
     common.add_env_kwargs_flag(parser)
 
 
+def add_playing_flags(parser: argparse.ArgumentParser) -> None:
+    add_folder(parser, best=True)
+    episodes, seed = common.count("--episodes", 1), common.count("--seed", 0)
+    parser.add_argument("--episodes", type=episodes, default=10, metavar="N", help="default: 10")
+    parser.add_argument("--seed", type=seed, metavar="N", help="seeds the episodes")
+    add_env_flags(parser)
+    common.add_json_flag(parser)
+
+
+def saved_environment(arguments: argparse.Namespace) -> Any:
+    """`environment`, for a run folder or a checkpoint."""
+    from hookrl.core.base.archive import read_manifest
+    from hookrl.core.base.run_layout import is_run, open_checkpoint, read_run
+
+    folder = arguments.folder
+    described = read_run(folder) if is_run(folder) else open_checkpoint(folder, read_manifest)
+    return environment(arguments, described.get("env"))
+
+
 def environment(arguments: argparse.Namespace, record: dict[str, Any] | None) -> Any:
     """The run's environment, with what the flags change. Its keywords stay with its id."""
     from hookrl.core.base.env_ids import EnvId, recorded_env
@@ -35,5 +55,5 @@ def environment(arguments: argparse.Namespace, record: dict[str, Any] | None) ->
 
 
 def load_policy(arguments: argparse.Namespace) -> Any:
-    common.import_tensorflow()
+    import_tensorflow()
     return hookrl.load(arguments.folder, common.load_hooks(arguments.hook), best=arguments.best)

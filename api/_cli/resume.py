@@ -5,6 +5,7 @@ import argparse
 import hookrl
 from hookrl._cli import common, reopening
 from hookrl._cli.train import show_result
+from hookrl.core.base.quiet_import import import_tensorflow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,14 +17,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the total to reach (default: what the run was started for)",
     )
     reopening.add_env_flags(parser)
+    parser.add_argument("--dataset", metavar="PATH", help="the run's dataset, if it has moved")
+    common.add_ray_flag(parser)
     common.add_json_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from hookrl.core.base.run_layout import read_run
 
-    env = reopening.environment(arguments, read_run(arguments.folder).get("env"))
-    common.import_tensorflow()
+    saved, env = read_run(arguments.folder), None
+    if arguments.dataset and not saved.get("dataset"):
+        raise hookrl.HookRLError(
+            f"{arguments.folder} was trained on an environment, not a dataset."
+        )
+    if saved.get("env") or arguments.env or not saved.get("dataset"):
+        env = reopening.environment(arguments, saved.get("env"))
+    given = {"env": arguments.dataset, "eval_env": env} if saved.get("dataset") else {"env": env}
+    import_tensorflow()
+    common.join_ray(arguments.ray_address, saved.get("config", {}).get("num_env_runners", 0))
     hooks, shown = common.load_hooks(arguments.hook), not arguments.json
-    result = hookrl.resume(arguments.folder, arguments.steps, env=env, hooks=hooks, progress=shown)
+    result = hookrl.resume(arguments.folder, arguments.steps, hooks=hooks, progress=shown, **given)
     show_result(result, arguments.json)

@@ -1,4 +1,4 @@
-"""Train an algorithm on an environment."""
+"""Train an algorithm on an environment or a dataset."""
 
 import argparse
 from pathlib import Path
@@ -16,8 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         into.add_argument(flag, type=common.count(flag, minimum), metavar="N", help=help, **more)
 
     parser.add_argument("algorithm", metavar="ALGORITHM", help="its name, as in hookrl list")
-    parser.add_argument("env", metavar="ENV", help="a gymnasium id, or module:Env-v0")
-    count("--steps", 1, f"environment steps (default: the preset's, else {_DEFAULT_STEPS:,})")
+    parser.add_argument("env", metavar="ENV", nargs="?", help="a gymnasium id, or module:Env-v0")
+    count(
+        "--steps",
+        1,
+        f"steps, or updates on a dataset (default: the preset's, else {_DEFAULT_STEPS:,})",
+    )
     seeds = parser.add_mutually_exclusive_group()
     count("--seed", 0, "seeds the run", seeds)
     seeds.add_argument(
@@ -30,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint-seconds", metavar="S", help="time between checkpoints (default: 60)"
     )
+    common.add_ray_flag(parser)
     common.add_json_flag(parser)
 
 
@@ -47,14 +52,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _train(arguments: argparse.Namespace, seed: int | None, out: Path | None, shown: bool) -> Any:
     built = building.build(arguments, seed)
+    if arguments.seeds and built.env is None:
+        raise hookrl.HookRLError("--seeds compares returns, so give an ENV to evaluate in.")
+    common.join_ray(arguments.ray_address, built.policy.config.num_env_runners)
     if shown or (not arguments.json and seed == arguments.seeds[0]):
         print(f"preset: {built.preset.name if built.preset else 'none'}", flush=True)
     result = hookrl.train(
         built.policy,
-        built.env,
+        built.dataset or built.env,
         arguments.steps or (built.preset and built.preset.steps) or _DEFAULT_STEPS,
         out=out,
         progress=shown,
+        eval_env=built.env if built.dataset else None,
         eval_every=arguments.eval_every,
         eval_episodes=arguments.eval_episodes,
         checkpoint_seconds=arguments.checkpoint_seconds,
@@ -74,7 +83,6 @@ def show_result(result: Any, as_json: bool) -> None:
         last = result.metrics[-1] if result.metrics else {"timestep": result.policy.global_timestep}
         common.print_json({**last, **{field: getattr(result, field) for field in fields}})
     else:
-        compiling = f", after {result.compile_seconds:.1f} s of compiling" * (
-            result.execution == "fused"
-        )
+        waited = result.compile_seconds
+        compiling = f", after {waited:.1f} s of compiling" * (waited >= 0.05)
         print(f"trained {result.steps:,} steps in {result.seconds:.1f} s{compiling}")

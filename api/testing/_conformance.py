@@ -10,7 +10,7 @@ import numpy as np
 import hookrl
 from hookrl.core.base.config import merge, nest_dotted
 from hookrl.core.policy.policy import Policy
-from hookrl.testing._task import ACTION_SPACES, EPISODE_LENGTH, Follow, play
+from hookrl.testing._task import ACTION_SPACES, EPISODE_LENGTH, Follow, demonstrations, play
 
 # Each is used where the algorithm has the key.
 _QUICK = {
@@ -87,7 +87,7 @@ class Conformance:
     @classmethod
     def _short_run(cls, execution: str) -> tuple[Policy, dict[str, Any]]:
         policy = cls._policy(execution=execution)
-        hookrl.train(policy, functools.partial(Follow, policy.action_space), _SHORT_RUN)
+        hookrl.train(policy, _lessons(policy), _SHORT_RUN)
         assert policy.num_grad_updates, f"There was no update in {_SHORT_RUN} steps."
         return policy, policy.get_weights()
 
@@ -172,9 +172,19 @@ class Conformance:
         """It earns 0.85 a step, where chance earns 0.5 and the best policy 1."""
         policy = self._shared_run()[0]
         env = functools.partial(Follow, policy.action_space)
-        hookrl.train(policy, env, self.steps)
+        hookrl.train(policy, _lessons(policy), self.steps)
         earned = hookrl.evaluate(policy, env, 16).mean_return / EPISODE_LENGTH
         assert earned >= 0.85, f"It earns {earned:.2f} a step after {self.steps} steps."
+
+
+def _lessons(policy: Policy) -> Any:
+    """The task, or for an algorithm that needs a dataset, its best actions."""
+    space = policy.action_space
+    return (
+        demonstrations(space)
+        if policy.algorithm.needs_dataset
+        else functools.partial(Follow, space)
+    )
 
 
 def _assert_close(one: Any, other: Any, tolerance: float, problem: str) -> None:

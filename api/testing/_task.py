@@ -8,7 +8,7 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.data.spaces import leaf_spaces
-from hookrl.core.ops.transforms import index_counts
+from hookrl.core.ops.transforms import index_counts, space_structure
 from hookrl.core.policy.policy import Policy
 
 EPISODE_LENGTH = 4
@@ -42,6 +42,11 @@ class Follow(gym.Env[Any, Any]):
         self._t = 0
         return self._observe()
 
+    def best_action(self) -> Any:
+        leaves = zip(leaf_spaces(self.action_space), self._ranges, strict=True)
+        ends = [np.full(leaf.shape, ends[self._high], leaf.dtype) for leaf, ends in leaves]
+        return tree.unflatten_as(space_structure(self.action_space), ends)
+
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}."
         pairs = zip(tree.flatten(action), self._ranges, strict=True)
@@ -58,6 +63,19 @@ def _range(space: Any) -> tuple[Any, Any]:
     if isinstance(space, spaces.MultiBinary):
         return 0, 1
     return space.start, space.start + index_counts(space) - 1
+
+
+def demonstrations(action_space: spaces.Space[Any], episodes: int = 64) -> dict[str, Any]:
+    """A dataset of the best actions."""
+    env, rows = Follow(action_space), []
+    for seed in range(episodes):
+        (obs, info), terminated = env.reset(seed=seed), False
+        while not terminated:
+            row = {"obs": obs, "actions": env.best_action(), **info}
+            obs, reward, terminated, _, info = env.step(row["actions"])
+            row.update(new_obs=obs, new_action_mask=info["action_mask"])
+            rows.append({**row, "rewards": reward, "terminateds": terminated})
+    return dict(tree.map_structure(lambda *x: np.stack(x), *rows))
 
 
 def play(policy: Policy, steps: int = EPISODE_LENGTH) -> Any:

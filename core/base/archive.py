@@ -95,11 +95,11 @@ def write_archive(
             path.unlink()
 
 
-def refuse_newer(folder: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
+def refuse_newer(folder: Path, version: int, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise CheckpointError(
             f"{folder} has format version {version}, and this hookrl reads up to "
-            f"{FORMAT_VERSION}. Run: pip install --upgrade hookrl"
+            f"{newest}. Run: pip install --upgrade hookrl"
         )
 
 

@@ -126,6 +126,11 @@ class AlgorithmConfig(Config):
     gym_env_vectorize_mode: Literal["sync", "async"] = option(
         "sync", "async steps each copy in a process of its own."
     )
+    num_env_runners: int = option(0, "Ray actors that collect steps. 0: this process.", minimum=0)
+    async_env_runners: bool = option(
+        False, "Runners act on while the learner learns.", needs="num_env_runners"
+    )
+    num_devices: int = option(1, "GPUs, or else logical CPUs, that share each update.", minimum=1)
     execution: Literal["auto", "fused", "stepwise", "eager"] = option(
         "auto", "What drives training. auto: the fastest that works."
     )

@@ -37,6 +37,8 @@ class SampleBatch(MutableMapping[str, Any]):
         self._is_fragment = False
         self._sequence_length: Any = 1
         self._previous: SampleBatch | None = None
+        # Each device's share of the columns that are there already, by the column's id.
+        self._dealt: dict[int, list[Any]] = {}
 
     def replace(self, **columns: Any) -> Self:
         """A copy with some columns added or changed."""

@@ -116,7 +116,7 @@ def _visit_learning(engine: "Engine", specs: dict[str, Any], findings: Findings)
     sequences = 2 * engine.divisibility
     batch = _dummy_batch(specs, [sequences * engine.sequence_length], sequences)
     batch._sequence_length = engine.sequence_length
-    findings.stats = list(engine.learner.update(batch).stats)
+    findings.stats = list(engine.learner.update(batch, spread=False).stats)
     engine.schema.train_reads = set(batch._reads)
 
 

@@ -25,6 +25,7 @@ from hookrl.core.graph.dummy_pass import run_dummy_pass
 from hookrl.core.graph.forward import initial_state, model_inputs, run_model
 from hookrl.core.graph.learner import Learner, Objective
 from hookrl.core.graph.runtime import Runtime
+from hookrl.core.graph.shards import Shards
 from hookrl.core.graph.state import State, variables_of
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.hooks.plugins import Algorithm
@@ -49,6 +50,7 @@ class Engine:
         config: AlgorithmConfig,
     ) -> None:
         self.policy, self.algorithm, self.config = policy, algorithm, config
+        self.shards = Shards(config.num_devices)
         self.observations = SpaceReader(
             observation_space, "obs", observation_spec, checks_indices=True
         )
@@ -166,13 +168,16 @@ class Engine:
             self.learner.objectives.append(Objective("main", variables, 1, self.algorithm))
 
     def check_divides(self, rows: int, sequence_length: int, what: str) -> None:
-        """Refuse a batch size that a hook has ruled out."""
-        unit = math.lcm(self.divisibility, sequence_length)
+        """Refuse a batch size that a hook has ruled out, or that the devices cannot share."""
+        unit = math.lcm(self.divisibility, sequence_length) * self.shards.count
         if rows % unit:
+            who = ["get_batch_divisibility_req"] * (self.divisibility > 1)
+            who += ["num_devices"] * (self.shards.count > 1)
+            who += ["model.max_seq_len"] * (sequence_length > 1)
             sizes = [size for size in (rows // unit * unit, (rows // unit + 1) * unit) if size]
             raise DataError(
                 f"{what} has {rows} steps, which is no multiple of {unit}, as "
-                f"get_batch_divisibility_req needs. Use {' or '.join(map(str, sizes))}."
+                f"{' with '.join(who)} needs. Use {' or '.join(map(str, sizes))}."
             )
 
     def answering(self, hook: str) -> str:

@@ -1,6 +1,7 @@
 """From a batch to an update, as a function of tensors."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 from hookrl.core.base.errors import HookError
 from hookrl.core.data.batch import SampleBatch
 from hookrl.core.graph.runtime import Scope
+from hookrl.core.graph.shards import ShardedBatch
 from hookrl.core.ops.transforms import schedule_value
 from hookrl.core.ops.weights import clip_gradients, global_norm, update_target_network
 
@@ -61,7 +63,7 @@ class Learner:
             engine.hooks.call("postprocess_trajectory", sample_batch=fragment)
         return fragment
 
-    def update(self, batch: SampleBatch, apply: bool = True) -> Update:
+    def update(self, batch: SampleBatch, apply: bool = True, spread: bool = True) -> Update:
         """Each objective's gradients on a normalised batch; with `apply`, each steps in turn."""
         engine = self._engine
         outputs: dict[str, Any] = {}
@@ -75,8 +77,13 @@ class Learner:
                 stats["policy_lag"] = batch.mean(age)
             batch = batch.replace()
             engine.hooks.call("prepare_batch", train_batch=batch)
+            spread &= engine.shards.count > 1
+            sharded = ShardedBatch(engine.shards, batch) if spread else None
             for objective in self.objectives:
-                loss, raw = self._gradients(objective, batch, outputs)
+                if sharded is None:
+                    loss, *raw = self._gradients(objective, batch, outputs)
+                else:
+                    loss, *raw = sharded.mean(functools.partial(self._on_shard, objective, sharded))
                 config = engine.config
                 grads[objective.name], norm = clip_gradients(
                     raw, config.grad_clip, config.grad_clip_by
@@ -86,6 +93,7 @@ class Learner:
                 skipped += tf.cast(~tf.math.is_finite(norm), tf.float32)
                 if apply:
                     self._step(objective, grads[objective.name], norm)
+            outputs = outputs if sharded is None else sharded.merged_outputs()
             stats["cur_lr"] = self._learning_rate(self.objectives[0])
             shown = grads if len(grads) > 1 else grads[self.objectives[0].name]
             given = {"train_batch": batch, "outputs": outputs}
@@ -108,10 +116,14 @@ class Learner:
         self._engine.num_grad_updates.assign_add(1)
         self._engine.hooks.call("after_update", outputs=outputs)
 
+    def _on_shard(self, objective: Objective, sharded: ShardedBatch, index: int) -> Gradients:
+        return self._gradients(objective, sharded.batches[index], sharded.outputs[index], index)
+
     def _gradients(
-        self, objective: Objective, batch: SampleBatch, outputs: dict[str, Any]
-    ) -> tuple[tf.Tensor, Gradients]:
-        engine = self._engine
+        self, objective: Objective, batch: SampleBatch, outputs: dict[str, Any], shard: int = 0
+    ) -> Gradients:
+        """The loss, followed by its gradients."""
+        engine, name = self._engine, f"loss/{objective.name}" + f"/shard{shard}" * bool(shard)
         given = {
             "model": engine.model,
             "dist_class": engine.loss_dist_class,
@@ -119,7 +131,7 @@ class Learner:
             "outputs": outputs,
             "objective": objective.name,
         }
-        with engine.runtime.entered(self.scope(f"loss/{objective.name}", is_training=True)):
+        with engine.runtime.entered(self.scope(name, is_training=True)):
             with tf.GradientTape(persistent=True) as tape:
                 loss = engine.hooks.call("loss", **given)
                 if loss is None:
@@ -139,7 +151,7 @@ class Learner:
                 variables=objective.variables,
                 objective=objective.name,
             )
-        return loss, self._in_order(objective, pairs)
+        return [loss, *self._in_order(objective, pairs)]
 
     def _in_order(self, objective: Objective, pairs: Iterable[Any]) -> Gradients:
         who = self._engine.answering("compute_gradients_fn")

@@ -72,7 +72,8 @@ class Runtime:
         self.primary_objective = ""
         self.running_plugin: object = None
         self.may_rewrite = False
-        self._seed = seed
+        # A runner adds its number, so that it draws other random numbers than the rest.
+        self.identity: tuple[int, ...] = (seed,)
         self._rewritten: dict[Implementation, Callable[..., Any]] = {}
         self._local = threading.local()
 
@@ -104,7 +105,7 @@ class Runtime:
         return self.stream(f"{scope.name}/{name}/{scope.calls[name]}", scope.counter)
 
     def stream(self, name: str, counter: Any) -> tf.Tensor:
-        return make_seed(f"{self._seed}/{name}", counter)
+        return make_seed("/".join([*map(str, self.identity), name]), counter)
 
     def serves(self, implementation: Implementation, objective: str) -> bool:
         return (
@@ -150,6 +151,9 @@ class Runtime:
             located = HookError(f"{message}{type(error).__name__}: {error}{_advice(error)}")
             located._located = True  # type: ignore[attr-defined]
             raise located from error
+
+    def rewritten_files(self) -> set[str]:
+        return {inspect.unwrap(each.function).__code__.co_filename for each in self._rewritten}
 
     def _rewrite(self, implementation: Implementation) -> bool:
         if not self.may_rewrite or implementation.wrapper or implementation in self._rewritten:

@@ -13,6 +13,7 @@ class Algorithm:
     Attributes:
         Config: its config class.
         source: where its data comes from: `Replay`, `Rollouts`, or another `Source` class.
+        needs_dataset: whether it learns only from logged steps, so that environments are refused.
         target_network: whether the policy has a `target_model`.
         action_spaces: the space classes that it can act in; empty for all.
         continuous_distribution: the distribution of `Box` actions; `None` for `DiagGaussian`.
@@ -23,6 +24,7 @@ class Algorithm:
 
     Config: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
     source: ClassVar[Any] = None
+    needs_dataset: ClassVar[bool] = False
     target_network: ClassVar[bool] = False
     action_spaces: ClassVar[tuple[type, ...]] = ()
     continuous_distribution: ClassVar[Any] = None

@@ -50,6 +50,7 @@ def vtrace(
     dones: Any = None,
     clip_rho: float = 1.0,
     clip_pg_rho: float = 1.0,
+    lambda_: float = 1.0,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """V-trace policy-gradient advantages and value targets (Espeholt et al. 2018).
 
@@ -61,7 +62,7 @@ def vtrace(
     rho, carried = tf.exp(log_rho), discount_t * _continues(dones, r_t)
     td_errors = r_t + discount_t * v_t - v_tm1
     correction = discounted_sum(
-        tf.minimum(rho, clip_rho) * td_errors, carried * tf.minimum(rho, 1.0)
+        tf.minimum(rho, clip_rho) * td_errors, lambda_ * carried * tf.minimum(rho, 1.0)
     )
     later = tf.concat([correction[1:], tf.zeros_like(correction[:1])], 0)
     advantages = tf.minimum(rho, clip_pg_rho) * (td_errors + carried * later)

@@ -15,6 +15,7 @@ from hookrl.core.data.sources import Source
 from hookrl.core.data.spaces import check_space
 from hookrl.core.hooks.checks import plugin_label
 from hookrl.core.hooks.plugins import Algorithm, Extension
+from hookrl.core.policy.parcels import Parcel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,17 @@ def resolve_hooks(hooks: Any, resolver: Any) -> tuple[list[object], list[HookRec
         plugins.append(hook)
         records.append(record)
     return plugins, records
+
+
+def pack_hooks(
+    plugins: list[object], records: list[HookRecord], config: AlgorithmConfig
+) -> list[HookRecord | Parcel]:
+    """The hooks for runners: by name if installed, and else as they are before their `setup`."""
+    pairs = zip(plugins, records, strict=True) if config.num_env_runners else ()
+    return [
+        record if record.distribution else Parcel.of(f"The hook {record.name}", plugin)
+        for plugin, record in pairs
+    ]
 
 
 def resolve_config(

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from hookrl.core.base.archive import read_arrays, read_manifest, write_archive
 from hookrl.core.base.errors import CheckpointError, DataError
+from hookrl.core.base.space_json import space_from_json, space_to_json
 from hookrl.core.graph.state import assign_values, read_values
 from hookrl.core.policy.assembly import HookRecord, resolve_hooks
-from hookrl.core.policy.space_json import space_from_json, space_to_json
 
 if TYPE_CHECKING:
     from hookrl.core.policy.policy import Policy

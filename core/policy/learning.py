@@ -17,6 +17,7 @@ from hookrl.core.graph.compiling import BatchFunction
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.forward import initial_state
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
+from hookrl.core.ops.transforms import dimensions
 from hookrl.core.policy.user_batches import count_rows, read_columns, train_columns
 
 
@@ -27,11 +28,12 @@ class Learning:
         self._engine = engine
         eager = engine.config.execution == "eager"
         self._update = BatchFunction("learn_on_batch", self._traced_update, eager)
+        self._update_loaded = BatchFunction("learn_on_loaded_batch", self._traced_loaded, eager)
         self._postprocess = BatchFunction("postprocess_trajectory", self._traced_postprocess, eager)
         self._gradients = BatchFunction("compute_gradients", self._traced_gradients, eager)
         self._apply = BatchFunction("apply_gradients", self._traced_apply, eager)
         self._outputs: dict[str, Any] = {}
-        self._loaded: dict[int, tuple[dict[str, Any], int]] = {}
+        self._loaded: dict[int, tuple[list[dict[str, Any]], int]] = {}
 
     def learn(self, batch: Any) -> dict[str, Any]:
         columns, length = self._columns(batch)
@@ -47,9 +49,11 @@ class Learning:
         self._engine.check_divides(len(columns["valid"]), length, "The batch")
         return columns, length
 
-    def _traced(self, columns: dict[str, Any], length: int, apply: bool) -> tuple[Any, Any]:
+    def _traced(
+        self, columns: dict[str, Any], length: int, apply: bool, dealt: Any = None
+    ) -> tuple[Any, Any]:
         batch = SampleBatch(columns)
-        batch._sequence_length = length
+        batch._sequence_length, batch._dealt = length, dealt or {}
         batch = self._engine.normalize(batch, done=self._engine.schema.postprocessed)
         update = self._engine.learner.update(batch, apply)
         stats = {**update.stats, "skipped_updates": update.skipped}
@@ -58,6 +62,12 @@ class Learning:
 
     def _traced_update(self, columns: dict[str, Any], length: int) -> Any:
         return self._traced(columns, length, apply=True)[0]
+
+    def _traced_loaded(self, shares: list[dict[str, Any]], length: int) -> Any:
+        """Hooks that see the whole batch get it joined. What they leave alone stays where it is."""
+        columns = self._engine.shards.join(shares, dimensions(shares[0]["seq_lens"])[0])
+        dealt = {id(columns[name]): [share[name] for share in shares] for name in columns}
+        return self._traced(columns, length, True, dealt)[0], columns["valid"]
 
     def _traced_gradients(self, columns: dict[str, Any], length: int) -> Any:
         info, update = self._traced(columns, length, apply=False)
@@ -135,29 +145,32 @@ class Learning:
 
     def load(self, batch: Any, index: int) -> int:
         columns, length = self._columns(batch)
-        self._loaded[index] = tree.map_structure(tf.constant, columns), length
+        tensors = tree.map_structure(tf.constant, columns)
+        self._loaded[index] = self._engine.shards.deal(tensors, len(columns["seq_lens"])), length
         return self.loaded(index)
 
     def loaded(self, index: int) -> int:
-        return len(self._loaded[index][0]["valid"]) if index in self._loaded else 0
+        return sum(len(share["valid"]) for share in self._loaded.get(index, ([], 0))[0])
 
     def learn_loaded(self, offset: int, size: int | None, index: int) -> dict[str, Any]:
         if index not in self._loaded:
             raise DataError(f"Buffer {index} is empty. Call load_batch_into_buffer first.")
-        (columns, length), rows = self._loaded[index], self.loaded(index)
+        (shares, length), rows = self._loaded[index], self.loaded(index)
         if size is None:
             config = self._engine.config
             size = min(config.get("minibatch_size") or config.get("train_batch_size") or rows, rows)
         size, offset = whole_number(size, "size", 1), whole_number(offset, "offset", 0)
-        if offset + size > rows or offset % length or size % length:
+        if offset + size > rows or offset % (length * len(shares)) or size % length:
+            each = f", as many on each of {len(shares)} devices," * (len(shares) > 1)
             raise DataError(
-                f"Rows {offset} to {offset + size} are not whole sequences of {length} within the "
-                f"{rows} rows that are loaded."
+                f"Rows {offset} to {offset + size} are not whole sequences of {length}{each} "
+                f"within the {rows} rows that are loaded."
             )
         self._engine.check_divides(size, length, "The slice")
-        part = {}
-        for name, column in columns.items():
-            unit = length if name in PER_SEQUENCE else 1
-            window = slice(offset // unit, (offset + size) // unit)
-            part[name] = tree.map_structure(lambda x, window=window: x[window], column)
-        return self._info(self._update(part, length), part["valid"])
+
+        def cut(path: tuple[Any, ...], x: tf.Tensor) -> tf.Tensor:
+            unit = len(shares) * (length if path[1] in PER_SEQUENCE else 1)
+            with tf.device(x.device):
+                return x[offset // unit : (offset + size) // unit]
+
+        return self._info(*self._update_loaded(tree.map_structure_with_path(cut, shares), length))

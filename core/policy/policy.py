@@ -71,6 +71,7 @@ class Policy(Authoring):
         assembly.check_spaces(algorithm, self._origin[0], observation_space, action_space, resolver)
         plugins, self._hook_records = assembly.resolve_hooks(hooks, resolver)
         resolved = assembly.resolve_config(algorithm, config, plugins)
+        self._hooks_to_send = assembly.pack_hooks(plugins, self._hook_records, resolved)
         self._in_fused_program = False
         self._training: Any = None
         self._checkpoint_id: str | None = None
@@ -204,7 +205,7 @@ class Policy(Authoring):
         self._learning.apply(grads)
 
     def load_batch_into_buffer(self, batch: Mapping[str, Any], buffer_index: int = 0) -> int:
-        """Check a batch and put it on the device once. Returns its rows, padding included."""
+        """Check a batch and put it on the devices once. Returns its rows, padding included."""
         return self._learning.load(batch, buffer_index)
 
     def get_num_samples_loaded_into_buffer(self, buffer_index: int = 0) -> int:

@@ -52,12 +52,17 @@ def read_columns(engine: Engine, batch: Any) -> dict[str, Any]:
     rows = count_rows(columns)
     columns.setdefault("truncateds", np.zeros(rows, bool))
     if "t" not in columns and "terminateds" in columns:
-        ended = np.r_[True, (columns["terminateds"] | columns["truncateds"])[:-1]]
+        ended = columns["terminateds"] | columns["truncateds"]
         if "eps_id" in columns:
-            ended[1:] |= np.diff(columns["eps_id"]) != 0
-        index = np.arange(rows)
-        columns["t"] = (index - np.maximum.accumulate(np.where(ended, index, 0))).astype(np.int32)
+            ended[:-1] |= np.diff(columns["eps_id"]) != 0
+        columns["t"] = steps_into_episodes(ended)
     return columns
+
+
+def steps_into_episodes(ended: Any) -> Any:
+    """The column `t`, from the rows at which an episode ends."""
+    index, starts = np.arange(len(ended)), np.r_[True, ended[:-1]]
+    return (index - np.maximum.accumulate(np.where(starts, index, 0))).astype(np.int32)
 
 
 def _known(name: str, column: Any, specs: Any) -> Any:

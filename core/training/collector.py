@@ -10,14 +10,13 @@ from hookrl.core.data.batch import NEXT
 from hookrl.core.data.nests import path_name, where_rows, zeros
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.runtime import Scope
-from hookrl.core.training.links import HostLink
-from hookrl.core.training.tensor_env import TensorLink
+from hookrl.core.training.links import Link
 
 
 class Collector:
     """One step is `act`, the link's `exchange`, and `observe`, which gives the step's columns."""
 
-    def __init__(self, engine: Engine, link: HostLink | TensorLink) -> None:
+    def __init__(self, engine: Engine, link: Link) -> None:
         self._engine, self.link = engine, link
         self._fresh_state = [part[None] for part in engine.actor.initial_state()]
         count = link.num_envs

@@ -12,8 +12,8 @@ from hookrl.core.base.errors import ConfigError
 from hookrl.core.graph.compiling import COMPILE_ERRORS, Compiled, trace, why_not_compiled
 from hookrl.core.graph.engine import Engine
 from hookrl.core.training import callback
-from hookrl.core.training.feeds import Compile, EnvFeed
-from hookrl.core.training.loop import Loop, run_schedule
+from hookrl.core.training.feeds import Feed, Sink
+from hookrl.core.training.loop import Compile, run_schedule
 
 _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "Conv"}
 
@@ -21,8 +21,9 @@ _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInp
 class Driver:
     """Runs a loop's schedule in the mode that the config asks for, or the fastest that works."""
 
-    def __init__(self, engine: Engine, loop: Loop, feed: EnvFeed) -> None:
-        self._engine, self._loop, self._feed = engine, loop, feed
+    def __init__(self, engine: Engine, sink: Sink, feed: Feed) -> None:
+        self._engine, self._sink, self._feed = engine, sink, feed
+        self._convolves = bool(engine.findings.op_types & _CONVOLUTIONS)
         self.mode, self.reason = engine.config.execution, "as the config says"
         started = time.perf_counter()
         if self.mode in ("auto", "fused"):
@@ -33,42 +34,42 @@ class Driver:
         self.compile_seconds = time.perf_counter() - started
 
     def _program(self, compiled: Compile, compiled_learner: Compile) -> Callable[..., Any]:
-        loop = self._loop
-        start, begin, sample, end = map(compiled, (loop.start, loop.begin, loop.sample, loop.end))
-        learn = compiled_learner(loop.learn)
-        pieces = [self._feed.piece(compiled), begin, lambda: learn(*sample()), end]
+        start = compiled(self._sink.start)
+        pieces = [self._feed.piece(compiled), *self._sink.pieces(compiled, compiled_learner)]
         return lambda until, max_updates: run_schedule(start(until, max_updates), pieces)
 
     def _try_fused(self) -> None:
-        asked = self.mode == "fused"
-        obstacle = None if asked else self._slower_when_fused()
-        if not obstacle and self._feed.link.calls_python:
-            obstacle = _no_callback()
+        asked, sharded = self.mode == "fused", self._engine.shards.count > 1
+        obstacle = "an XLA program runs on one device" if sharded else self._feed.unfusable
+        if not obstacle and self._convolves and not asked:
+            obstacle = "convolutions are slower inside an XLA loop"
+        if not obstacle and self._feed.calls_python and (missing := _no_callback()):
+            if asked:
+                warnings.warn(f"Training stepwise: {missing}.", RuntimeWarning, stacklevel=2)
+            obstacle, asked = missing, False
+        obstacle = obstacle or self._compile_whole()
         if obstacle and asked:
-            warnings.warn(f"Training stepwise: {obstacle}.", RuntimeWarning, stacklevel=2)
-        if not obstacle:
-            nothing = [tf.constant(0, tf.int64)] * 2
-            self._run = trace(self._program(_inlined, _inlined), nothing, jit=True)
-            try:
-                self._run(*nothing)
-            except COMPILE_ERRORS as error:
-                obstacle = why_not_compiled(error)
-                if asked:
-                    message = f"execution cannot be fused: {obstacle}. Use stepwise or auto."
-                    raise ConfigError(message, "execution") from error
+            message = f"execution cannot be fused: {obstacle}. Use stepwise or auto."
+            raise ConfigError(message, "execution")
         if obstacle:
             self.mode, self.reason = "stepwise", obstacle
         elif not asked:
             self.mode, self.reason = "fused", "XLA compiles every hook"
 
-    def _slower_when_fused(self) -> str | None:
-        if self._engine.findings.op_types & _CONVOLUTIONS:
-            return "convolutions are slower inside an XLA loop"
+    def _compile_whole(self) -> str | None:
+        """Returns why XLA could not, if it could not."""
+        nothing = [tf.constant(0, tf.int64)] * 2
+        self._run = trace(self._program(_inlined, _inlined), nothing, jit=True)
+        try:
+            self._run(*nothing)
+        except COMPILE_ERRORS as error:
+            return why_not_compiled(error)
         return None
 
     def _xla_learns(self) -> bool:
         """On a CPU, TensorFlow's own kernels beat XLA's at the gradients of convolutions."""
-        return not self._slower_when_fused() or bool(tf.config.list_logical_devices("GPU"))
+        suits = not self._convolves or bool(tf.config.list_logical_devices("GPU"))
+        return suits and self._engine.shards.count == 1
 
     def run(self, until: int, max_updates: int) -> None:
         policy = self._engine.policy

@@ -4,21 +4,22 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tree
 
 from hookrl.core.base.coerce import whole_number
+from hookrl.core.data.batch import NEXT
 from hookrl.core.data.spaces import check_finite
 from hookrl.core.graph.state import preserved
 from hookrl.core.policy.policy import Policy, check_policy
-from hookrl.core.training.host_envs import FILLER, HostEnvs, StepArrays
+from hookrl.core.training.host_envs import FILLER, TERMINATED, TRUNCATED, HostEnvs, StepArrays
 from hookrl.core.training.opening import env_seeds, open_envs
 
 _MAX_COPIES = 16
 # A greedy policy can walk in circles for ever. Atari's own limit is 27,000.
-_MAX_EPISODE_STEPS = 30_000
+MAX_EPISODE_STEPS = 30_000
 # Keeps evaluation's seeds apart from training's, which come from the seed and a timestep.
 _EVALUATION = 2**63
 
@@ -43,7 +44,7 @@ def evaluate(
     *,
     explore: bool = False,
     seed: int | None = None,
-    max_episode_steps: int = _MAX_EPISODE_STEPS,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
 ) -> EvalResult:
     """Play `episodes` episodes. Nothing in the policy changes.
 
@@ -59,46 +60,55 @@ def evaluate(
         max_episode_steps: an episode that has not ended by then is cut, with a warning.
     """
     check_policy(policy)
-    episodes = whole_number(episodes, "episodes", 1)
-    seed = whole_number(policy.config.seed if seed is None else seed, "seed", 0)
-    limit = whole_number(max_episode_steps, "max_episode_steps", 1)
-    result = play(policy, env, episodes, explore, seed, lambda: False, limit)
-    assert result is not None
-    return result
+    played = play(policy, env, episodes, explore, seed, max_episode_steps)
+    return EvalResult([each.total for each in played], [each.length for each in played])
+
+
+class Played(NamedTuple):
+    """One episode. Each of its `steps`, if they were kept, has the leaves of each column."""
+
+    total: float
+    length: int
+    steps: list[dict[str, list[Any]]]
 
 
 def play(
     policy: Policy,
     env: Any,
     episodes: int,
-    explore: bool,
-    seed: int,
-    should_stop: Callable[[], bool],
-    limit: int = _MAX_EPISODE_STEPS,
-) -> EvalResult | None:
-    """`evaluate` with checked arguments, which gives `None` if it is stopped."""
-    engine = policy._idle()
+    explore: bool = False,
+    seed: int | None = None,
+    limit: int = MAX_EPISODE_STEPS,
+    *,
+    should_stop: Callable[[], bool] = lambda: False,
+    keeps_steps: bool = False,
+) -> list[Played]:
+    """The episodes of `evaluate`; none if it is stopped."""
+    episodes = whole_number(episodes, "episodes", 1)
+    seed = whole_number(policy.config.seed if seed is None else seed, "seed", 0)
+    limit, engine = whole_number(limit, "max_episode_steps", 1), policy._idle()
     envs = open_envs(engine, env, min(episodes, _MAX_COPIES))
     if policy._training is not None:
         policy._training.lend(envs)
     with contextlib.closing(envs), preserved(engine.state.variables()):
         envs.bind(engine, StepArrays(engine, envs.num_envs))
-        player = _Player(policy, envs, episodes, seed)
+        player = _Player(policy, envs, episodes, seed, keeps_steps)
         while player.waiting().any():
             if should_stop():
-                return None
+                return []
             player.step(explore, limit)
     count = envs.num_envs
-    ordered = [player.played[number % count][number // count] for number in range(episodes)]
-    return EvalResult([total for total, _ in ordered], [length for _, length in ordered])
+    return [player.played[number % count][number // count] for number in range(episodes)]
 
 
 class _Player:
-    def __init__(self, policy: Policy, envs: HostEnvs, episodes: int, seed: int) -> None:
+    def __init__(
+        self, policy: Policy, envs: HostEnvs, episodes: int, seed: int, keeps_steps: bool
+    ) -> None:
         self._acting, self._envs, self._seed = policy._acting, envs, seed
         self._shares = [len(range(i, episodes, envs.num_envs)) for i in range(envs.num_envs)]
-        self.played: list[list[tuple[float, int]]] = [[] for _ in self._shares]
-        self._ticks = 0
+        self.played: list[list[Played]] = [[] for _ in self._shares]
+        self._ticks, self._keeps_steps = 0, keeps_steps
         self._reset()
 
     def _reset(self) -> None:
@@ -108,6 +118,7 @@ class _Player:
         self._inputs = {**self._envs.arrays.inputs(first=True), "prev_rewards": [np.zeros(count)]}
         self._state = [np.repeat(part[None], count, 0) for part in self._acting.initial_state]
         self._totals, self._lengths = np.zeros(count), np.zeros(count, int)
+        self._steps: list[list[Any]] = [[] for _ in range(count)]
 
     def waiting(self) -> Any:
         """Which environments have not played their share."""
@@ -125,13 +136,17 @@ class _Player:
             check_finite(leaf, f"{when} obs", batched=False)
         self._totals += arrays.rewards
         self._lengths += 1
-        rewards = np.where(arrays.flags, 0.0, arrays.rewards)
-        self._inputs = {**arrays.inputs(), "prev_rewards": [rewards]}
         waiting = self.waiting()
         cut = waiting & (self._lengths >= limit) & (arrays.flags == 0)
-        for index in np.flatnonzero(arrays.flags | cut):
+        for index in np.flatnonzero(waiting & self._keeps_steps).tolist():
+            self._steps[index].append(self._row(index, actions, cut[index]))
+        rewards = np.where(arrays.flags, 0.0, arrays.rewards)
+        self._inputs = {**arrays.inputs(), "prev_rewards": [rewards]}
+        for index in np.flatnonzero(arrays.flags | cut).tolist():
             if waiting[index] and arrays.flags[index] != FILLER:
-                self.played[index].append((float(self._totals[index]), int(self._lengths[index])))
+                total, length = float(self._totals[index]), int(self._lengths[index])
+                self.played[index].append(Played(total, length, self._steps[index]))
+            self._steps[index] = []
             self._totals[index] = self._lengths[index] = 0
             for part, initial in zip(self._state, self._acting.initial_state, strict=True):
                 part[index] = initial
@@ -139,3 +154,14 @@ class _Player:
             message = f"An evaluation episode had not ended after {limit:,} steps, and was cut."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
             self._reset()  # Not every VectorEnv can reset just one.
+
+    def _row(self, index: int, actions: Any, cut: bool) -> dict[str, list[Any]]:
+        """The step that one environment has just taken."""
+        arrays = self._envs.arrays
+        columns = {"actions": tree.flatten(actions), "rewards": [arrays.rewards]}
+        for name in self._inputs.keys() - {"prev_rewards"}:
+            columns.update({name: self._inputs[name], NEXT + name: arrays.views[NEXT + name]})
+        row = {name: [np.array(x[index]) for x in leaves] for name, leaves in columns.items()}
+        row["terminateds"] = [np.array(bool(arrays.flags[index] & TERMINATED))]
+        row["truncateds"] = [np.array(bool(arrays.flags[index] & TRUNCATED or cut))]
+        return row

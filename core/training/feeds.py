@@ -1,65 +1,120 @@
-"""Feeds a loop from environments in this process."""
+"""Feeds: where a loop's steps come from. This has their base, and that of local environments."""
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
 from hookrl.core.graph.engine import Engine
 from hookrl.core.training.collector import Collector
 from hookrl.core.training.host_envs import HostEnvs
-from hookrl.core.training.links import HostLink
-from hookrl.core.training.loop import Loop
+from hookrl.core.training.links import HostLink, Link
+from hookrl.core.training.loop import Compile, Piece
 from hookrl.core.training.opening import env_seeds
 from hookrl.core.training.tensor_env import TensorEnv, TensorLink
 
-Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+class Sink(Protocol):
+    """What takes a feed's steps: a `Loop`, or a runner's recorder."""
+
+    num_envs: int
+
+    def start(self, until: tf.Tensor, max_updates: tf.Tensor) -> tf.Tensor: ...
+
+    def record(self, step: dict[str, Any], live: tf.Tensor, stop: Any = False) -> tf.Tensor: ...
+
+    def cut_episodes(self, which: tf.Tensor) -> None: ...
+
+    def pieces(self, compiled: Compile, compiled_learner: Compile) -> list[Piece]: ...
 
 
-class EnvFeed:
+class Feed:
+    """Gives a loop its phase COLLECT.
+
+    Attributes:
+        variables: what a checkpoint keeps of it.
+        calls_python: whether a fused program would need the callback.
+        unfusable: why it cannot be part of a fused program, if it cannot.
+    """
+
+    calls_python = False
+    unfusable: str | None = None
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.variables: dict[str, tf.Variable] = {}
+
+    def piece(self, compiled: Compile) -> Piece:
+        """The phase, with `compiled` around each of its parts that is all tensors."""
+        raise NotImplementedError
+
+    def prepare(self, should_stop: Callable[[], bool]) -> None:
+        """Called at the start of each `train`."""
+
+    def close(self) -> None:
+        """Let go of its environments."""
+
+    def raise_fault(self) -> None:
+        """Raise what stopped the program, if anything did."""
+        faults = self._engine.runtime.faults
+        if code := int(faults.code):
+            error = self._failure()
+            if error is not None:
+                faults.code.assign(0)
+                raise error
+            faults.raise_for(code, f"At step {int(self._engine.timestep) + 1}: ")
+
+    def _failure(self) -> BaseException | None:
+        """Called after a fault: the environment's own exception, if that was the cause."""
+        return None
+
+
+class EnvFeed(Feed):
     """Its compiled pieces serve a `TensorEnv`, or whichever `HostEnvs` are attached."""
 
-    def __init__(self, engine: Engine, loop: Loop, tensor_env: TensorEnv | None) -> None:
-        self._engine, self._loop = engine, loop
-        count = loop.num_envs
-        self.link: Any = (
+    def __init__(self, engine: Engine, sink: Sink, tensor_env: TensorEnv | None) -> None:
+        super().__init__(engine)
+        self._sink, count = sink, sink.num_envs
+        self._link: Link = (
             TensorLink(engine, tensor_env, count) if tensor_env else HostLink(engine, count)
         )
-        self.collector = Collector(engine, self.link)
+        self.calls_python = tensor_env is None
+        self.collector = Collector(engine, self._link)
+        self.variables = {f"collector/{n}": v for n, v in self.collector.variables.items()}
+        self.envs: HostEnvs | None = None
         self.needs_reset = True
         self._close: Callable[[], Any] = lambda: None
 
     def attach(self, envs: HostEnvs) -> None:
+        assert isinstance(self._link, HostLink)
         self._close()
-        self.link.attach(envs)
+        self._link.attach(envs)
+        self.envs, self.needs_reset = envs, True
         self._close = weakref.finalize(self, envs.close)
-        self.needs_reset = True
 
     def close(self) -> None:
         self._close()
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
-        """Called at the start of each `train`."""
-        self.link.should_stop = should_stop
+        self._link.should_stop = should_stop
         if self.needs_reset:
-            engine, count = self._engine, self._loop.num_envs
-            self._loop.store.cut_episodes(tf.ones([count], tf.bool))
-            self.collector.start(env_seeds(count, engine.config.seed or 0, int(engine.timestep)))
+            engine, count = self._engine, self._sink.num_envs
+            self._sink.cut_episodes(tf.ones([count], tf.bool))
+            entropy = *engine.runtime.identity, int(engine.timestep)
+            self.collector.start(env_seeds(count, *entropy))
             self.needs_reset = False
 
-    def failure(self) -> BaseException | None:
-        """Called after a fault, which ends the open episodes: the environment's own exception."""
-        error, self.link.error, self.needs_reset = self.link.error, None, True
+    def _failure(self) -> BaseException | None:
+        error, self._link.error, self.needs_reset = self._link.error, None, True
         return error
 
-    def piece(self, compiled: Compile) -> Callable[[], tf.Tensor]:
-        """The phase COLLECT, with `compiled` around each of its parts that is all tensors."""
+    def piece(self, compiled: Compile) -> Piece:
         act = compiled(self.collector.act)
-        record = compiled(lambda *step: self._loop.record(*self.collector.observe(*step)))
+        record = compiled(lambda *step: self._sink.record(*self.collector.observe(*step)))
 
         def collect() -> tf.Tensor:
             decided, sent = act()
-            return record(decided, self.link.exchange(sent))
+            return record(decided, self._link.exchange(sent))
 
         return collect

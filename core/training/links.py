@@ -1,4 +1,4 @@
-"""The link between the graph and environments that live in Python."""
+"""Links between the graph and environments: their base, and the one to Python."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,20 +27,34 @@ class Outcome(NamedTuple):
     stop: tf.Tensor
 
 
-class HostLink:
-    """Calls Python directly where the driver is Python, and through the callback under XLA.
-
-    A step is `send`, `exchange` and `receive`, of which only `exchange` leaves the graph.
-    """
-
-    calls_python = True
+class Link:
+    """A step is `send`, `exchange` and `receive`, of which only `exchange` may leave the graph."""
 
     def __init__(self, engine: Engine, num_envs: int) -> None:
-        self.num_envs = num_envs
+        self._engine, self.num_envs = engine, num_envs
         self.variables: dict[str, tf.Variable] = {}
         self.should_stop: Callable[[], bool] = lambda: False
         self.error: BaseException | None = None
-        self._engine = engine
+
+    def reset(self, seeds: list[int]) -> dict[str, list[Any]]:
+        """Start new episodes, and return the leaves of the first inputs."""
+        raise NotImplementedError
+
+    def send(self, env_actions: Any) -> Any:
+        return env_actions
+
+    def exchange(self, sent: Any) -> Any:
+        return sent
+
+    def receive(self, answer: Any) -> Outcome:
+        raise NotImplementedError
+
+
+class HostLink(Link):
+    """Calls Python directly where the driver is Python, and through the callback under XLA."""
+
+    def __init__(self, engine: Engine, num_envs: int) -> None:
+        super().__init__(engine, num_envs)
         self._arrays = StepArrays(engine, num_envs)
         actions = engine.actions.reader.specs
         # In the same matrix as the actions, to save a copy.
@@ -53,11 +67,10 @@ class HostLink:
         self._callback: Callback | None = None
 
     def attach(self, envs: HostEnvs) -> None:
-        self.envs, self.roots = envs, envs.roots
+        self.envs = envs
         envs.bind(self._engine, self._arrays)
 
     def reset(self, seeds: list[int]) -> dict[str, list[Any]]:
-        """Start new episodes, and return the leaves of the first inputs."""
         self.envs.reset(seeds)
         return self._arrays.inputs(first=True)
 

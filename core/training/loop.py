@@ -23,6 +23,7 @@ from hookrl.core.training.tallies import EpisodeLog, StatSums
 COLLECT, BEGIN, UPDATE, END, HALT = range(5)
 
 Piece = Callable[[], tf.Tensor]
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def run_schedule(due: tf.Tensor, pieces: Sequence[Piece]) -> tf.Tensor:
@@ -30,13 +31,14 @@ def run_schedule(due: tf.Tensor, pieces: Sequence[Piece]) -> tf.Tensor:
 
     def iteration(due: Any) -> Any:
         for phase, piece in enumerate(pieces):
-            due = _repeat(lambda due, phase=phase: due == phase, lambda _, run=piece: run(), due)
+            due = repeat(lambda due, phase=phase: due == phase, lambda _, run=piece: run(), due)
         return due
 
-    return _repeat(lambda due: due != HALT, iteration, due)
+    return repeat(lambda due: due != HALT, iteration, due)
 
 
-def _repeat(condition: Callable[..., Any], body: Callable[..., Any], due: Any) -> Any:
+def repeat(condition: Callable[..., Any], body: Callable[..., Any], due: Any) -> Any:
+    """`due = body(due)` while `condition(due)`."""
     if not tf.executing_eagerly():
         return tf.while_loop(condition, lambda due: [body(due)], [due], parallel_iterations=1)[0]
     while condition(due := int(due)):
@@ -45,12 +47,15 @@ def _repeat(condition: Callable[..., Any], body: Callable[..., Any], due: Any) -
 
 
 class Loop:
-    """Stores the steps that it is given, and learns from them."""
+    """Stores the steps that it is given, and learns from them.
 
-    def __init__(self, engine: Engine, source: Source) -> None:
+    Unless it `collects`, it is given all its steps beforehand, and its fragments are empty.
+    """
+
+    def __init__(self, engine: Engine, source: Source, collects: bool = True) -> None:
         self._engine, self.source = engine, source
         self.num_envs = num_envs = source.num_envs
-        self.fragment_length: int = engine.config.rollout_fragment_length
+        self.fragment_length: int = engine.config.rollout_fragment_length * collects
         engine.check_divides(source.batch_size, source.sequence_length, source._batch_key)
         if source.burn_in and "state_in" not in engine.schema.decided:
             raise ConfigError("replay_buffer_config.replay_burn_in needs a recurrent model.")
@@ -61,16 +66,16 @@ class Loop:
             source.capacity,
             history,
             source._capacity_key,
-            source._replayed,
+            source._replayed and collects,
         )
         self._reader = BatchReader(self.store, engine.schema, engine.config.gamma)
         self.episodes, self.stats = EpisodeLog(engine, num_envs), StatSums(engine.findings.stats)
         # `position` counts the steps of the fragment, and then the updates that follow it.
-        self._phase, self._position, self._last_iteration, self._until, self._updates_left = (
+        self._phase, self.position, self._last_iteration, self._until, self._updates_left = (
             tf.Variable(0, trainable=False, dtype=tf.int64) for _ in range(5)
         )
         self._last_iteration.assign(engine.timestep)
-        clock = {"phase": self._phase, "position": self._position, "last": self._last_iteration}
+        clock = {"phase": self._phase, "position": self.position, "last": self._last_iteration}
         groups = {
             "clock": clock,
             "store": self.store.variables,
@@ -91,6 +96,14 @@ class Loop:
         self._updates_left.assign(max_updates)
         return self._due()
 
+    def pieces(self, compiled: Compile, compiled_learner: Compile) -> list[Piece]:
+        """The phases that follow COLLECT."""
+        sample, learn = compiled(self.sample), compiled_learner(self.learn)
+        return [compiled(self.begin), lambda: learn(*sample()), compiled(self.end)]
+
+    def cut_episodes(self, which: tf.Tensor) -> None:
+        self.store.cut_episodes(which)
+
     def _due(self) -> tf.Tensor:
         engine, phase = self._engine, self._phase.read_value()
         allowed = (self._updates_left > 0) & (engine.runtime.faults.code.read_value() == 0)
@@ -99,22 +112,30 @@ class Loop:
 
     def _advance(self, finished: Any, phase: int, following: Any) -> tf.Tensor:
         self._phase.assign(tf.where(finished, tf.cast(following, tf.int64), phase))
-        self._position.assign(tf.where(finished, tf.zeros([], tf.int64), self._position))
+        self.position.assign(tf.where(finished, tf.zeros([], tf.int64), self.position))
         return self._due()
 
     def record(self, step: dict[str, Any], live: tf.Tensor, stop: Any = False) -> tf.Tensor:
         """The second half of the phase COLLECT: take in one step of the `live` environments."""
         engine = self._engine
+        engine.timestep.assign_add(tf.reduce_sum(tf.cast(live, tf.int64)))
+        self.keep(step, live)
+        self._updates_left.assign(tf.where(stop, tf.zeros([], tf.int64), self._updates_left))
+        taken = tf.cast(engine.runtime.faults.code.read_value() == 0, tf.int64)
+        finished = self.position.assign_add(taken) >= self.fragment_length
+        return self._advance(finished, COLLECT, BEGIN)
+
+    def keep(self, step: dict[str, Any], live: tf.Tensor) -> None:
         self.store.add(step, live)
         self.source.added(self.store.span(), live)
         if "obs" in step:
-            engine.observation_filter.observe(step["obs"], live)
-        engine.timestep.assign_add(tf.reduce_sum(tf.cast(live, tf.int64)))
+            self._engine.observation_filter.observe(step["obs"], live)
         self.episodes.add(step, live)
-        self._updates_left.assign(tf.where(stop, tf.zeros([], tf.int64), self._updates_left))
-        taken = tf.cast(engine.runtime.faults.code.read_value() == 0, tf.int64)
-        finished = self._position.assign_add(taken) >= self.fragment_length
-        return self._advance(finished, COLLECT, BEGIN)
+
+    def tick(self) -> tf.Tensor:
+        """The whole phase COLLECT, where there is nothing to collect."""
+        self._engine.timestep.assign_add(1)
+        return self._advance(True, COLLECT, BEGIN)
 
     def begin(self) -> tf.Tensor:
         engine = self._engine
@@ -127,7 +148,7 @@ class Loop:
     def postprocess(self, length: int) -> None:
         """Run the hooks on each environment's last steps, and store the columns that they set."""
         engine = self._engine
-        if not engine.hooks.implementations("postprocess_trajectory"):
+        if not (length and engine.hooks.implementations("postprocess_trajectory")):
             return
         starts = self.store.count - length
         times = tf.range(length, dtype=tf.int64)[:, None] + starts
@@ -144,7 +165,7 @@ class Loop:
         """The first half of the phase UPDATE: a minibatch's place in the store, and its columns."""
         engine, source, span = self._engine, self.source, self.store.span()
         seed = engine.runtime.stream("source/select", engine.num_grad_updates)
-        selection = source.select(span, self._position.read_value(), engine.timestep, seed)
+        selection = source.select(span, self.position.read_value(), engine.timestep, seed)
         return selection, self._reader.minibatch(
             selection, source.n_step, source.burn_in, engine.reward_filter
         )
@@ -159,7 +180,7 @@ class Loop:
         if engine.learner.targets and engine.config.target_network_update_freq == 0:
             self._follow_targets()
         self._updates_left.assign_sub(1)
-        finished = self._position.assign_add(1) >= source.updates
+        finished = self.position.assign_add(1) >= source.updates
         return self._advance(finished | update.outputs.get("stop_iteration", False), UPDATE, END)
 
     def _follow_targets(self) -> None:

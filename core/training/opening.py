@@ -8,8 +8,8 @@ import numpy as np
 
 from hookrl.core.base.env_ids import TENSOR_PREFIX, make_env, record_env
 from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean
+from hookrl.core.base.space_json import same_space
 from hookrl.core.graph.engine import Engine
-from hookrl.core.policy.space_json import same_space
 from hookrl.core.training.classic_control import TWINS
 from hookrl.core.training.host_envs import EnvList, HostEnvs, VectorEnvs
 from hookrl.core.training.tensor_env import TensorEnv, gymnasium_factory

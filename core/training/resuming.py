@@ -11,10 +11,12 @@ from hookrl.core.base.archive import read_arrays, read_manifest, writing
 from hookrl.core.base.coerce import whole_number
 from hookrl.core.base.env_ids import record_env, recorded_env
 from hookrl.core.base.errors import CheckpointError, ConfigError
+from hookrl.core.data.dataset_files import open_dataset
+from hookrl.core.graph.state import preserved
 from hookrl.core.policy import checkpoint
 from hookrl.core.training.run_folder import Plan, RunFolder, lock
 from hookrl.core.training.running import Running, TrainResult
-from hookrl.core.training.session import open_session
+from hookrl.core.training.sessions import open_session
 from hookrl.core.training.snapshot import restore_snapshot
 
 
@@ -28,11 +30,21 @@ def resume(
     resolver: Any,
 ) -> TrainResult:
     run = layout.read_run(folder)
+    run.setdefault("dataset", None)
     try:
         plan = Plan(**{field.name: run[field.name] for field in dataclasses.fields(Plan)})
     except KeyError as error:
         raise CheckpointError(f"{folder / layout.RUN_FILE} is damaged: it lacks {error}.") from None
-    env = recorded_env(plan.env, folder) if env is None else env
+    if plan.dataset is None:
+        env = recorded_env(plan.env, folder) if env is None else env
+        plan = dataclasses.replace(plan, env=record_env(env) or plan.env)
+    else:
+        if env is None and plan.dataset["path"] is None:
+            raise ConfigError(f"{folder} was trained on arrays in memory. Pass them again as env=.")
+        env = open_dataset(plan.dataset["path"] if env is None else env)
+        if eval_env is None and plan.env is not None:
+            eval_env = recorded_env(plan.env, folder)
+        plan = dataclasses.replace(plan, env=record_env(eval_env), dataset=env.record())
     until = plan.until if steps is None else whole_number(steps, "steps", 0)
 
     def load(path: Path) -> Any:
@@ -52,7 +64,8 @@ def resume(
                 f"The run is already at step {policy.global_timestep:,}, and steps is the total "
                 f"to reach, so it cannot be {until:,}."
             )
-        session = open_session(policy, env)
+        with preserved(policy._engine.state.variables()):  # Storing a dataset moves normalisers.
+            session = open_session(policy, env)
         restore_snapshot(policy._engine, session, manifest["session"], arrays)
         del arrays
         with writing(folder):
@@ -61,7 +74,7 @@ def resume(
                     damaged.rename(
                         damaged.with_name(f"damaged-{damaged.name}-{secrets.token_hex(2)}")
                     )
-        plan = dataclasses.replace(plan, until=until, env=record_env(env) or plan.env)
+        plan = dataclasses.replace(plan, until=until)
         continued = RunFolder(folder, policy, plan).continued()
         if eval_env is None and not session.makes_copies:
             plan = dataclasses.replace(plan, eval_every=0)

@@ -26,7 +26,10 @@ _DEFAULT_COST = 0.03
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How a run goes, as `run.json` keeps it. `until` is the timestep at which it is complete."""
+    """How a run goes, as `run.json` keeps it. `until` is the timestep at which it is complete.
+
+    A run on a dataset has its `path` under `dataset`, and as `env` where it is evaluated.
+    """
 
     until: int
     report_every: int
@@ -34,6 +37,7 @@ class Plan:
     eval_episodes: int
     checkpoint_seconds: float | None
     env: dict[str, Any] | None
+    dataset: dict[str, Any] | None = None
 
 
 def lock(folder: Path) -> IO[bytes]:

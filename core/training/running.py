@@ -26,7 +26,7 @@ class TrainResult:
         metrics: a dict for each report, with the columns of `metrics.csv`.
         steps: the steps that it took.
         seconds: the time of those steps, without evaluations and without fused compilation.
-        compile_seconds: the time to trace and compile a fused program; 0 once that is done.
+        compile_seconds: the time to compile a fused program or start runners; 0 once done.
         execution: the mode that ran.
         execution_reason: why that one.
     """
@@ -133,10 +133,10 @@ class Running:
         due = period and (timestep // period > before // period or timestep >= self._plan.until)
         if not due or self._interrupts.pending():
             return math.nan
-        seed, episodes = self._policy.config.seed, self._plan.eval_episodes
-        result = play(self._policy, self._eval_env, episodes, False, seed, self._interrupts.pending)
-        if result is None:
+        episodes, pending = self._plan.eval_episodes, self._interrupts.pending
+        if not (played := play(self._policy, self._eval_env, episodes, should_stop=pending)):
             return math.nan
+        mean = statistics.fmean(episode.total for episode in played)
         if self._folder is not None:
-            self._folder.note_evaluation(result.mean_return)
-        return result.mean_return
+            self._folder.note_evaluation(mean)
+        return mean

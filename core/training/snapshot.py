@@ -9,14 +9,20 @@ import tree
 from hookrl.core.base.errors import CheckpointError, DataError
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.state import assign_values
+from hookrl.core.training.dataset_feed import DatasetFeed
+from hookrl.core.training.feeds import EnvFeed
 from hookrl.core.training.host_envs import EnvList
 from hookrl.core.training.journal import Journal
+from hookrl.core.training.runner_feed import RunnerFeed
 from hookrl.core.training.session import Session
 
 
 def _variables(session: Session) -> dict[str, Any]:
-    collector = session.feed.collector.variables
-    return {**session.loop.variables, **{f"collector/{n}": v for n, v in collector.items()}}
+    return {**session.loop.variables, **session.feed.variables}
+
+
+def _fingerprint(session: Session) -> str | None:
+    return session.feed.fingerprint if isinstance(session.feed, DatasetFeed) else None
 
 
 def take_snapshot(engine: Engine, session: Session) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -25,9 +31,10 @@ def take_snapshot(engine: Engine, session: Session) -> tuple[dict[str, Any], dic
         name: np.asarray(variable[: used[name]] if name in used else variable.numpy())
         for name, variable in _variables(session).items()
     }
-    envs, episodes = getattr(session.feed.link, "envs", None), []
-    if isinstance(envs, EnvList) and not session.feed.needs_reset:
-        for index, journal in enumerate(envs.journals):
+    feed, episodes = session.feed, []
+    failed = isinstance(feed, EnvFeed) and feed.needs_reset
+    if isinstance(feed, EnvFeed) and isinstance(feed.envs, EnvList) and not failed:
+        for index, journal in enumerate(feed.envs.journals):
             steps = None if journal.actions is None else len(journal.actions)
             random_state = tree.map_structure(
                 lambda x: np.asarray(x).tolist(), journal.random_state
@@ -40,7 +47,8 @@ def take_snapshot(engine: Engine, session: Session) -> tuple[dict[str, Any], dic
         "num_envs": session.loop.num_envs,
         "episode_count": session.episode_count,
         "recent_episodes": list(session.recent),
-        "open_episodes": None if session.feed.needs_reset else episodes,
+        "open_episodes": None if failed else episodes,
+        "dataset": _fingerprint(session),
     }
     return data, arrays
 
@@ -53,6 +61,9 @@ def restore_snapshot(
             f"The run had {data['num_envs']} environments, and this is {session.loop.num_envs}. "
             "Pass the same kind of env as it was trained on."
         )
+    if data.get("dataset") != _fingerprint(session):
+        had = "another dataset" if data.get("dataset") else "an environment"
+        raise CheckpointError(f"The run was trained on {had}. Pass the same again.")
     variables = _variables(session)
     values = {name: array for name, array in arrays.items() if not name.startswith("actions/")}
     for name in (f"store/{name}" for name in session.loop.store.used_rows()):
@@ -65,10 +76,13 @@ def restore_snapshot(
         raise CheckpointError(f"The run's stored steps don't fit its hooks. {error}") from error
     session.episode_count = data["episode_count"]
     session.recent.extend(map(tuple, data["recent_episodes"]))
-    obstacle: str | None = "the environment had failed"
-    if data["open_episodes"] is not None:
-        obstacle = _reopen_episodes(engine, session, data["open_episodes"], arrays)
-    session.feed.needs_reset = obstacle is not None
+    feed = session.feed
+    obstacle = (
+        "the episodes of runners cannot be replayed" if isinstance(feed, RunnerFeed) else None
+    )
+    if isinstance(feed, EnvFeed):
+        obstacle = _reopen_episodes(engine, feed, data["open_episodes"], arrays)
+        feed.needs_reset = obstacle is not None
     if obstacle:
         warnings.warn(
             f"New episodes start here, so the run is not exactly as if it had never stopped: "
@@ -79,15 +93,16 @@ def restore_snapshot(
 
 
 def _reopen_episodes(
-    engine: Engine, session: Session, episodes: list[Any], arrays: dict[str, Any]
+    engine: Engine, feed: EnvFeed, episodes: list[Any] | None, arrays: dict[str, Any]
 ) -> str | None:
     """Replay each open episode. Returns why that failed, if it did."""
-    if not session.feed.link.calls_python:
+    if episodes is None:
+        return "the environment had failed"
+    if (envs := feed.envs) is None:
         return None  # A TensorEnv's state is among the variables.
-    envs = session.feed.link.envs
     if not (isinstance(envs, EnvList) and episodes):
         return "the episodes of a VectorEnv cannot be replayed"
-    expected = session.feed.collector.observations()
+    expected = feed.collector.observations()
     for index, episode in enumerate(episodes):
         if episode["steps"] is None:
             return "an episode was too long to record"

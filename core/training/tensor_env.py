@@ -13,7 +13,7 @@ from hookrl.core.data.nests import batch_specs, path_name, where_rows
 from hookrl.core.graph.compiling import Compiled
 from hookrl.core.graph.engine import Engine
 from hookrl.core.ops.random import fold_seed
-from hookrl.core.training.links import Outcome
+from hookrl.core.training.links import Link, Outcome
 
 
 class TensorEnv:
@@ -45,11 +45,8 @@ class TensorEnv:
         raise NotImplementedError
 
 
-class TensorLink:
-    """`HostLink`'s counterpart, whose `exchange` has nothing to do."""
-
-    calls_python = False
-    error = None
+class TensorLink(Link):
+    """Never leaves the graph."""
 
     def __init__(self, engine: Engine, env: TensorEnv, num_envs: int) -> None:
         if engine.schema.info:
@@ -57,9 +54,8 @@ class TensorLink:
                 f"A hook needs info[{next(iter(engine.schema.info))!r}], and a TensorEnv has no "
                 "info. Put it in the observation."
             )
-        self._engine, self._env, self.num_envs = engine, env, num_envs
-        self.should_stop: Callable[[], bool] = lambda: False
-        self.roots: list[Any] = []
+        super().__init__(engine, num_envs)
+        self._env = env
         first = self._first(tf.zeros([2], tf.int32))
         self._kept = tree.map_structure(lambda x: tf.Variable(x, trainable=False), first)
         self.variables = {str(i): each for i, each in enumerate(tree.flatten(self._kept))}
@@ -87,12 +83,6 @@ class TensorLink:
         first = self._first(tf.constant([seeds[0], 0]))
         self._keep(first)
         return {"obs": tree.flatten(self._observe(first[0]))}
-
-    def send(self, env_actions: Any) -> Any:
-        return env_actions
-
-    def exchange(self, sent: Any) -> Any:
-        return sent
 
     def receive(self, actions: Any) -> Outcome:
         engine, limit = self._engine, self._env.max_episode_steps

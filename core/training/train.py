@@ -10,10 +10,11 @@ from hookrl.core.base import run_layout
 from hookrl.core.base.coerce import coerce, whole_number
 from hookrl.core.base.env_ids import record_env
 from hookrl.core.base.errors import ConfigError
+from hookrl.core.data.dataset_files import is_dataset, open_dataset
 from hookrl.core.policy.policy import Policy, check_policy
 from hookrl.core.training.run_folder import Plan, RunFolder
 from hookrl.core.training.running import Running, TrainResult
-from hookrl.core.training.session import open_session
+from hookrl.core.training.sessions import open_session
 
 _REPORTS, _LONGEST_REPORT, _EVALUATIONS = 50, 10_000, 10
 
@@ -38,8 +39,10 @@ def train(
 
     Args:
         policy: the policy to train.
-        env: an id, an `Env`, a `VectorEnv`, a `TensorEnv`, or a function that makes one.
-        steps: how many steps.
+        env: an id, an `Env`, a `VectorEnv`, a `TensorEnv`, or a function that makes one. Or a
+            dataset: a dict of arrays, a `MinariDataset`, or the path of an `.npz` file or of a
+            Minari folder.
+        steps: how many steps; on a dataset, how many updates.
         out: a run folder for metrics and checkpoints: a new one, or this policy's own.
         progress: whether to print the execution mode and the progress.
         report_every: steps between reports, at which the `on_*` hooks run. Default: a fiftieth of
@@ -59,7 +62,8 @@ def train(
         raise ConfigError("checkpoint_seconds must be at least 0, and needs a run folder (out).")
     if out is not None and policy._checkpoint_id is None:
         run_layout.refuse_used(Path(out))
-    session = open_session(policy, env)
+    dataset = open_dataset(env) if is_dataset(env) else None
+    session = open_session(policy, dataset or env)
     if eval_every is None:
         wanted = eval_env is not None or (out is not None and session.makes_copies)
         eval_every = math.ceil(steps / _EVALUATIONS) if wanted else 0
@@ -71,7 +75,8 @@ def train(
         whole_number(eval_every, "eval_every", 0),
         whole_number(eval_episodes, "eval_episodes", 1),
         checkpoint_seconds,
-        record_env(env),
+        record_env(eval_env if dataset else env),
+        dataset.record() if dataset else None,
     )
     folder = contextlib.nullcontext() if out is None else RunFolder.opened(Path(out), policy, plan)
     return Running(policy, plan, env if eval_env is None else eval_env, progress).run(folder)

@@ -6,16 +6,16 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError
-from hookrl.testing._task import Follow
+from hookrl.testing._task import Follow, demonstrations
 from support import AT_ONCE, BUILT_IN, close, constant_outputs, make, plugin, random_batch
 from support.envs import Counter
 
 ALGORITHMS, EXTENSIONS = BUILT_IN["hookrl.algorithms"], BUILT_IN["hookrl.extensions"]
 REFUSED = {
     ("action_mask", "td3 ddpg"): "needs Discrete or MultiDiscrete actions",
-    ("munchausen", "a2c ppo"): "Munchausen.td_target .* has no such hook",
+    ("munchausen", "a2c bc impala ppo"): "Munchausen.td_target .* has no such hook",
     ("munchausen", "pqn sac td3 ddpg"): "needs a discrete Q-learner with a target network",
-    ("cql", "a2c ppo"): "needs an algorithm that learns Q-values",
+    ("cql", "a2c bc impala ppo"): "needs an algorithm that learns Q-values",
 }
 
 
@@ -36,7 +36,8 @@ def test_every_pair_trains_or_is_refused_with_the_reason(extension, algorithm):
                 make(config, [extension], algorithm=algorithm, env=env)
             return
     policy = make(config, [extension], algorithm=algorithm, env=env)
-    stats = hookrl.train(policy, env, 2).metrics[-1]
+    lessons = (demonstrations(env.action_space), 1) if algorithm == "bc" else (env, 2)
+    stats = hookrl.train(policy, *lessons).metrics[-1]
     assert (stats["num_grad_updates"], stats["skipped_updates"]) == (1, 0)
     assert stats["grad_gnorm"] > 0
 

@@ -1,5 +1,6 @@
 """Each algorithm's loss against NumPy, from the networks' outputs alone."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -208,3 +209,26 @@ def test_td3_and_ddpg(algorithm, noise, count, monkeypatch):
 def test_a_wrong_pairing_is_refused(algorithm, actions, message):
     with pytest.raises(HookRLError, match=message):
         make(algorithm=algorithm, actions=actions)
+
+
+def test_impala_corrects_for_the_policy_that_acted():
+    def make_model():
+        obs = keras.Input([2])
+        logits = keras.layers.Dense(2, kernel_initializer="zeros")(obs)
+        return keras.Model(obs, {"action_dist_inputs": logits, "values": obs[:, :1]})
+
+    config = {"gamma": 0.5, "lambda_": 0.5, "vtrace_clip_pg_rho_threshold": 1.5}
+    policy = make(config, [plugin(make_model=make_model)], algorithm="impala")
+    episode = {
+        "obs": [[1, 0], [2, 0]],
+        "new_obs": [[2, 0], [9, 0]],
+        "actions": [0, 1],
+        "action_logp": np.log([0.25, 1.0]),
+        "rewards": [1, 6],
+        "terminateds": [False, True],
+    }
+    batch = policy.postprocess_trajectory(episode)
+    # π is 1/2, so ρ = (2, 0.5). δ = (1 + 0.5·2 − 1, 6 − 2) = (1, 4).
+    # v₁ − V₁ = 0.5·4 = 2, and v₀ − V₀ = min(ρ₀, 1)·1 + γ·λ·min(ρ₀, 1)·2 = 1.5.
+    close(batch["value_targets"], [1 + 1.5, 2 + 2])
+    close(batch["advantages"], [1.5 * (1 + 0.5 * 2), 0.5 * 4])

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -110,3 +112,15 @@ def test_atari_shaped_replay_keeps_each_frame_once():
     assert hookrl.train(policy, env, 0).execution == "stepwise"
     variables = policy._training.loop.variables.values()
     assert 100_000 * 84 * 84 < sum(np.prod(v.shape) * v.dtype.size for v in variables) < 0.9e9
+
+
+@pytest.mark.slow
+def test_the_fused_program_copies_neither_the_steps_nor_the_priorities():
+    buffer = {"capacity": 160_000, "prioritized_replay": True}
+    policy = make({"replay_buffer_config": buffer}, algorithm="dqn", env=Counter())
+    hookrl.train(policy, Counter, 1)
+    program = policy._training.driver._program(lambda piece: piece, lambda piece: piece)
+    compiled = tf.function(program, autograph=False, jit_compile=True)
+    text = compiled.experimental_get_compiler_ir(*tf.zeros([2], tf.int64))("optimized_hlo")
+    large = re.findall(r"= \w+\[(?:160002,\d+|10000,16)\]\S* ([\w-]+)\(", text)
+    assert "scatter" in large and "copy" not in large

@@ -1,0 +1,89 @@
+"""Checks a dataset against a policy, and gives the columns that the policy stores."""
+
+import re
+from typing import Any
+
+import numpy as np
+import tree
+
+from hookrl.core.base.errors import DataError
+from hookrl.core.data.batch import NEXT
+from hookrl.core.data.datasets import Dataset
+from hookrl.core.graph.engine import Engine
+from hookrl.core.graph.forward import initial_state
+from hookrl.core.policy.user_batches import count_rows, read_columns, steps_into_episodes
+
+_ENDS = ("terminateds", "truncateds", "dones")
+# A dataset need not have these: they are made here.
+_MADE = {"t", "eps_id", "num_grad_updates", "state_in", "rewards", *_ENDS}
+
+
+def dataset_columns(
+    engine: Engine, dataset: Dataset, names: set[str] | None = None
+) -> dict[str, Any]:
+    """Those that learning reads, or `names`. Others need not be there, and are not looked at."""
+    schema = engine.schema
+    reads = names or schema.fragment_reads | schema.train_reads
+    reads = reads | {view.data_col for name in reads if (view := schema.view_of(name))}
+    wanted = names or set(schema.stored_specs())
+    needed = (wanted - _MADE) | (reads & {"rewards"})
+    if reads & {"discounts", "terminateds"} and not dataset.spelling("dones"):
+        needed.add("terminateds")
+    helpful = {name for name in (*_ENDS, "new_obs", "eps_id") if dataset.spelling(name)}
+    given = {name: dataset.column(name) for name in sorted(needed | helpful, key=_obs_first)}
+    try:
+        flags = {name: _flags(name, given.pop(name)) for name in _ENDS if name in given}
+        scalars = [n for n in given if getattr(schema.step_specs()[n], "shape", None) == []]
+        given.update({name: _without_last_axis(given[name]) for name in scalars})
+        columns = read_columns(engine, given)
+        del columns["truncateds"]
+        rows = count_rows({**columns, **flags})
+    except DataError as error:
+        spelt = {name: dataset.spelling(name) for name in needed | helpful}
+        message = re.sub(r"\w+", lambda word: spelt.get(word[0]) or word[0], str(error))
+        raise DataError(f"In the dataset: {message.replace('The batch', 'It')}") from None
+    columns.update(_episodes(columns, flags, rows))
+    columns.setdefault("rewards", np.zeros(rows, np.float32))
+    columns["num_grad_updates"] = np.zeros(rows, np.int32)
+    state = [np.array(part) for part in initial_state(engine.model)]
+    columns["state_in"] = [np.broadcast_to(part, (rows, *part.shape)) for part in state]
+    return {name: columns[name] for name in sorted(wanted)}
+
+
+def _obs_first(name: str) -> tuple[bool, str]:
+    """The others' lengths are compared with the first's."""
+    return name != "obs", name
+
+
+def _without_last_axis(column: Any) -> Any:
+    """Many libraries store one number for each step as `[rows, 1]`."""
+    return column[:, 0] if isinstance(column, np.ndarray) and column.shape[1:] == (1,) else column
+
+
+def _flags(name: str, column: Any) -> Any:
+    array = _without_last_axis(np.asarray(column))
+    if array.ndim != 1 or array.dtype.kind not in "biuf":
+        raise DataError(f"{name} must have one flag for each row, and has shape {array.shape}.")
+    if (wrong := np.flatnonzero((array != 0) & (array != 1))).size:
+        raise DataError(f"{name} is {array[wrong[0]]} in row {wrong[0]}, and must be 0 or 1.")
+    return array.astype(bool)
+
+
+def _episodes(columns: dict[str, Any], flags: dict[str, Any], rows: int) -> dict[str, Any]:
+    """An episode also ends, as if truncated, where the next row doesn't go on from this one."""
+    never = np.zeros(rows, bool)
+    truncated, done = flags.get("truncateds", never), flags.get("dones", never)
+    terminated = flags.get("terminateds", done & ~truncated)
+    ended = terminated | truncated | done
+    ended[-1] = True
+    if "eps_id" in columns:
+        ended[:-1] |= np.diff(columns["eps_id"]) != 0
+    if {"obs", NEXT + "obs"} <= set(columns):
+        for now, new in zip(*(tree.flatten(columns[n]) for n in ("obs", "new_obs")), strict=True):
+            ended[:-1] |= (now[1:] != new[:-1]).any(axis=tuple(range(1, now.ndim)))
+    return {
+        "terminateds": terminated,
+        "truncateds": truncated | (ended & ~terminated),
+        "t": steps_into_episodes(ended),
+        "eps_id": (np.cumsum(ended) - ended).astype(np.int32),
+    }

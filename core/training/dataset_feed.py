@@ -1,0 +1,84 @@
+"""Feeds a loop from a dataset: all its steps are stored at first, and then only time passes."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tree
+
+from hookrl.core.base.errors import HookRLError
+from hookrl.core.data.sources import Source
+from hookrl.core.graph.compiling import Compiled
+from hookrl.core.graph.engine import Engine
+from hookrl.core.training.feeds import Feed
+from hookrl.core.training.fragments import FragmentLayout
+from hookrl.core.training.loop import Compile, Loop, Piece
+
+_CHUNK_ROWS = 4096
+
+
+def source_for(engine: Engine, rows: int) -> Source:
+    """The algorithm's source, sized for a dataset, with one update in each iteration."""
+    config = engine.config.replace(
+        {"replay_buffer_config.capacity": rows},
+        updates_per_iteration=1,
+        num_steps_sampled_before_learning_starts=0,
+    )
+    source: Source = engine.algorithm.source(config, 1, engine.sequence_length)
+    return source
+
+
+def refuse_on_policy(engine: Engine) -> None:
+    if not engine.algorithm.source._replayed:
+        raise HookRLError(
+            f"{engine.policy._origin[0]} learns from its own latest steps, so it cannot train on a "
+            "dataset. Use an algorithm with replay."
+        )
+
+
+def fingerprint(columns: dict[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for leaf in tree.flatten(columns):
+        digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()
+
+
+class DatasetFeed(Feed):
+    """Each update counts as one timestep, which moves schedules and target networks."""
+
+    def __init__(self, engine: Engine, loop: Loop, columns: dict[str, Any]) -> None:
+        super().__init__(engine)
+        self._loop, self._layout = loop, FragmentLayout(engine.schema)
+        self.fingerprint = fingerprint(columns)
+        rows = len(columns["t"])
+        length, eager = min(rows, _CHUNK_ROWS), engine.config.execution == "eager"
+        keep = Compiled(self._keep, eager=False, jit=True)
+        postprocess = Compiled(lambda: self._postprocess(length), eager, jit=False)
+        columns = {**columns, "live": np.ones(rows, bool)}
+        for first in range(0, rows, length):
+            matrices = self._layout.allocate(length)
+            for name, views in self._layout.views(matrices).items():
+                for view, leaf in zip(views, tree.flatten(columns[name]), strict=True):
+                    view[: rows - first] = leaf[first : first + length]
+            keep(*(tf.constant(matrix[:, None]) for matrix in matrices))
+            postprocess()
+        loop.episodes.take()  # They are not the policy's own.
+        self.raise_fault()
+
+    def _keep(self, *matrices: tf.Tensor) -> None:
+        def keep_one(time: tf.Tensor) -> list[tf.Tensor]:
+            self._loop.keep(*self._layout.step(matrices, time))
+            return [time + 1]
+
+        length = matrices[0].shape[0]
+        tf.while_loop(lambda time: time < length, keep_one, [0], parallel_iterations=1)
+
+    def _postprocess(self, length: int) -> None:
+        self._engine.observation_filter.commit()
+        self._engine.reward_filter.commit()
+        self._loop.postprocess(length)
+        self._loop.store.end_fragment()
+
+    def piece(self, compiled: Compile) -> Piece:
+        return compiled(self._loop.tick)

@@ -1,0 +1,100 @@
+"""One runner: a copy of the policy that acts in its own environments, and never learns."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from hookrl.core.graph.engine import Engine
+from hookrl.core.graph.state import assign_values
+from hookrl.core.training.drivers import Driver
+from hookrl.core.training.feeds import EnvFeed
+from hookrl.core.training.fragments import FragmentLayout
+from hookrl.core.training.loop import COLLECT, HALT, Compile, Piece
+from hookrl.core.training.opening import open_training_envs, tensor_env_for
+
+
+class Order(NamedTuple):
+    """What the learner sends: act with these weights, from the time `first` of a fragment on."""
+
+    weights: Mapping[str, Any]
+    timestep: int
+    num_grad_updates: int
+    first: int
+
+
+class Fragment(NamedTuple):
+    """What comes back. `restarted` says that it doesn't go on from the one before."""
+
+    matrices: list[Any]
+    restarted: bool
+
+
+class _Recorder:
+    """Stands where a `Loop` would, and only writes the steps down."""
+
+    def __init__(self, engine: Engine, num_envs: int) -> None:
+        self._engine, self.num_envs = engine, num_envs
+        self.length: int = engine.config.rollout_fragment_length
+        self._layout = FragmentLayout(engine.schema)
+        zeros = self._layout.zeros(self.length, num_envs)
+        self.matrices = [tf.Variable(matrix, trainable=False) for matrix in zeros]
+        self.time = tf.Variable(self.length, trainable=False, dtype=tf.int64)
+        self.restarted = False
+
+    def start(self, until: tf.Tensor, max_updates: tf.Tensor) -> tf.Tensor:
+        return self._due()
+
+    def _due(self) -> tf.Tensor:
+        fine = self._engine.runtime.faults.code.read_value() == 0
+        return tf.cast(tf.where(fine & (self.time < self.length), COLLECT, HALT), tf.int64)
+
+    def record(self, step: dict[str, Any], live: tf.Tensor, stop: Any = False) -> tf.Tensor:
+        rows = self._layout.pack({**step, "live": live})
+        for matrix, row in zip(self.matrices, rows, strict=True):
+            matrix.scatter_nd_update([[self.time.read_value()]], row[None])
+        self.time.assign_add(1)
+        self._engine.timestep.assign_add(tf.reduce_sum(tf.cast(live, tf.int64)))
+        return self._due()
+
+    def cut_episodes(self, which: tf.Tensor) -> None:
+        self.restarted = True
+
+    def pieces(self, compiled: Compile, compiled_learner: Compile) -> list[Piece]:
+        return []
+
+
+class Runner:
+    """Acts with the same pieces, and in the same execution modes, as a run in one process."""
+
+    def __init__(self, engine: Engine, env: Any, index: int) -> None:
+        self._engine = engine
+        engine.runtime.identity += (index + 1,)
+        for name, variable in engine.state.variables().items():
+            if name.endswith("seed_generator_state"):
+                variable.assign_add([index + 1, 0])
+        tensor_env = tensor_env_for(engine, env)
+        envs = None if tensor_env else open_training_envs(engine, env)
+        self.num_envs = envs.num_envs if envs else engine.config.num_envs
+        self._recorder = _Recorder(engine, self.num_envs)
+        self._feed = EnvFeed(engine, self._recorder, tensor_env)
+        if envs:
+            self._feed.attach(envs)
+        self._driver = Driver(engine, self._recorder, self._feed)
+        self._weights = engine.state.weights()
+
+    def collect(self, order: Order) -> Fragment:
+        engine, recorder = self._engine, self._recorder
+        assign_values(self._weights, order.weights)
+        engine.num_grad_updates.assign(order.num_grad_updates)
+        # Never backwards, as the timestep seeds the actions.
+        engine.timestep.assign(max(order.timestep, int(engine.timestep)))
+        self._feed.prepare(lambda: False)
+        recorder.time.assign(order.first)
+        self._driver.run(0, 0)
+        self._feed.raise_fault()
+        restarted, recorder.restarted = recorder.restarted, False
+        return Fragment([matrix.numpy() for matrix in recorder.matrices], restarted)
+
+    def close(self) -> None:
+        self._feed.close()

@@ -1,0 +1,90 @@
+"""Feeds a loop from runners. Each runner's environments have their own places in the store."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hookrl.core.graph.engine import Engine
+from hookrl.core.graph.state import read_values
+from hookrl.core.training.feeds import Feed
+from hookrl.core.training.fragments import FragmentLayout
+from hookrl.core.training.loop import COLLECT, HALT, Compile, Loop, Piece, repeat
+from hookrl.core.training.runner import Order
+from hookrl.core.training.runner_pool import RunnerPool
+
+
+class RunnerFeed(Feed):
+    """An iteration takes a fragment from every runner, or with `async_env_runners` those ready."""
+
+    unfusable = "the learner waits for its runners in Python"
+
+    def __init__(self, engine: Engine, loop: Loop, pool: RunnerPool) -> None:
+        super().__init__(engine)
+        self._loop, self.pool = loop, pool
+        self._layout, self._weights = FragmentLayout(engine.schema), engine.state.weights()
+        self._episodes = tf.Variable(tf.range(loop.num_envs) - loop.num_envs, trainable=False)
+        self.variables = {"runners/episodes": self._episodes}
+        self._should_stop: Callable[[], bool] = lambda: False
+        self._received: list[tf.Tensor] = []
+        self._has_heard_all = False
+        self._close = weakref.finalize(self, pool.close)
+
+    def prepare(self, should_stop: Callable[[], bool]) -> None:
+        self._should_stop = should_stop
+
+    def close(self) -> None:
+        self._close()
+
+    def piece(self, compiled: Compile) -> Piece:
+        record = compiled(self._record)
+
+        def collect() -> Any:
+            self._received = self._received or self._receive()
+            if not self._received:
+                return HALT
+            due = record(*self._received)
+            if not self._loop.between_steps:
+                self._received = []
+            return due
+
+        return collect
+
+    def _order(self, first: int) -> None:
+        engine = self._engine
+        counters = int(engine.timestep), int(engine.num_grad_updates)
+        self.pool.order(lambda: Order(read_values(self._weights), *counters, first))
+
+    def _receive(self) -> list[tf.Tensor]:
+        loop, pool, runs_ahead = self._loop, self.pool, self._engine.config.async_env_runners
+        self._order(int(loop.position))
+        # Padding repeats stored steps, so the first iteration needs some from every runner.
+        enough = 1 if runs_ahead and self._has_heard_all else pool.count
+        fragments = pool.gather(enough, self._should_stop)
+        if not fragments:
+            return []
+        self._has_heard_all = True
+        if runs_ahead:
+            self._order(0)
+        matrices = self._layout.zeros(loop.fragment_length, loop.num_envs)
+        restarted, width = np.zeros(loop.num_envs, bool), loop.num_envs // pool.count
+        for index, fragment in fragments.items():
+            own = slice(index * width, (index + 1) * width)
+            restarted[own] = fragment.restarted
+            for matrix, part in zip(matrices, fragment.matrices, strict=True):
+                matrix[:, own] = part
+        if restarted.any():
+            loop.cut_episodes(tf.constant(restarted))
+        return [tf.constant(matrix) for matrix in matrices]
+
+    def _record(self, *matrices: tf.Tensor) -> tf.Tensor:
+        loop = self._loop
+
+        def record_one(_: Any) -> tf.Tensor:
+            step, live = self._layout.step(matrices, loop.position.read_value())
+            new = tf.where(live & (step["t"] == 0), loop.num_envs, 0)
+            return loop.record({**step, "eps_id": self._episodes.assign_add(new)}, live)
+
+        return repeat(lambda due: due == COLLECT, record_one, tf.constant(COLLECT, tf.int64))
