@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Each file of tests stays in one process, so that it compiles its policies once.
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-full lint
+.PHONY: demo test test-full lint docs build/typed
 
 demo: $(VENV)/.runs
 	out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
@@ -15,15 +15,20 @@ test: $(VENV)/.develops
 	$(PYTEST) -m "not slow"
 
 test-full: $(VENV)/.develops
-	$(PYTEST)
+	$(PYTEST) --cov
 
-# mypy cannot follow the mapping of folders to packages, so it reads a tree of links.
-lint: $(VENV)/.develops
+lint: $(VENV)/.develops build/typed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed/hookrl
-	ln -s $(CURDIR)/api/* $(CURDIR)/core $(CURDIR)/plugins $(CURDIR)/registry build/typed/hookrl
 	MYPYPATH=build/typed $(BIN)/mypy -p hookrl
+
+docs: $(VENV)/.develops build/typed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+# mypy and mkdocstrings cannot follow the mapping of folders to packages, so they read links.
+build/typed:
+	rm -rf $@ && mkdir -p $@/hookrl
+	ln -s $(CURDIR)/api/* $(CURDIR)/core $(CURDIR)/plugins $(CURDIR)/registry $@/hookrl
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from hookrl.core.data.sources import Rollouts as Rollouts
     from hookrl.core.data.sources import Selection as Selection
     from hookrl.core.data.sources import Source as Source
+    from hookrl.core.data.store import Span as Span
     from hookrl.core.hooks.plugins import Algorithm as Algorithm
     from hookrl.core.hooks.plugins import Extension as Extension
     from hookrl.core.hooks.specs import hookimpl as hookimpl
@@ -64,6 +65,7 @@ _NAMES_BY_MODULE = {
     "core.data.batch": ["SampleBatch"],
     "core.data.schema": ["ViewRequirement"],
     "core.data.sources": ["Replay", "Rollouts", "Selection", "Source"],
+    "core.data.store": ["Span"],
     "core.hooks.plugins": ["Algorithm", "Extension"],
     "core.hooks.specs": ["hookimpl", "hookspec"],
     "core.policy.policy": ["Policy"],

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import hookrl
-from hookrl._cli import common
+from hookrl._cli import common, hook_files
 from hookrl.core.base.config import merge, nest_dotted
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.presets import Preset, find_preset
@@ -55,13 +55,13 @@ def build(arguments: argparse.Namespace, seed: int | None = None) -> Built:
     from hookrl.core.data.dataset_files import open_dataset
 
     find("algorithm", arguments.algorithm, algorithms())
-    common.check_hook_names(arguments.hook)
+    hook_files.check_hook_names(arguments.hook)
     file = read_config_file(arguments.config) if arguments.config else None
     flags = {**common.parse_settings(arguments.set), **({} if seed is None else {"seed": seed})}
     given = _over(nest_dotted(file.values if file else {}), nest_dotted(flags))
     dataset = None if arguments.dataset is None else open_dataset(arguments.dataset)
     import_tensorflow()
-    hooks = common.load_hooks(arguments.hook)
+    hooks = hook_files.load_hooks(arguments.hook)
     env, spaces = _environment(arguments, dataset)
     policy_class = hookrl.get_policy(arguments.algorithm)
     algorithm = policy_class.algorithm

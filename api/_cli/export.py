@@ -10,7 +10,10 @@ from hookrl.core.base.quiet_import import native_output_hidden
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reopening.add_folder(parser, best=True)
     parser.add_argument(
-        "--format", choices=["saved_model", "onnx", "litert"], default="saved_model"
+        "--format",
+        choices=["saved_model", "onnx", "litert"],
+        default="saved_model",
+        help="default: saved_model",
     )
     parser.add_argument("--out", type=Path, metavar="PATH", required=True, help="where to write it")
 

@@ -1,6 +1,7 @@
 """Reads the command line, runs a command, and turns a user's mistake into a message."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -66,6 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             arguments = _parse(sys.argv[1:] if argv is None else argv)
+            if ":" in (getattr(arguments, "env", None) or ""):
+                sys.path.append(os.getcwd())  # module:Env-v0 may name a file here.
             return int(_COMMANDS[arguments.command].run(arguments) or 0)
     except HookRLError as error:
         print(f"error: {error}", file=sys.stderr)

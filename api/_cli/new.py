@@ -15,7 +15,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=["algorithm", "extension"])
+    parser.add_argument("kind", choices=["algorithm", "extension"], help="what to start")
     parser.add_argument("name", metavar="NAME", help="its name, and that of the new folder")
 
 
@@ -59,5 +59,5 @@ def run(arguments: argparse.Namespace) -> None:
             text = string.Template((_TEMPLATES / f"{template}.in").read_text("utf-8"))
             (folder / path).parent.mkdir(exist_ok=True)
             (folder / path).write_text(text.substitute(fields), "utf-8")
-    print(f"Wrote {folder}/. Next:\n  pip install './{folder}[test]'\n  pytest {folder}")
+    print(f"Wrote {folder}/. Next:\n  pip install -e './{folder}[test]'\n  pytest {folder}")
     print(f"  hookrl train {fields['usage']}")

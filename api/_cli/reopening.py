@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import hookrl
-from hookrl._cli import common
+from hookrl._cli import common, hook_files
 from hookrl.core.base.quiet_import import import_tensorflow
 
 
@@ -56,4 +56,4 @@ def environment(arguments: argparse.Namespace, record: dict[str, Any] | None) ->
 
 def load_policy(arguments: argparse.Namespace) -> Any:
     import_tensorflow()
-    return hookrl.load(arguments.folder, common.load_hooks(arguments.hook), best=arguments.best)
+    return hookrl.load(arguments.folder, hook_files.load_hooks(arguments.hook), best=arguments.best)

@@ -3,7 +3,7 @@
 import argparse
 
 import hookrl
-from hookrl._cli import common, reopening
+from hookrl._cli import common, hook_files, reopening
 from hookrl._cli.train import show_result
 from hookrl.core.base.quiet_import import import_tensorflow
 
@@ -35,6 +35,6 @@ def run(arguments: argparse.Namespace) -> None:
     given = {"env": arguments.dataset, "eval_env": env} if saved.get("dataset") else {"env": env}
     import_tensorflow()
     common.join_ray(arguments.ray_address, saved.get("config", {}).get("num_env_runners", 0))
-    hooks, shown = common.load_hooks(arguments.hook), not arguments.json
+    hooks, shown = hook_files.load_hooks(arguments.hook), not arguments.json
     result = hookrl.resume(arguments.folder, arguments.steps, hooks=hooks, progress=shown, **given)
     show_result(result, arguments.json)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from hookrl.core.base.coerce import coerce
 from hookrl.core.base.errors import ConfigError, did_you_mean
 from hookrl.core.base.foreign_keys import advice_for
+from hookrl.core.base.schedules import Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,8 +215,10 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _plain(value: Any) -> Any:
-    if hasattr(value, "to_dict"):
+    if isinstance(value, Config):
         return value.to_dict()
+    if isinstance(value, Schedule):
+        return value._to_plain()
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, tuple | list) else value

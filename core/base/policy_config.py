@@ -1,6 +1,6 @@
 """The config keys that the engine itself reads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from hookrl.core.base.config import Config, option
@@ -135,6 +135,13 @@ class AlgorithmConfig(Config):
         "auto", "What drives training. auto: the fastest that works."
     )
     extensions: Mapping[str, Mapping[str, Any]] = option({}, "Each extension's config, by name.")
+
+    def _idle_keys(self, prefix: str = "") -> Iterator[str]:
+        yield from super()._idle_keys(prefix)
+        if self.lr_schedule is not None and self.lr != self._options["lr"].default:
+            yield "lr has no effect beside lr_schedule."
+        if self.grad_clip is None and self.grad_clip_by != self._options["grad_clip_by"].default:
+            yield "grad_clip_by has no effect without grad_clip."
 
 
 class ReplayConfig(AlgorithmConfig):

@@ -20,8 +20,8 @@ class Schedule:
     keeps its last value after its last timestep.
     """
 
-    points: tuple[tuple[int, float], ...]
-    exponential: bool = False
+    _points: tuple[tuple[int, float], ...]
+    _exponential: bool = False
 
     @classmethod
     def _parse(cls, value: Any, key: str) -> "Schedule":
@@ -44,9 +44,9 @@ class Schedule:
             raise ConfigError(f"The values of {key} must be {least}.", key)
         return cls(points, exponential)
 
-    def to_dict(self) -> Any:
+    def _to_plain(self) -> Any:
         """The schedule as a config file would hold it."""
-        (start, initial), (end, final) = self.points[0], self.points[-1]
-        if self.exponential:
+        (start, initial), (end, final) = self._points[0], self._points[-1]
+        if self._exponential:
             return {"type": "exponential", "initial": initial, "final": final, "timesteps": end}
-        return initial if start == end else [list(point) for point in self.points]
+        return initial if start == end else [list(point) for point in self._points]

@@ -25,7 +25,7 @@ DERIVED = {"discounts": FLOAT, "weights": FLOAT, "valid": BOOL, "n_steps": INT, 
 
 @dataclasses.dataclass(frozen=True)
 class ViewRequirement:
-    """A column seen at other steps of the same episode, with zeros beyond the episode's ends.
+    """The column `data_col` at other steps of the same episode, with zeros beyond its ends.
 
     `shift` is a number of steps (-1 is the previous one), or several, as a list or an inclusive
     range (`"-3:0"`), which adds an axis after the batch's. Views of the future exist in learning

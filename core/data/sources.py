@@ -40,6 +40,9 @@ class Source:
         learning_starts: updates begin once more steps than this have been stored.
         n_step: rewards summed before bootstrapping.
         burn_in: steps that refresh a recurrent state before each sequence.
+        config: the policy's config.
+        num_envs: how many environments there are.
+        sequence_length: steps in each sequence; 1 without a recurrent model.
         variables: its `tf.Variable`s, by name.
     """
 
@@ -50,6 +53,10 @@ class Source:
     learning_starts: int = 0
     n_step: int = 1
     burn_in: int = 0
+    config: Any
+    num_envs: int
+    sequence_length: int
+    variables: dict[str, tf.Variable]
     _capacity_key: ClassVar[str] = "num_envs or rollout_fragment_length"
     _replayed: ClassVar[bool] = False
     _batch_key: ClassVar[str] = "the batch size"
@@ -58,7 +65,7 @@ class Source:
         self.config = config
         self.num_envs = num_envs
         self.sequence_length = sequence_length
-        self.variables: dict[str, tf.Variable] = {}
+        self.variables = {}
 
     def added(self, span: Span, live: tf.Tensor) -> None:
         """Called after each step; the environments that are `live` stored one, at `end - 1`."""

@@ -42,6 +42,7 @@ class Extension:
     Attributes:
         name: its key under `extensions`; for an installed one, the name of its entry point.
         Config: its config class.
+        config: its keys.
         hook_api_version: the version of the hooks that it was written for.
     """
 

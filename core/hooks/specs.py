@@ -12,7 +12,14 @@ HOOK_API_VERSION = 1
 Results = Literal["first", "all", "summed", "merged", "chained", "lcm"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-hookimpl = pluggy.HookimplMarker(PROJECT)
+
+def hookimpl(function: Any = None, **options: Any) -> Any:
+    """Mark a method, or a module's function, as the hook of its name.
+
+    With `@hookimpl(wrapper=True)` it is a generator: `result = yield` gives the combined result of
+    the others, and it returns that or another. `specname="loss"` lets it have any name.
+    """
+    return pluggy.HookimplMarker(PROJECT)(function, **options)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,13 @@ class Distribution:
     """The base of action distributions. A subclass overrides the methods that it is used for.
 
     `inputs` is the model's output as it was given; `mask` is true for legal actions, or `None`.
+    An algorithm's `continuous_distribution` is also given the action's `shape=`, and takes
+    `inputs_per_element` inputs for each of its elements.
     """
+
+    inputs_per_element: ClassVar[int] = 1
+    inputs: tf.Tensor
+    mask: tf.Tensor | None
 
     def __init__(self, inputs: Any, *, mask: Any = None) -> None:
         self.inputs = tf.convert_to_tensor(inputs, dtype_hint=tf.float32)
@@ -61,6 +67,9 @@ class Categorical(Distribution):
 
     A row with no legal action, such as a terminated episode's last, counts as unmasked.
     """
+
+    probs: tf.Tensor
+    log_probs: tf.Tensor
 
     def __init__(self, inputs: Any, *, mask: Any = None) -> None:
         super().__init__(inputs, mask=mask)
@@ -157,8 +166,6 @@ class MultiCategorical(Nested):
 class _Elementwise(Distribution):
     """Independent elements, flat in the inputs and of `shape` in an action."""
 
-    inputs_per_element: ClassVar[int] = 1
-
     def __init__(self, inputs: Any, *, shape: Sequence[int] | None = None) -> None:
         super().__init__(inputs)
         self._size = self.inputs.shape[-1] // self.inputs_per_element
@@ -196,8 +203,10 @@ class Bernoulli(_Elementwise):
 
 
 class DiagGaussian(_Elementwise):
-    """Independent Gaussians; the inputs are the means, then the log standard deviations."""
+    """Independent Gaussians. The inputs are their `mean`, and then their `log_std`."""
 
+    mean: tf.Tensor
+    log_std: tf.Tensor
     inputs_per_element = 2
 
     def __init__(self, inputs: Any, *, shape: Sequence[int] | None = None) -> None:

@@ -48,13 +48,15 @@ def vtrace(
     next_values: Any,
     log_rhos: Any,
     dones: Any = None,
+    *,
     clip_rho: float = 1.0,
     clip_pg_rho: float = 1.0,
     lambda_: float = 1.0,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """V-trace policy-gradient advantages and value targets (Espeholt et al. 2018).
 
-    `log_rhos` is log π(a) − log μ(a), for the behaviour policy μ. The rest is as in `gae`.
+    `log_rhos` is log π(a) − log μ(a), for the behaviour policy μ. `clip_rho` limits its weight in
+    the value targets, and `clip_pg_rho` in the advantages. The rest is as in `gae`.
     """
     r_t, discount_t, v_tm1, v_t, log_rho = _floats(
         rewards, discounts, values, next_values, log_rhos

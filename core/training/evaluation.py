@@ -14,8 +14,9 @@ from hookrl.core.data.batch import NEXT
 from hookrl.core.data.spaces import check_finite
 from hookrl.core.graph.state import preserved
 from hookrl.core.policy.policy import Policy, check_policy
-from hookrl.core.training.host_envs import FILLER, TERMINATED, TRUNCATED, HostEnvs, StepArrays
+from hookrl.core.training.host_envs import HostEnvs
 from hookrl.core.training.opening import env_seeds, open_envs
+from hookrl.core.training.step_arrays import FILLER, TERMINATED, TRUNCATED, StepArrays
 
 _MAX_COPIES = 16
 # A greedy policy can walk in circles for ever. Atari's own limit is 27,000.
@@ -26,7 +27,7 @@ _EVALUATION = 2**63
 
 @dataclasses.dataclass(frozen=True)
 class EvalResult:
-    """The environment's own return and the length of each episode that was played."""
+    """For each episode that was played: the environment's own `returns`, and their `lengths`."""
 
     returns: list[float]
     lengths: list[int]

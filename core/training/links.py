@@ -10,7 +10,8 @@ from hookrl.core.data.packing import Packing
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.runtime import Faults
 from hookrl.core.training.callback import Callback
-from hookrl.core.training.host_envs import FILLER, TERMINATED, TRUNCATED, HostEnvs, StepArrays
+from hookrl.core.training.host_envs import HostEnvs
+from hookrl.core.training.step_arrays import FILLER, TERMINATED, TRUNCATED, StepArrays
 
 _FINE, _STOP, _FAILED = 0, 1, 2
 

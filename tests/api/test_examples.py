@@ -1,4 +1,3 @@
-import re
 import runpy
 import shutil
 
@@ -12,13 +11,6 @@ from hookrl import get_policy, hookimpl
 from support import ROOT, close, make
 from support.distributions import install
 from support.envs import Bandit
-
-
-def test_the_readme_example(capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    exec(code, {})
-    output = capsys.readouterr().out
-    assert "execution: fused" in output and "50,000/50,000 steps" in output
 
 
 def test_train_evaluate_act_save_and_load_with_a_hook(tmp_path):

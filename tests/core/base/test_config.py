@@ -50,6 +50,15 @@ def test_a_key_whose_switch_is_off_gives_a_warning(key, switch):
         make({key: 1}, algorithm="dqn")
 
 
+def test_a_key_that_another_overrides_gives_a_warning():
+    with pytest.warns(RuntimeWarning) as caught:
+        make({"lr": 1, "lr_schedule": 2, "grad_clip": None, "grad_clip_by": "value"})
+    assert [str(each.message) for each in caught if each.category is RuntimeWarning] == [
+        "lr has no effect beside lr_schedule.",
+        "grad_clip_by has no effect without grad_clip.",
+    ]
+
+
 def test_numbers_are_what_the_user_meant():
     config = ReplayConfig(
         {"lr": "1e-3", "train_batch_size": "1e2", "gamma": 1, "seed": np.int64(3)}

@@ -1,0 +1,42 @@
+"""What is public keeps working, so lines are only ever added to `surface.txt`."""
+
+import inspect
+import re
+
+import hookrl
+from hookrl._cli.main import build_parser
+from support import BUILT_IN, ROOT
+from support.surface import public_objects, surface
+
+RECORDED = set((ROOT / "tests/api/surface.txt").read_text().splitlines())
+
+
+def test_nothing_public_disappears_or_changes():
+    gone = "\n".join(sorted(RECORDED - surface()))
+    assert not gone, f"Programs rely on these:\n{gone}"
+
+
+def test_nothing_becomes_public_unnoticed():
+    new = "\n".join(sorted(surface() - RECORDED))
+    assert not new, f"Make these private, or add them to tests/api/surface.txt:\n{new}"
+
+
+def test_every_public_name_is_documented():
+    objects = dict(public_objects())
+    for path, thing in objects.items():
+        owner, _, name = path.rpartition(".")
+        is_member = inspect.isclass(objects.get(owner))
+        if not is_member or inspect.isfunction(thing) or isinstance(thing, property):
+            doc = inspect.getdoc(thing) if is_member else thing.__doc__
+            assert doc and not doc.startswith(f"{name}("), path
+        else:
+            docs = " ".join(base.__doc__ or "" for base in objects[owner].__mro__)
+            assert re.search(rf"`{name}`|\b{name}:", docs), path
+
+
+def test_every_key_and_flag_is_documented():
+    for name in BUILT_IN["hookrl.algorithms"]:
+        keys = hookrl.get_policy(name).algorithm.Config()._walk()
+        assert not [key for key, _, option in keys if not option.doc]
+    for command, parser in build_parser()[1].items():
+        assert not [(command, action.dest) for action in parser._actions if not action.help]
