@@ -8,6 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from hookrl import Config, Extension, HookRLError, Policy, SampleBatch, hookimpl, option
+from hookrl.ops import select
 
 
 class ActionMaskConfig(Config):
@@ -53,6 +54,18 @@ class ActionMask(Extension):
         # Nothing is chosen after a termination. prepare_batch checks the observation before it.
         mask = self.mask(policy, input_dict, exempt=input_dict.get("terminateds", False))
         return inputs, functools.partial(dist_class, mask=mask), state_out
+
+    @hookimpl
+    def extra_action_out_fn(self, policy: Policy, input_dict: SampleBatch, outputs: Any) -> None:
+        if "env_actions" not in outputs:  # A shield has the last word.
+            masks = tf.split(self.mask(policy, input_dict, exempt=False), self.sizes, 1)
+            taken = tf.unstack(tf.reshape(outputs["actions"], [-1, len(self.sizes)]), axis=1)
+            legal = [select(tf.cast(m, tf.int32), a) > 0 for m, a in zip(masks, taken, strict=True)]
+            policy.check(
+                tf.stack(legal),
+                "An action_sampler_fn chose an action that the mask forbids. Sample from "
+                "policy.distribution(input_dict), or pass its mask to your own distribution.",
+            )
 
     @hookimpl
     def prepare_batch(self, policy: Policy, train_batch: SampleBatch) -> None:

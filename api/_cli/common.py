@@ -10,7 +10,6 @@ from typing import Any
 
 from hookrl.core.base.coerce import whole_number
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.training.cluster import connect
 
 
 def count(flag: str, minimum: int) -> Callable[[str], int]:
@@ -48,6 +47,8 @@ def add_ray_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def join_ray(address: str | None, num_env_runners: int) -> None:
+    from hookrl.core.training.cluster import connect
+
     if address is not None:
         if not num_env_runners:
             raise ConfigError("--ray-address has no effect without --set num_env_runners=N.")

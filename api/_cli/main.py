@@ -45,9 +45,13 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, commands = build_parser()
-    if argv and not argv[0].startswith("-") and argv[0] not in commands:
+    if not argv or argv[0].startswith("-"):
+        return parser.parse_args(argv)
+    if argv[0] not in commands:
         raise HookRLError(f"There is no command {argv[0]!r}.{did_you_mean(argv[0], commands)}")
-    arguments, unknown = parser.parse_known_args(argv)
+    # Intermixed, or an optional ENV would have to come before every flag.
+    named = argparse.Namespace(command=argv[0])
+    arguments, unknown = commands[argv[0]].parse_known_intermixed_args(argv[1:], named)
     if unknown:
         flags = [
             flag for each in commands[arguments.command]._actions for flag in each.option_strings

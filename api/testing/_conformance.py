@@ -82,7 +82,14 @@ class Conformance:
         quick = {key: value for key, value in _QUICK.items() if key in keys}
         config = {**merge(quick, nest_dotted(cls.config)), "execution": execution}
         hooks = [*cls._hooks(), *more]
-        return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
+        try:
+            return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
+        except hookrl.HookRLError as error:
+            error.add_note(
+                f"The action space was {env.action_space}. If the plugin is not meant for it, list "
+                "the space classes that it is for as action_spaces, in the algorithm or this test."
+            )
+            raise
 
     @classmethod
     def _short_run(cls, execution: str) -> tuple[Policy, dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Reads and writes Minari's datasets, which hold episodes with one more observation than steps."""
 
-import dataclasses
 import re
 import secrets
 import shutil
@@ -12,6 +11,7 @@ import numpy as np
 import tree
 
 from hookrl.core.base.archive import writing
+from hookrl.core.base.env_ids import make_env
 from hookrl.core.base.errors import DataError, import_extra
 from hookrl.core.data.datasets import Dataset
 
@@ -86,8 +86,8 @@ def write_folder(dataset: Dataset, path: Path) -> None:
     ]
     name, spec = re.sub(r"[^-\w]", "_", path.name), None
     if dataset.env is not None and dataset.env["id"] in gym.registry:
-        spec = gym.spec(dataset.env["id"])
-        spec = dataclasses.replace(spec, kwargs={**spec.kwargs, **dataset.env["keywords"]})
+        with make_env(dataset.env["id"], dataset.env["keywords"]) as env:
+            spec = env.spec
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}").absolute()
     try:
         with writing(path):

@@ -71,13 +71,11 @@ def _visit_acting(engine: "Engine") -> None:
         batch = engine.actor.as_batch(zeros(schema.acting_specs(), _ENVS), zeros(recurrent, _ENVS))
         timestep = engine.timestep.read_value()
         noise = zeros(engine.exploration.state_specs, _ENVS)
-        decision, outputs = engine.actor.decide(batch, noise, Scope("", 0, timestep, explore))
+        decision, _ = engine.actor.decide(batch, noise, Scope("", 0, timestep, explore))
         schema.acting_reads |= batch._reads
     for name in taken & set(decision.extra):
         raise HookError(f"extra_action_out_fn returns {name!r}, which is already a column.")
     schema.decided.update(row_specs(decision.extra))
-    if isinstance(outputs.get("dist_class"), type):
-        engine.loss_dist_class = outputs["dist_class"]
 
 
 def _dummy_batch(specs: dict[str, Any], rows: list[int], sequences: int) -> SampleBatch:

@@ -61,7 +61,6 @@ class Engine:
         self.dist_class, self.num_outputs = distribution_for(
             self.actions.policy_space, algorithm.continuous_distribution or DiagGaussian
         )
-        self.loss_dist_class = self.dist_class
         self.observation_filter = ObservationNormalizer(
             observation_space, config.observation_filter == "MeanStdFilter"
         )
@@ -244,6 +243,10 @@ class Engine:
                 "(dist_inputs, dist_class, state_out)."
             )
         return answer
+
+    def dist_class_for(self, batch: SampleBatch) -> Any:
+        """What a loss gets as `dist_class`. The hooks are asked, as it may hold the rows' mask."""
+        return lambda inputs: self.ask_distribution(batch, self.model, {})[1](inputs)
 
     def distribution(
         self, batch: SampleBatch, model: Any, outputs: Any

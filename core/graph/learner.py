@@ -126,7 +126,7 @@ class Learner:
         engine, name = self._engine, f"loss/{objective.name}" + f"/shard{shard}" * bool(shard)
         given = {
             "model": engine.model,
-            "dist_class": engine.loss_dist_class,
+            "dist_class": engine.dist_class_for(batch),
             "train_batch": batch,
             "outputs": outputs,
             "objective": objective.name,

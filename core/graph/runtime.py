@@ -188,6 +188,10 @@ class Runtime:
 def _advice(error: Exception) -> str:
     if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
         return "\nUse tf.cond or tf.where here: a wrapper cannot branch on a tensor with `if`."
+    if "required positional argument: 'seed'" in str(error):
+        return "\nAdd `seed` to the hook's arguments, and pass it on."
+    if "Only input tensors" in str(error) or "'value_function'" in str(error):
+        return "\nUse policy.distribution(batch), or policy.forward(batch) for the model's outputs."
     if "has no attribute 'numpy'" in str(error):
         return (
             '\nHooks are traced, so tensors have no values yet. Set execution to "eager" to look.'

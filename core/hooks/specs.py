@@ -136,7 +136,8 @@ class EngineHooks:
         """Return the scalar loss of an objective, or `None` to leave it to the next plugin.
 
         One that doesn't ask for `objective` serves the primary objective only. `outputs` is a dict
-        that lives for one update: put there what other hooks may want.
+        that lives for one update: put there what other hooks may want. `dist_class(inputs)` gives
+        the distribution at the batch's `obs`, with their mask; `policy.distribution` is simpler.
         """
 
     @_spec("summed")

@@ -29,6 +29,8 @@ class Progress:
         mean = metrics["episode_return_mean"]
         text = f"{metrics['timestep']:,}/{self._last:,} steps"
         text += f"  loss {metrics['loss']:.4g}" if math.isnan(mean) else f"  return {mean:.1f}"
+        if math.isnan(mean) and not math.isnan(metrics["eval_return_mean"]):
+            text += f"  evaluation {metrics['eval_return_mean']:.1f}"
         text += f"  {metrics['steps_per_second']:,.0f} steps/s"
         if self._shown and self._stream.isatty():
             filled = round(share * _BAR_WIDTH)

@@ -85,3 +85,12 @@ def test_a_mistake_exits_with_2_and_says_what_was_meant(command, message, capsys
 
 def test_every_public_name_resolves():
     assert all(getattr(hookrl, name) is not None for name in hookrl.__all__)
+
+
+def test_an_environment_from_the_current_folder_after_a_flag(tmp_path, monkeypatch, capsys):
+    source = "import gymnasium, support.envs\ngymnasium.register('Here-v0', support.envs.Counter)"
+    (tmp_path / "right_here.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
+    assert main(["train", "dqn", "--set=execution=eager", "right_here:Here-v0", "--steps=4"]) == 0
+    assert "trained 4 steps" in capsys.readouterr().out

@@ -244,3 +244,18 @@ def test_only_rnd_opens_the_lock(hooks, expected, seed):
     policy = make(config, hooks, algorithm="dqn", env=Lock())
     hookrl.train(policy, Lock, 20_000)
     assert hookrl.evaluate(policy, Lock, 1).mean_return == expected
+
+
+def test_a_users_dist_class_is_masked_and_a_careless_sampler_is_stopped():
+    def loss(model, dist_class, train_batch):
+        return -train_batch.mean(dist_class(model(train_batch["obs"])).logp(train_batch["actions"]))
+
+    hooks = [constant_outputs([0, 0, 0]), "action_mask", plugin(loss=loss)]
+    policy = make({"execution": "eager"}, hooks, algorithm="bc", env=Forbidding())
+    batch = {"obs": [[0, 0]], "actions": [1], "action_mask": [[False, True, True]]}
+    close(policy.learn_on_batch(batch)["learner_stats"]["loss"], np.log(2))
+    first = plugin(action_sampler_fn=lambda obs_batch: (0 * obs_batch[:, 0], None, None, []))
+    policy = make(None, ["action_mask", first], env=(env := Forbidding()))
+    with pytest.raises(HookRLError, match="chose an action that the mask forbids"):
+        hookrl.train(policy, env, 1)
+    assert env.actions == []

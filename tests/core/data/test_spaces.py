@@ -1,3 +1,5 @@
+import concurrent.futures
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -156,3 +158,13 @@ def test_a_nan_action_never_reaches_the_environment():
     with pytest.raises(HookRLError, match="At step 1: The policy chose an action that is NaN"):
         hookrl.train(make({}, [sampler], env=env, algorithm="reinforce"), env, 5)
     assert not env.actions
+
+
+def test_single_actions_from_several_threads_keep_apart():
+    policy, obs = make(), np.random.default_rng(0).normal(size=(400, 2))
+    expected = policy.compute_actions(obs, explore=False)[2]["q_values"]
+    policy.compute_single_action(obs[0])
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(policy.compute_single_action, obs))
+    np.testing.assert_allclose([extra["q_values"] for *_, extra in results], expected, atol=1e-5)
+    assert policy.global_timestep == 801

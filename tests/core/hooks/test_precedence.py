@@ -103,3 +103,19 @@ def test_an_extension_gets_its_config():
         make({"extensions.bonus.c": 1}, [Bonus()])
     with pytest.raises(hookrl.HookRLError, match="no extension of that name is in use"):
         make({"extensions.bonus.a": 1})
+
+
+def test_a_subclass_adds_to_and_wraps_its_parents_hooks_under_other_names():
+    class Variant(hookrl.get_policy("simple_q").algorithm):
+        @hookrl.hookimpl(specname="stats_fn")
+        def more_stats(self):
+            return {"mine": 1.0}
+
+        @hookrl.hookimpl(specname="loss", wrapper=True)
+        def doubled(self):
+            return 2 * (yield)
+
+    hookrl.register_policy("variant", Variant)
+    parent, child = (make({"execution": "eager"}, algorithm=n) for n in ("simple_q", "variant"))
+    plain, varied = (x.learn_on_batch(random_batch(x))["learner_stats"] for x in (parent, child))
+    assert set(varied) == {*plain, "mine"} and varied["loss"] == 2 * plain["loss"]

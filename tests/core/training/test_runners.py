@@ -193,8 +193,9 @@ def test_a_third_party_plugin_runs_or_is_named_as_missing(runners, tmp_path, mon
     (site := tmp_path / "site").mkdir()
     offer(site, "far-away", "remote_q")
     monkeypatch.syspath_prepend(site)
-    present, missing = (runners(1, algorithm="remote_q", env=Counter()) for _ in range(2))
-    assert hookrl.train(present, Counter, 8).steps == 8
+    config = {**AT_ONCE, "gym_env_vectorize_mode": "async", "num_devices": 2}  # They combine.
+    present, missing = (runners(1, config, algorithm="remote_q", env=Counter()) for _ in range(2))
+    assert hookrl.train(present, Counter, 8).metrics[-1]["num_grad_updates"] == 8
     shutil.rmtree(site)
     with pytest.raises(HookRLError, match=r"Runner 0, on .*: No algorithm named 'remote_q'"):
         hookrl.train(missing, Counter, 8)
