@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before TensorFlow is imported. Tests run in parallel, and their networks are tiny.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -7,6 +8,9 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, Phase, settings
+
+# A shell's background job ignores Ctrl-C, and a test that sends one would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # For `num_devices`. It has to come before any op runs.
 tf.config.set_logical_device_configuration(
