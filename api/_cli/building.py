@@ -12,7 +12,7 @@ from hookrl._cli import common, hook_files
 from hookrl.core.base.config import merge, nest_dotted
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.presets import Preset, find_preset
-from hookrl.core.base.quiet_import import import_tensorflow
+from hookrl.core.base.quiet_import import import_tensorflow, start_tensorflow
 from hookrl.registry.discovery import find
 from hookrl.registry.policies import algorithms
 
@@ -77,6 +77,7 @@ def build(arguments: argparse.Namespace, seed: int | None = None) -> Built:
         if file is None or error.key in flags:
             raise
         raise file.locate(error) from None
+    start_tensorflow()
     return Built(policy, env, dataset, preset)
 
 

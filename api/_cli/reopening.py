@@ -6,7 +6,7 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import common, hook_files
-from hookrl.core.base.quiet_import import import_tensorflow
+from hookrl.core.base.quiet_import import start_tensorflow
 
 
 def add_folder(parser: argparse.ArgumentParser, best: bool) -> None:
@@ -55,5 +55,5 @@ def environment(arguments: argparse.Namespace, record: dict[str, Any] | None) ->
 
 
 def load_policy(arguments: argparse.Namespace) -> Any:
-    import_tensorflow()
+    start_tensorflow()
     return hookrl.load(arguments.folder, hook_files.load_hooks(arguments.hook), best=arguments.best)

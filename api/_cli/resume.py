@@ -5,7 +5,7 @@ import argparse
 import hookrl
 from hookrl._cli import common, hook_files, reopening
 from hookrl._cli.train import show_result
-from hookrl.core.base.quiet_import import import_tensorflow
+from hookrl.core.base.quiet_import import import_tensorflow, start_tensorflow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
     if saved.get("env") or arguments.env or not saved.get("dataset"):
         env = reopening.environment(arguments, saved.get("env"))
     given = {"env": arguments.dataset, "eval_env": env} if saved.get("dataset") else {"env": env}
-    import_tensorflow()
-    common.join_ray(arguments.ray_address, saved.get("config", {}).get("num_env_runners", 0))
+    config = saved.get("config", {})
+    (start_tensorflow if config.get("num_devices", 1) == 1 else import_tensorflow)()
+    common.join_ray(arguments.ray_address, config.get("num_env_runners", 0))
     hooks, shown = hook_files.load_hooks(arguments.hook), not arguments.json
     result = hookrl.resume(arguments.folder, arguments.steps, hooks=hooks, progress=shown, **given)
     show_result(result, arguments.json)

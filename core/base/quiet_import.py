@@ -1,6 +1,7 @@
 """Imports TensorFlow without its start-up messages, in processes that are hookrl's own."""
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -29,3 +30,12 @@ def import_tensorflow() -> None:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         with native_output_hidden():
             importlib.import_module("tensorflow").config.list_physical_devices()
+
+
+@functools.cache
+def start_tensorflow() -> None:
+    """Also compile something, as TensorFlow 2.20 announces the first time that it does."""
+    import_tensorflow()
+    tf = sys.modules["tensorflow"]
+    with native_output_hidden():
+        tf.function(tf.negative, autograph=False, jit_compile=True)(tf.constant(0.0))

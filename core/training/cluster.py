@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from hookrl.core.base.errors import HookRLError, import_extra
-from hookrl.core.base.quiet_import import import_tensorflow
+from hookrl.core.base.quiet_import import start_tensorflow
 
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -56,7 +56,7 @@ class RunnerActor:
 
     def _built(self) -> Any:
         if self._runner is None:
-            import_tensorflow()
+            start_tensorflow()
             self._runner = self._recipe.open().build(self._index)
         return self._runner
 

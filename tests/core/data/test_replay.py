@@ -23,7 +23,7 @@ def test_prioritised_frequencies_and_weights():
     times, envs = np.repeat(np.arange(5, 25), 2), np.tile([0, 1], 20)
     errors = np.random.default_rng(0).normal(size=40).astype(np.float32) * 3
     everything = hookrl.Selection(
-        tf.constant(times), tf.constant(envs), None, tf.ones([40, 1], bool)
+        tf.constant(times), tf.constant(envs), tf.ones(40), tf.ones([40, 1], bool)
     )
     replay.learned(span, everything, {"td_error": errors})
 
