@@ -27,8 +27,7 @@ class Task:
 
 HIDDEN = "CartPole, velocities hidden"
 _HIDDEN_CONFIG = {
-    "gamma": 0.98,
-    "lambda_": 0.9,
+    "clip_param": [[0, 0.2], [200_000, 0.05]],
     "rollout_fragment_length": 64,
     "minibatch_size": 256,
     "lr_schedule": [[0, 2e-3], [200_000, 0]],

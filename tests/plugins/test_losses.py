@@ -201,7 +201,7 @@ def test_td3_and_ddpg(algorithm, noise, count, monkeypatch):
 @pytest.mark.parametrize(
     ("algorithm", "actions", "message"),
     [
-        ("dqn", UNIT, "dqn needs Discrete actions.*that fit: a2c, ddpg, .*ppo, .*sac, td3"),
+        ("dqn", UNIT, "dqn needs Discrete actions.*that fit: a2c, bc, ddpg, .*ppo, .*sac, td3"),
         ("td3", spaces.Discrete(2), "td3 needs Box actions.*that fit: a2c, .*dqn"),
         ("sac", spaces.Box(0, np.inf, (1,)), "finite bounds"),
     ],
