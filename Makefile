@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Each file of tests stays in one process, so that it compiles its policies once.
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-full lint docs build/typed
+.PHONY: demo test test-full coverage lint docs build/typed
 
 demo: $(VENV)/.runs
 	out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
@@ -15,7 +15,10 @@ test: $(VENV)/.develops
 	$(PYTEST) -m "not slow"
 
 test-full: $(VENV)/.develops
-	$(PYTEST) --cov
+	$(PYTEST)
+
+coverage: $(VENV)/.develops
+	$(PYTEST) -m "not slow" --cov
 
 lint: $(VENV)/.develops build/typed
 	$(BIN)/ruff check .
