@@ -57,7 +57,7 @@ class PQN(SimpleQ):
         return sample_batch.replace(value_targets=returns)
 
     @hookimpl
-    def td_target(self, train_batch: SampleBatch) -> tf.Tensor:  # type: ignore[override]
+    def td_target(self, train_batch: SampleBatch) -> tf.Tensor:
         return train_batch["value_targets"]
 
     def cost(self, policy: Policy, batch: SampleBatch, q_tm1: Any, target: Any) -> tf.Tensor:
