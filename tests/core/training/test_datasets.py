@@ -142,11 +142,11 @@ def test_the_loss_of_bc_and_what_each_algorithm_refuses():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "config"),
-    [("sac", {}), ("td3", {}), ("dqn", {"model.use_lstm": True, "model.max_seq_len": 4})],
+    [("sac", {"lr": 0.01}), ("td3", {}), ("dqn", {"model.use_lstm": True, "model.max_seq_len": 4})],
 )
 def test_offline_with_cql_and_then_online(algorithm, config):
     env = Follow(spaces.Discrete(2) if algorithm == "dqn" else spaces.Box(2, 10, (1,)))
-    policy = make({**config, "lr": 2e-3, "gamma": 0.5}, ["cql"], algorithm=algorithm, env=env)
+    policy = make({"lr": 2e-3, "gamma": 0.5, **config}, ["cql"], algorithm=algorithm, env=env)
     random = make({"exploration_config.type": "Random"}, algorithm="reinforce", env=env)
     hookrl.train(policy, hookrl.collect(random, env, 100, explore=True), 1500)
     assert hookrl.evaluate(policy, env, 10).mean_return > 3  # The data earns 2, and the best 4.
