@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -8,6 +9,10 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, Phase, settings
+
+# Tracing makes millions of objects, and by default the collector keeps scanning all of them.
+gc.freeze()
+gc.set_threshold(50_000)
 
 # A shell's background job ignores Ctrl-C, and a test that sends one would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,7 +7,8 @@ from hookrl._cli.main import main
 from support.distributions import install, run_with
 
 
-@pytest.mark.parametrize("kind", ["algorithm", pytest.param("extension", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["algorithm", "extension"])
 def test_new_install_test_and_train_with_no_edit(kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["new", kind, "my_thing"]) == 0

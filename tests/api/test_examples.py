@@ -33,6 +33,7 @@ def test_train_evaluate_act_save_and_load_with_a_hook(tmp_path):
     assert hookrl.evaluate(policy, "CartPole-v1", episodes=20).mean_return == score
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
 def test_each_example_script(script, capsys):
     runpy.run_path(str(script), run_name="__main__")

@@ -15,6 +15,7 @@ from support import (
     make,
     plugin,
     random_batch,
+    slow,
     told,
     with_toy_losses,
 )
@@ -102,7 +103,8 @@ class Forbidding(Counter):
     ("algorithm", "way", "config"),
     [
         ("dqn", "info", {"exploration_config.random_timesteps": 50}),
-        ("ppo", "obs", {"model.use_lstm": True, "observation_filter": "MeanStdFilter"}),
+        ("ppo", "obs", {"observation_filter": "MeanStdFilter"}),
+        slow("ppo", "obs", {"model.use_lstm": True, "observation_filter": "MeanStdFilter"}),
         ("sac", "method", {"exploration_config.random_timesteps": 50}),
         pytest.param("pqn", "method", {"model.use_lstm": True}, marks=pytest.mark.slow),
         pytest.param("simple_q", "info", {"model.use_lstm": True}, marks=pytest.mark.slow),

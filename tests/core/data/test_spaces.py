@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hookrl
 from hookrl import HookRLError
-from support import close, constant_outputs, make, plugin, random_batch, without_updates
+from support import close, constant_outputs, make, plugin, random_batch, slow, without_updates
 from support.envs import Bandit
 
 shapes = st.sampled_from([(2,), (), (1,), (3, 2), (1, 2, 2)])
@@ -72,7 +72,7 @@ def test_any_nested_spaces_fused(observation_space, action_space):
     check_acts_and_learns(observation_space, action_space, "fused")
 
 
-@pytest.mark.parametrize("execution", ["fused", "stepwise"])
+@pytest.mark.parametrize("execution", ["fused", slow("stepwise")])
 def test_every_kind_of_space_at_once(execution):
     space = spaces.Dict(
         z=spaces.Box(0.1, 0.3, (2, 1), np.float64),

@@ -97,6 +97,7 @@ def test_a_users_batch_is_cut_at_episode_ends_and_padding_changes_nothing():
         close(info["learner_stats"]["loss"], np.mean(values - 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("use_lstm", "low", "high"), [(True, 0.99, 1), (False, 0.35, 0.65)])
 def test_only_a_recurrent_simple_q_remembers(use_lstm, low, high):
     model = {"fcnet_hiddens": [16], **({"use_lstm": True, "max_seq_len": 8} if use_lstm else {})}

@@ -70,6 +70,7 @@ def test_async_copies_know_the_ids_of_this_process_and_end_with_their_policy(mon
     assert len(started) == 2 and not started & workers()
 
 
+@pytest.mark.slow
 def test_a_worker_that_raises_or_dies_is_named_and_replaced(tmp_path):
     before, policy, env = workers(), make(ASYNC, env=Fragile()), Fragile.factory(tmp_path)
     hookrl.train(policy, env, 2)

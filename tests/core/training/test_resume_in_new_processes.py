@@ -12,7 +12,7 @@ import hookrl
 from hookrl.core.base.archive import read_manifest
 from hookrl.core.base.metrics_file import read_metrics
 from hookrl.core.base.run_layout import checkpoints, open_checkpoint
-from support import assert_same_weights, make, slow
+from support import assert_same_weights, make
 
 CONFIGS = {
     "dqn": {
@@ -33,7 +33,8 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", *(slow(name) for name in CONFIGS if name != "dqn")])
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", CONFIGS)
 def test_a_resumed_run_ends_with_the_same_bits(algorithm, tmp_path):
     config = {**CONFIGS[algorithm], "lr_schedule": [[0, 1e-2], [900, 1e-3]]}
     policy = make(config, algorithm=algorithm, env=gym.make("CartPole-v1"))

@@ -146,6 +146,7 @@ def test_no_transition_spans_two_episodes_in_any_autoreset_mode():
 
 
 @without_updates
+@pytest.mark.slow
 def test_trains_on_a_native_vector_env_and_in_processes():
     policy = cartpole({"num_envs": 2, "gym_env_vectorize_mode": "async"})
     assert hookrl.train(policy, "CartPole-v1", 200).metrics[-1]["episodes"] > 2
