@@ -22,7 +22,9 @@ import hookrl
 
 def hang(how):
     pathlib.Path("ready").touch()
-    while how != "never":
+    if how == "briefly":
+        return time.sleep(2)
+    while True:
         try:
             time.sleep(0.01 if how == "loops" else 1000)
         except BaseException:
@@ -89,7 +91,7 @@ def saved_step(folder):
 
 
 def test_ctrl_c_at_a_terminal_saves_and_the_workers_say_nothing(start, tmp_path):
-    process = start("script.py", "fused", "async", "never")
+    process = start("script.py", "fused", "async", "briefly")
     wait_for((tmp_path / "ready").exists)
     children = process.children()
     os.killpg(process.pid, signal.SIGINT)
