@@ -13,17 +13,17 @@ if TYPE_CHECKING:
     from hookrl._fitted_q import fitted_q_evaluation as fitted_q_evaluation
     from hookrl._loading import load as load
     from hookrl._loading import resume as resume
-    from hookrl.core.base.config import Config as Config
-    from hookrl.core.base.config import option as option
     from hookrl.core.base.errors import HookRLError as HookRLError
     from hookrl.core.base.errors import HookRLWarning as HookRLWarning
-    from hookrl.core.base.policy_config import AlgorithmConfig as AlgorithmConfig
-    from hookrl.core.base.policy_config import ExplorationConfig as ExplorationConfig
-    from hookrl.core.base.policy_config import ModelConfig as ModelConfig
-    from hookrl.core.base.policy_config import ReplayConfig as ReplayConfig
-    from hookrl.core.base.policy_config import RolloutConfig as RolloutConfig
-    from hookrl.core.base.policy_config import TargetConfig as TargetConfig
-    from hookrl.core.base.schedules import Schedule as Schedule
+    from hookrl.core.config.engine_keys import AlgorithmConfig as AlgorithmConfig
+    from hookrl.core.config.engine_keys import ExplorationConfig as ExplorationConfig
+    from hookrl.core.config.engine_keys import ModelConfig as ModelConfig
+    from hookrl.core.config.engine_keys import ReplayConfig as ReplayConfig
+    from hookrl.core.config.engine_keys import RolloutConfig as RolloutConfig
+    from hookrl.core.config.engine_keys import TargetConfig as TargetConfig
+    from hookrl.core.config.options import Config as Config
+    from hookrl.core.config.options import option as option
+    from hookrl.core.config.schedules import Schedule as Schedule
     from hookrl.core.data.batch import SampleBatch as SampleBatch
     from hookrl.core.data.schema import ViewRequirement as ViewRequirement
     from hookrl.core.data.sources import Replay as Replay
@@ -52,9 +52,9 @@ __version__ = "0.1.0"
 _NAMES_BY_MODULE = {
     "_fitted_q": ["fitted_q_evaluation"],
     "_loading": ["load", "resume"],
-    "core.base.config": ["Config", "option"],
+    "core.config.options": ["Config", "option"],
     "core.base.errors": ["HookRLError", "HookRLWarning"],
-    "core.base.policy_config": [
+    "core.config.engine_keys": [
         "AlgorithmConfig",
         "ExplorationConfig",
         "ModelConfig",
@@ -62,7 +62,7 @@ _NAMES_BY_MODULE = {
         "RolloutConfig",
         "TargetConfig",
     ],
-    "core.base.schedules": ["Schedule"],
+    "core.config.schedules": ["Schedule"],
     "core.data.batch": ["SampleBatch"],
     "core.data.schema": ["ViewRequirement"],
     "core.data.sources": ["Replay", "Rollouts", "Selection", "Source"],

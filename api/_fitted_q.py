@@ -10,9 +10,9 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, Policy, SampleBatch, hookimpl
-from hookrl.core.base.coerce import whole_number
-from hookrl.core.base.config import merge, nest_dotted
 from hookrl.core.base.errors import DataError, warn
+from hookrl.core.config.coerce import whole_number
+from hookrl.core.config.options import merge, nest_dotted
 from hookrl.core.data.batch import NEXT
 from hookrl.core.data.dataset_files import open_dataset
 from hookrl.core.data.datasets import Dataset

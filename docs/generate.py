@@ -9,7 +9,7 @@ from typing import Any
 
 import hookrl
 from hookrl._cli.main import build_parser
-from hookrl.core.base import foreign_keys
+from hookrl.core.config import foreign_keys
 from hookrl.core.hooks.checks import read_specs
 from hookrl.core.hooks.specs import EngineHooks
 from hookrl.registry.discovery import installed

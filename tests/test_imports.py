@@ -6,7 +6,7 @@ import pytest
 
 from support import BUILT_IN, ROOT
 
-CORE = ["base", "hooks", "ops", "data", "models", "graph", "policy", "training"]
+CORE = ["base", "config", "hooks", "ops", "data", "models", "graph", "policy", "training"]
 LAYERS = [*(f"core/{name}" for name in CORE), "registry", "api", "plugins"]
 
 
@@ -39,7 +39,7 @@ def test_a_layer_imports_only_those_before_it(layer):
             package = module.partition(".")[0]
             if package == "hookrl":
                 assert LAYERS.index(layer_of(module)) <= LAYERS.index(layer), (path, module)
-            if layer in ("core/base", "core/hooks", "registry"):
+            if layer in ("core/base", "core/config", "core/hooks", "registry"):
                 assert package not in ("tensorflow", "keras"), (path, module)
 
 

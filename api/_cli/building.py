@@ -9,11 +9,11 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import common, hook_files
-from hookrl.core.base import limits
-from hookrl.core.base.config import merge, nest_dotted
 from hookrl.core.base.errors import ConfigError, warn
-from hookrl.core.base.presets import Preset, find_preset
 from hookrl.core.base.quiet_import import import_tensorflow, start_tensorflow
+from hookrl.core.config import limits
+from hookrl.core.config.options import merge, nest_dotted
+from hookrl.core.config.presets import Preset, find_preset
 from hookrl.registry.discovery import find
 from hookrl.registry.policies import algorithms
 
@@ -56,8 +56,8 @@ def build(
 
     The preset's schedules are stretched over `steps`.
     """
-    from hookrl.core.base.config_files import read_config_file
     from hookrl.core.base.env_ids import TENSOR_PREFIX
+    from hookrl.core.config.files import read_config_file
 
     find("algorithm", arguments.algorithm, algorithms())
     hook_files.check_hook_names(arguments.hook)

@@ -11,8 +11,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hookrl.core.base.coerce import whole_number
 from hookrl.core.base.errors import ConfigError
+from hookrl.core.config.coerce import whole_number
 
 
 def count(flag: str, minimum: int) -> Callable[[str], int]:

@@ -16,8 +16,8 @@ from typing import Any, Self
 
 from hookrl._cli import common
 from hookrl.core.base import errors
-from hookrl.core.base.limits import SEEDS
 from hookrl.core.base.run_layout import is_run
+from hookrl.core.config.limits import SEEDS
 
 _RESAMPLES = 10_000
 

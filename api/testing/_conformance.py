@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import hookrl
-from hookrl.core.base.config import merge, nest_dotted
+from hookrl.core.config.options import merge, nest_dotted
 from hookrl.core.policy.policy import Policy
 from hookrl.testing._task import ACTION_SPACES, EPISODE_LENGTH, Follow, demonstrations, play
 

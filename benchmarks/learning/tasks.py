@@ -64,7 +64,7 @@ def hidden_velocities() -> gym.Env[Any, Any]:
 def run(task: Task, seed: int) -> dict[str, Any]:
     """Train, then play 50 episodes with the final policy."""
     import hookrl
-    from hookrl.core.base.presets import find_preset
+    from hookrl.core.config.presets import find_preset
 
     started = time.perf_counter()
     env = hidden_velocities if task.env == HIDDEN else task.env

@@ -8,7 +8,7 @@ import gymnasium as gym
 
 import hookrl
 from hookrl.core.base.env_ids import make_env
-from hookrl.core.base.presets import find_preset
+from hookrl.core.config.presets import find_preset
 
 
 def resident_mb() -> float:

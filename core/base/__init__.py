@@ -1,1 +1,1 @@
-"""Errors, config classes and schedules. Imports no TensorFlow."""
+"""Errors, warnings, archives and the layout of a run folder. Imports no TensorFlow."""

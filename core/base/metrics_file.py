@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.coerce import parse_number
 from hookrl.core.base.errors import CheckpointError
+from hookrl.core.base.numbers import parse_number
 
 METRICS_FILE = "metrics.csv"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

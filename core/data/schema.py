@@ -9,7 +9,7 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError, did_you_mean
-from hookrl.core.base.limits import VIEW_STEPS
+from hookrl.core.config.limits import VIEW_STEPS
 from hookrl.core.data.batch import NEXT
 from hookrl.core.data.nests import batch_specs
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import tensorflow as tf
 
 from hookrl.core.base.errors import HookError
-from hookrl.core.base.policy_config import AlgorithmConfig, ReplayConfig, RolloutConfig
+from hookrl.core.config.engine_keys import AlgorithmConfig, ReplayConfig, RolloutConfig
 from hookrl.core.data.memory import refuse_if_too_large
 from hookrl.core.data.store import Span
 from hookrl.core.data.sum_tree import SumTree

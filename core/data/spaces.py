@@ -9,7 +9,7 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, SpaceError, WarnOnce
-from hookrl.core.base.limits import CHOICES
+from hookrl.core.config.limits import CHOICES
 from hookrl.core.data.encodings import Encoding
 from hookrl.core.data.nests import path_name
 from hookrl.core.ops.transforms import index_counts, space_structure

@@ -12,7 +12,7 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, HookError, WarnOnce, warn
-from hookrl.core.base.policy_config import AlgorithmConfig, TargetConfig
+from hookrl.core.config.engine_keys import AlgorithmConfig, TargetConfig
 from hookrl.core.data.actions import ActionCodec
 from hookrl.core.data.batch import INSIDE, SampleBatch
 from hookrl.core.data.nests import row_specs, where_rows, zeros

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hookrl.core.base import config as configs
-from hookrl.core.base.policy_config import AlgorithmConfig
+from hookrl.core.config import options as configs
+from hookrl.core.config.engine_keys import AlgorithmConfig
 
 
 class Algorithm:

@@ -9,8 +9,8 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
-from hookrl.core.base.limits import WEIGHTS
-from hookrl.core.base.policy_config import ModelConfig
+from hookrl.core.config.engine_keys import ModelConfig
+from hookrl.core.config.limits import WEIGHTS
 from hookrl.core.data.schema import ViewRequirement
 from hookrl.core.models.encoder import Encoder, initialised
 

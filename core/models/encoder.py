@@ -12,8 +12,8 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.base.limits import WEIGHTS
-from hookrl.core.base.policy_config import ModelConfig
+from hookrl.core.config.engine_keys import ModelConfig
+from hookrl.core.config.limits import WEIGHTS
 from hookrl.core.ops.transforms import (
     flatten_inputs_to_1d_tensor,
     index_counts,

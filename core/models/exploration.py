@@ -8,8 +8,8 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.base.policy_config import ExplorationConfig
-from hookrl.core.base.schedules import Schedule
+from hookrl.core.config.engine_keys import ExplorationConfig
+from hookrl.core.config.schedules import Schedule
 from hookrl.core.data.nests import where_rows
 from hookrl.core.models.distributions import Distribution
 from hookrl.core.models.space_distributions import DistributionClass, uniform_for

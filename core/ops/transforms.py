@@ -9,7 +9,7 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import SpaceError
-from hookrl.core.base.schedules import Schedule
+from hookrl.core.config.schedules import Schedule
 
 
 def select(values: Any, indices: Any) -> tf.Tensor:

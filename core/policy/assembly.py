@@ -7,10 +7,10 @@ from typing import Any
 
 from gymnasium import spaces
 
-from hookrl.core.base import limits
-from hookrl.core.base.config import nest_dotted
 from hookrl.core.base.errors import ConfigError, HookError, SpaceError, did_you_mean, warn
-from hookrl.core.base.policy_config import AlgorithmConfig
+from hookrl.core.config import limits
+from hookrl.core.config.engine_keys import AlgorithmConfig
+from hookrl.core.config.options import nest_dotted
 from hookrl.core.data.sources import Source
 from hookrl.core.data.spaces import check_space
 from hookrl.core.hooks.checks import plugin_label

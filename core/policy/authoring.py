@@ -7,11 +7,11 @@ import keras
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl.core.base import limits
-from hookrl.core.base.coerce import whole_number
 from hookrl.core.base.errors import HookError
 from hookrl.core.base.read_only import ReadOnlyCopy
-from hookrl.core.base.schedules import Schedule
+from hookrl.core.config import limits
+from hookrl.core.config.coerce import whole_number
+from hookrl.core.config.schedules import Schedule
 from hookrl.core.data.batch import SampleBatch
 from hookrl.core.data.schema import InfoColumn, ViewRequirement
 from hookrl.core.graph.engine import Engine

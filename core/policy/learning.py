@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from hookrl.core.base.coerce import whole_number
 from hookrl.core.base.errors import DataError
+from hookrl.core.config.coerce import whole_number
 from hookrl.core.data.batch import INSIDE, PER_SEQUENCE, SampleBatch
 from hookrl.core.data.nests import to_numpy
 from hookrl.core.data.reading import BatchReader

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tree
 
-from hookrl.core.base.coerce import whole_number
 from hookrl.core.base.errors import warn
+from hookrl.core.config.coerce import whole_number
 from hookrl.core.data.batch import NEXT
 from hookrl.core.data.spaces import check_finite
 from hookrl.core.graph.state import preserved

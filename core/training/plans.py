@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.coerce import coerce, whole_number
 from hookrl.core.base.env_ids import TENSOR_PREFIX, is_env_record, record_env
 from hookrl.core.base.env_names import name_env, name_record
 from hookrl.core.base.errors import CheckpointError, ConfigError, warn
+from hookrl.core.config.coerce import coerce, whole_number
 
 # What a checkpoint decides, whatever `run.json` says.
 _DESCRIBED = ("algorithm", "hooks", "config", "observation_space", "action_space")

@@ -8,9 +8,9 @@ from typing import Any
 
 from hookrl.core.base import run_layout as layout
 from hookrl.core.base.archive import read_arrays, read_manifest, writing
-from hookrl.core.base.coerce import whole_number
 from hookrl.core.base.env_ids import record_env, recorded_env
 from hookrl.core.base.errors import CheckpointError, ConfigError, warn
+from hookrl.core.config.coerce import whole_number
 from hookrl.core.data.dataset_files import open_dataset
 from hookrl.core.graph.state import preserved
 from hookrl.core.policy.policy import Policy

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hookrl.core.base import run_layout
-from hookrl.core.base.coerce import coerce, whole_number
 from hookrl.core.base.env_ids import record_env
 from hookrl.core.base.errors import ConfigError
+from hookrl.core.config.coerce import coerce, whole_number
 from hookrl.core.data.dataset_files import is_dataset, open_dataset
 from hookrl.core.policy.policy import Policy, check_policy
 from hookrl.core.training.plans import Plan

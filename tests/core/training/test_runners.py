@@ -19,7 +19,7 @@ import tensorflow as tf
 import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
-from hookrl.core.base.presets import find_preset
+from hookrl.core.config.presets import find_preset
 from hookrl.core.training.cluster import connect
 from hookrl.core.training.fragments import FragmentLayout
 from hookrl.core.training.runner import Order

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from hookrl.core.base.coerce import coerce, parse_number
 from hookrl.core.base.errors import ConfigError
+from hookrl.core.base.numbers import parse_number
+from hookrl.core.config.coerce import coerce
 
 _KEYS = {"type", "initial", "final", "timesteps"}
 

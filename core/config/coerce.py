@@ -1,31 +1,14 @@
 """Turns what a user wrote into a value of an annotated type."""
 
-import math
-import numbers
 import types
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from hookrl.core.base.errors import ConfigError, did_you_mean
+from hookrl.core.base.numbers import parse_number
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def parse_number(value: object) -> int | float | None:
-    """The finite number that `value` is or spells (`"1e-3"`, `"100_000"`), else `None`."""
-    if isinstance(value, str):
-        for parse in (int, float):
-            try:
-                value = parse(value)
-                break
-            except ValueError:
-                continue
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        return None
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    return float(value) if math.isfinite(value) else None
 
 
 def whole_number(value: object, name: str, minimum: int) -> int:

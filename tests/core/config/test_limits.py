@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from hookrl import HookRLError
-from hookrl.core.base import limits
+from hookrl.core.config import limits
 from support import ROOT, make, plugin
 
 

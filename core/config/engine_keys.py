@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from hookrl.core.base.config import Config, option
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.base.schedules import Schedule
+from hookrl.core.config.options import Config, option
+from hookrl.core.config.schedules import Schedule
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "swish", "leaky_relu", "linear"]
 ExplorationType = Literal[

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from hookrl.core.base.errors import ConfigError, warn
-from hookrl.core.base.limits import CONFIG_BYTES, CONFIG_DEPTH, CONFIG_VALUES
+from hookrl.core.config.limits import CONFIG_BYTES, CONFIG_DEPTH, CONFIG_VALUES
 
 _MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = CONFIG_BYTES.most, CONFIG_DEPTH.most, CONFIG_VALUES.most
 _STRING = r'"(?:[^"\\\n]|\\.)*"'

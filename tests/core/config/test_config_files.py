@@ -2,7 +2,7 @@ import pytest
 
 from hookrl import HookRLError, ReplayConfig
 from hookrl._cli.main import main
-from hookrl.core.base.config_files import read_config_file
+from hookrl.core.config.files import read_config_file
 
 EXPECTED = ReplayConfig(
     lr=1e-3,

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hookrl.core.base.coerce import parse_number
 from hookrl.core.base.errors import ConfigError, HookRLError
+from hookrl.core.base.numbers import parse_number
 
 
 class Limit(NamedTuple):

@@ -6,10 +6,10 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-from hookrl.core.base.coerce import coerce
 from hookrl.core.base.errors import ConfigError, did_you_mean
-from hookrl.core.base.foreign_keys import advice_for
-from hookrl.core.base.schedules import Schedule
+from hookrl.core.config.coerce import coerce
+from hookrl.core.config.foreign_keys import advice_for
+from hookrl.core.config.schedules import Schedule
 
 
 @dataclasses.dataclass(frozen=True)

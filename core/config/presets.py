@@ -7,8 +7,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.config import Config, nest_dotted
-from hookrl.core.base.schedules import Schedule
+from hookrl.core.config.options import Config, nest_dotted
+from hookrl.core.config.schedules import Schedule
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Config classes, their files and their presets. Imports no TensorFlow."""
