@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from hookrl._loading import resume as resume
     from hookrl.core.base.errors import HookRLError as HookRLError
     from hookrl.core.base.errors import HookRLWarning as HookRLWarning
+    from hookrl.core.batch.sample_batch import SampleBatch as SampleBatch
+    from hookrl.core.batch.schema import ViewRequirement as ViewRequirement
     from hookrl.core.config.engine_keys import AlgorithmConfig as AlgorithmConfig
     from hookrl.core.config.engine_keys import ExplorationConfig as ExplorationConfig
     from hookrl.core.config.engine_keys import ModelConfig as ModelConfig
@@ -24,18 +26,16 @@ if TYPE_CHECKING:
     from hookrl.core.config.options import Config as Config
     from hookrl.core.config.options import option as option
     from hookrl.core.config.schedules import Schedule as Schedule
-    from hookrl.core.data.batch import SampleBatch as SampleBatch
-    from hookrl.core.data.schema import ViewRequirement as ViewRequirement
-    from hookrl.core.data.sources import Replay as Replay
-    from hookrl.core.data.sources import Rollouts as Rollouts
-    from hookrl.core.data.sources import Selection as Selection
-    from hookrl.core.data.sources import Source as Source
-    from hookrl.core.data.store import Span as Span
     from hookrl.core.hooks.plugins import Algorithm as Algorithm
     from hookrl.core.hooks.plugins import Extension as Extension
     from hookrl.core.hooks.specs import hookimpl as hookimpl
     from hookrl.core.hooks.specs import hookspec as hookspec
     from hookrl.core.policy.policy import Policy as Policy
+    from hookrl.core.replay.sources import Replay as Replay
+    from hookrl.core.replay.sources import Rollouts as Rollouts
+    from hookrl.core.replay.sources import Selection as Selection
+    from hookrl.core.replay.sources import Source as Source
+    from hookrl.core.replay.store import Span as Span
     from hookrl.core.training.collecting import collect as collect
     from hookrl.core.training.evaluation import EvalResult as EvalResult
     from hookrl.core.training.evaluation import evaluate as evaluate
@@ -63,10 +63,10 @@ _NAMES_BY_MODULE = {
         "TargetConfig",
     ],
     "core.config.schedules": ["Schedule"],
-    "core.data.batch": ["SampleBatch"],
-    "core.data.schema": ["ViewRequirement"],
-    "core.data.sources": ["Replay", "Rollouts", "Selection", "Source"],
-    "core.data.store": ["Span"],
+    "core.batch.sample_batch": ["SampleBatch"],
+    "core.batch.schema": ["ViewRequirement"],
+    "core.replay.sources": ["Replay", "Rollouts", "Selection", "Source"],
+    "core.replay.store": ["Span"],
     "core.hooks.plugins": ["Algorithm", "Extension"],
     "core.hooks.specs": ["hookimpl", "hookspec"],
     "core.policy.policy": ["Policy"],

@@ -11,11 +11,11 @@ from gymnasium import spaces
 import hookrl
 from hookrl import HookRLError, Policy, SampleBatch, hookimpl
 from hookrl.core.base.errors import DataError, warn
+from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.options import merge, nest_dotted
-from hookrl.core.data.batch import NEXT
-from hookrl.core.data.dataset_files import open_dataset
-from hookrl.core.data.datasets import Dataset
+from hookrl.core.datasets.dataset import Dataset
+from hookrl.core.datasets.files import open_dataset
 from hookrl.core.graph.state import preserved
 from hookrl.core.policy.dataset_columns import dataset_columns
 from hookrl.ops import select

@@ -6,7 +6,20 @@ import pytest
 
 from support import BUILT_IN, ROOT
 
-CORE = ["base", "config", "hooks", "ops", "data", "models", "graph", "policy", "training"]
+CORE = [
+    "base",
+    "config",
+    "hooks",
+    "ops",
+    "spaces",
+    "batch",
+    "models",
+    "replay",
+    "datasets",
+    "graph",
+    "policy",
+    "training",
+]
 LAYERS = [*(f"core/{name}" for name in CORE), "registry", "api", "plugins"]
 
 

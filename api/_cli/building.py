@@ -67,7 +67,7 @@ def build(
     with _located(file, flags):
         limits.check_config(given)
     import_tensorflow()
-    from hookrl.core.data.dataset_files import open_dataset
+    from hookrl.core.datasets.files import open_dataset
 
     dataset = None if arguments.dataset is None else open_dataset(arguments.dataset)
     hooks = hook_files.load_hooks(arguments.hook)
@@ -100,7 +100,7 @@ def _located(file: Any, flags: dict[str, Any]) -> Iterator[None]:
 def _environment(arguments: argparse.Namespace, dataset: Any) -> tuple[Any, tuple[Any, Any]]:
     """ENV, or else the one that the dataset names if that can be made; and the spaces."""
     from hookrl.core.base.env_ids import EnvId, recorded_env
-    from hookrl.core.base.space_json import same_space
+    from hookrl.core.spaces.as_json import same_space
 
     def spaces_of(env: EnvId) -> tuple[Any, Any]:
         (probe := env()).close()

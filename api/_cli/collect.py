@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hookrl.core.data.dataset_files import check_destination
+    from hookrl.core.datasets.files import check_destination
 
     check_destination(arguments.out)
     env, policy = reopening.saved_environment(arguments), reopening.load_policy(arguments)

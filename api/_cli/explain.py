@@ -45,7 +45,7 @@ def _size(variables: Iterable[Any]) -> int:
 
 
 def _describe(policy: Any, env: Any) -> dict[str, Any]:
-    from hookrl.core.data.datasets import Dataset
+    from hookrl.core.datasets.dataset import Dataset
     from hookrl.core.graph.state import variables_of
     from hookrl.core.training.sessions import open_session
 

@@ -7,9 +7,9 @@ import numpy as np
 import tree
 from gymnasium import spaces
 
-from hookrl.core.data.spaces import leaf_spaces
 from hookrl.core.ops.transforms import index_counts, space_structure
 from hookrl.core.policy.policy import Policy
+from hookrl.core.spaces.reader import leaf_spaces
 
 EPISODE_LENGTH = 4
 ACTION_SPACES: list[spaces.Space[Any]] = [

@@ -6,11 +6,11 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError
-from hookrl.core.data.batch import INSIDE, SampleBatch
-from hookrl.core.data.nests import zeros
-from hookrl.core.graph.forward import initial_state
+from hookrl.core.batch.sample_batch import INSIDE, SampleBatch
 from hookrl.core.graph.runtime import Scope
 from hookrl.core.models.catalog import DIST_INPUTS
+from hookrl.core.models.forward import initial_state
+from hookrl.core.ops.nests import zeros
 from hookrl.core.ops.transforms import dimensions
 
 if TYPE_CHECKING:

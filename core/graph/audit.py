@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from hookrl.core.graph import findings as conclusions
 from hookrl.core.graph.findings import Findings, listed, named
-from hookrl.core.graph.forward import run_model
 from hookrl.core.graph.ledger import Ledger
 from hookrl.core.graph.state import attribute_variables, preserved, variables_of
 from hookrl.core.graph.writes import write_marks
 from hookrl.core.hooks.checks import ignored_attributes, plugin_label, read_specs
+from hookrl.core.models.forward import run_model
 
 if TYPE_CHECKING:
     from hookrl.core.graph.engine import Engine

@@ -11,18 +11,18 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError
-from hookrl.core.data.batch import PER_SEQUENCE, SampleBatch
-from hookrl.core.data.nests import row_specs, zeros
-from hookrl.core.data.schema import DERIVED
+from hookrl.core.batch.sample_batch import PER_SEQUENCE, SampleBatch
+from hookrl.core.batch.schema import DERIVED
 from hookrl.core.graph import model_losses
 from hookrl.core.graph.audit import Audit
 from hookrl.core.graph.findings import Findings, routes
-from hookrl.core.graph.forward import initial_state
 from hookrl.core.graph.ledger import Ledger
 from hookrl.core.graph.runtime import NeedsAutoGraphError, Scope
 from hookrl.core.graph.state import layers_of, preserved
 from hookrl.core.graph.writes import write_marks
 from hookrl.core.hooks.checks import plugin_label
+from hookrl.core.models.forward import initial_state
+from hookrl.core.ops.nests import row_specs, zeros
 
 if TYPE_CHECKING:
     from hookrl.core.graph.engine import Engine

@@ -12,16 +12,12 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, HookError, WarnOnce, warn
+from hookrl.core.batch.sample_batch import INSIDE, SampleBatch
+from hookrl.core.batch.schema import Schema
 from hookrl.core.config.engine_keys import AlgorithmConfig, TargetConfig
-from hookrl.core.data.actions import ActionCodec
-from hookrl.core.data.batch import INSIDE, SampleBatch
-from hookrl.core.data.nests import row_specs, where_rows, zeros
-from hookrl.core.data.schema import Schema
-from hookrl.core.data.spaces import SpaceReader, leaf_spaces, observation_spec
 from hookrl.core.graph.actor import Actor
 from hookrl.core.graph.defaults import Defaults
 from hookrl.core.graph.dummy_pass import run_dummy_pass
-from hookrl.core.graph.forward import initial_state, model_inputs, run_model
 from hookrl.core.graph.learner import Learner, Objective
 from hookrl.core.graph.observer import Observer
 from hookrl.core.graph.runtime import Runtime
@@ -33,9 +29,13 @@ from hookrl.core.hooks.tenancy import Tenancy
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, Recipe
 from hookrl.core.models.distributions import DiagGaussian, Distribution
 from hookrl.core.models.exploration import Exploration
+from hookrl.core.models.forward import initial_state, model_inputs, run_model
 from hookrl.core.models.normalizers import ObservationNormalizer, RewardNormalizer
 from hookrl.core.models.space_distributions import distribution_for
+from hookrl.core.ops.nests import row_specs, where_rows, zeros
 from hookrl.core.ops.weights import update_target_network
+from hookrl.core.spaces.action_codec import ActionCodec
+from hookrl.core.spaces.reader import SpaceReader, leaf_spaces, observation_spec
 
 
 class Engine:

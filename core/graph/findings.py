@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from hookrl.core.data.batch import NEXT
-from hookrl.core.data.schema import Schema
+from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.batch.schema import Schema
 from hookrl.core.graph.ledger import Ledger, Term
 from hookrl.core.hooks.manager import Implementation
 

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from hookrl.core.base.errors import HookError, warn
-from hookrl.core.data.batch import SampleBatch
+from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.graph.model_losses import ModelLosses
 from hookrl.core.graph.runtime import NoSuchOutputError, Scope
 from hookrl.core.graph.shards import ShardedBatch

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.data.batch import Edit, SampleBatch
-from hookrl.core.graph.derived import is_changed
+from hookrl.core.batch.derived import is_changed
+from hookrl.core.batch.sample_batch import Edit, SampleBatch
 from hookrl.core.hooks.manager import Implementation
 
 

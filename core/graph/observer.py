@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hookrl.core.data.batch import SampleBatch
-from hookrl.core.data.schema import Schema
-from hookrl.core.graph import derived
+from hookrl.core.batch import derived
+from hookrl.core.batch.sample_batch import SampleBatch
+from hookrl.core.batch.schema import Schema
 from hookrl.core.graph.ledger import Ledger
 from hookrl.core.graph.runtime import Runtime
 from hookrl.core.graph.state import State, attribute_variables, variables_of

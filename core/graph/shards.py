@@ -13,7 +13,7 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.data.batch import SampleBatch
+from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.ops.transforms import dimensions
 
 

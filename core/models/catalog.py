@@ -9,9 +9,9 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
+from hookrl.core.batch.schema import ViewRequirement
 from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.config.limits import WEIGHTS
-from hookrl.core.data.schema import ViewRequirement
 from hookrl.core.models.encoder import Encoder, initialised
 
 DIST_INPUTS = "action_dist_inputs"

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.engine_keys import ExplorationConfig
 from hookrl.core.config.schedules import Schedule
-from hookrl.core.data.nests import where_rows
 from hookrl.core.models.distributions import Distribution
 from hookrl.core.models.space_distributions import DistributionClass, uniform_for
+from hookrl.core.ops.nests import where_rows
 from hookrl.core.ops.random import fold_seed, random_normal, random_uniform
 from hookrl.core.ops.transforms import dimensions, reshape_tail, schedule_value
 

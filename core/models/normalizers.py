@@ -11,8 +11,8 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
-from hookrl.core.data.nests import where_rows
-from hookrl.core.data.spaces import leaf_spaces, observation_spec
+from hookrl.core.ops.nests import where_rows
+from hookrl.core.spaces.reader import leaf_spaces, observation_spec
 
 _CLIP = 10.0
 

@@ -12,13 +12,13 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import DataError
-from hookrl.core.data.nests import row_specs
-from hookrl.core.data.packing import Packing
-from hookrl.core.data.spaces import check_finite
+from hookrl.core.batch.packing import Packing
 from hookrl.core.graph.compiling import BatchFunction
 from hookrl.core.graph.direct_call import DirectCall
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.runtime import Scope
+from hookrl.core.ops.nests import row_specs
+from hookrl.core.spaces.reader import check_finite
 
 
 class Acting:

@@ -11,11 +11,11 @@ from hookrl.core.base.errors import ConfigError, HookError, SpaceError, did_you_
 from hookrl.core.config import limits
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.config.options import nest_dotted
-from hookrl.core.data.sources import Source
-from hookrl.core.data.spaces import check_space
 from hookrl.core.hooks.checks import plugin_label
 from hookrl.core.hooks.plugins import Algorithm, Extension
 from hookrl.core.policy.parcels import Parcel
+from hookrl.core.replay.sources import Source
+from hookrl.core.spaces.reader import check_space
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,11 @@ from gymnasium import spaces
 
 from hookrl.core.base.errors import HookError
 from hookrl.core.base.read_only import ReadOnlyCopy
+from hookrl.core.batch.sample_batch import SampleBatch
+from hookrl.core.batch.schema import InfoColumn, ViewRequirement
 from hookrl.core.config import limits
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.schedules import Schedule
-from hookrl.core.data.batch import SampleBatch
-from hookrl.core.data.schema import InfoColumn, ViewRequirement
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.state import variables_of
 from hookrl.core.hooks.manager import HookRelay

@@ -7,8 +7,8 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from hookrl.core.base.errors import CheckpointError
-from hookrl.core.base.space_json import space_from_json, space_to_json
 from hookrl.core.policy.assembly import HookRecord, resolve_hooks
+from hookrl.core.spaces.as_json import space_from_json, space_to_json
 
 if TYPE_CHECKING:
     from hookrl.core.policy.policy import Policy

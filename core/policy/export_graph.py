@@ -9,11 +9,11 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import HookRLError
-from hookrl.core.data.nests import zeros
-from hookrl.core.data.spaces import leaf_spaces
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.runtime import Scope, hook_named_in
+from hookrl.core.ops.nests import zeros
 from hookrl.core.ops.transforms import index_counts
+from hookrl.core.spaces.reader import leaf_spaces
 
 
 def _names(root: str, paths: list[tuple[Any, ...]]) -> list[str]:

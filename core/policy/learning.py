@@ -8,17 +8,17 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import DataError
+from hookrl.core.batch.sample_batch import INSIDE, PER_SEQUENCE, SampleBatch
 from hookrl.core.config.coerce import whole_number
-from hookrl.core.data.batch import INSIDE, PER_SEQUENCE, SampleBatch
-from hookrl.core.data.nests import to_numpy
-from hookrl.core.data.reading import BatchReader
-from hookrl.core.data.store import ArrayRows
 from hookrl.core.graph.compiling import BatchFunction
 from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.forward import initial_state
+from hookrl.core.models.forward import initial_state
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
+from hookrl.core.ops.nests import to_numpy
 from hookrl.core.ops.transforms import dimensions
 from hookrl.core.policy.user_batches import count_rows, read_columns, train_columns
+from hookrl.core.replay.batch_reader import BatchReader
+from hookrl.core.replay.store import ArrayRows
 
 
 class Learning:

@@ -13,8 +13,8 @@ from hookrl.core.base import keras_settings
 from hookrl.core.base.errors import DataError, HookError, HookRLError
 from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.base.run_layout import is_run
-from hookrl.core.data.batch import SampleBatch
-from hookrl.core.data.schema import ViewRequirement
+from hookrl.core.batch.sample_batch import SampleBatch
+from hookrl.core.batch.schema import ViewRequirement
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.state import assign_values, read_values
 from hookrl.core.hooks.checks import read_specs

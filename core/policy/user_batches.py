@@ -7,9 +7,9 @@ import numpy as np
 import tree
 
 from hookrl.core.base.errors import DataError
-from hookrl.core.data.spaces import check_finite
 from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.forward import initial_state
+from hookrl.core.models.forward import initial_state
+from hookrl.core.spaces.reader import check_finite
 
 
 def count_rows(columns: Mapping[str, Any]) -> int:

@@ -8,11 +8,11 @@ import numpy as np
 import tree
 
 from hookrl.core.base.env_ids import TENSOR_PREFIX, record_env
-from hookrl.core.data.batch import NEXT
-from hookrl.core.data.dataset_files import check_destination, write_dataset
-from hookrl.core.data.datasets import Dataset
-from hookrl.core.data.spaces import leaf_spaces
+from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.datasets.dataset import Dataset
+from hookrl.core.datasets.files import check_destination, write_dataset
 from hookrl.core.policy.policy import Policy, check_policy
+from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.training.evaluation import MAX_EPISODE_STEPS, play
 
 

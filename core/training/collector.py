@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from hookrl.core.data.batch import NEXT
-from hookrl.core.data.nests import path_name, where_rows, zeros
+from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.runtime import Scope
+from hookrl.core.ops.nests import path_name, where_rows, zeros
 from hookrl.core.training.links import Link
 
 

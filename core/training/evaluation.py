@@ -9,11 +9,11 @@ import numpy as np
 import tree
 
 from hookrl.core.base.errors import warn
+from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.config.coerce import whole_number
-from hookrl.core.data.batch import NEXT
-from hookrl.core.data.spaces import check_finite
 from hookrl.core.graph.state import preserved
 from hookrl.core.policy.policy import Policy, check_policy
+from hookrl.core.spaces.reader import check_finite
 from hookrl.core.training.host_envs import HostEnvs
 from hookrl.core.training.opening import empty_statistics, env_seeds, open_envs
 from hookrl.core.training.step_arrays import FILLER, TERMINATED, TRUNCATED, StepArrays

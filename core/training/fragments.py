@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.data.packing import Packing
-from hookrl.core.data.schema import BOOL, Schema
+from hookrl.core.batch.packing import Packing
+from hookrl.core.batch.schema import BOOL, Schema
 
 
 class FragmentLayout(Packing):

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from hookrl.core.data.actions import ActionCodec
+from hookrl.core.spaces.action_codec import ActionCodec
 from hookrl.core.training.env_worker import call_method
 from hookrl.core.training.interrupts import may_hang
 from hookrl.core.training.journal import Journal

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tree
 
-from hookrl.core.data.packing import Packing
+from hookrl.core.batch.packing import Packing
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.runtime import Faults
 from hookrl.core.training.callback import Callback

@@ -10,13 +10,13 @@ from typing import Any
 import tensorflow as tf
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.data.batch import SampleBatch
-from hookrl.core.data.nests import reshape_head
-from hookrl.core.data.reading import BatchReader
-from hookrl.core.data.sources import Selection, Source
-from hookrl.core.data.store import Store
+from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.graph.engine import Engine
 from hookrl.core.graph.learner import Update, when
+from hookrl.core.ops.nests import reshape_head
+from hookrl.core.replay.batch_reader import BatchReader
+from hookrl.core.replay.sources import Selection, Source
+from hookrl.core.replay.store import Store
 from hookrl.core.training.tallies import EpisodeLog, StatSums
 
 # An iteration's phases. Each piece returns the phase that is due next, or HALT.

@@ -10,8 +10,8 @@ import numpy as np
 
 from hookrl.core.base.env_ids import TENSOR_PREFIX, make_env, record_env
 from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean
-from hookrl.core.base.space_json import same_space
 from hookrl.core.graph.engine import Engine
+from hookrl.core.spaces.as_json import same_space
 from hookrl.core.training.async_envs import AsyncEnvs
 from hookrl.core.training.classic_control import TWINS
 from hookrl.core.training.host_envs import EnvList, HostEnvs

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from hookrl.core.base.errors import HookRLError, warn
-from hookrl.core.data.datasets import Dataset
+from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.policy.dataset_columns import dataset_columns
 from hookrl.core.policy.policy import Policy
 from hookrl.core.training import dataset_feed

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from hookrl.core.base.errors import DataError
-from hookrl.core.data.batch import NEXT
-from hookrl.core.data.nests import path_name
-from hookrl.core.data.packing import Packing
-from hookrl.core.data.schema import FLOAT, INT
+from hookrl.core.batch.packing import Packing
+from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.batch.schema import FLOAT, INT
 from hookrl.core.graph.engine import Engine
+from hookrl.core.ops.nests import path_name
 from hookrl.core.training.step_check import FLAGS, NUMBERS, OBSERVATION, LeafCheck, step_check_for
 
 # The bits of the column `flags`. A filler is a step that an environment spent on its autoreset.

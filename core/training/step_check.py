@@ -8,10 +8,10 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, WarnOnce, did_you_mean
-from hookrl.core.data.nests import path_name
-from hookrl.core.data.spaces import SpaceReader
 from hookrl.core.graph.engine import Engine
 from hookrl.core.models.catalog import CatalogModel
+from hookrl.core.ops.nests import path_name
+from hookrl.core.spaces.reader import SpaceReader
 
 OBSERVATION = "The observation from step()"
 # Values of these types need no closer look.

@@ -10,7 +10,7 @@ from hookrl.core.base import run_layout
 from hookrl.core.base.env_ids import record_env
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.coerce import coerce, whole_number
-from hookrl.core.data.dataset_files import is_dataset, open_dataset
+from hookrl.core.datasets.files import is_dataset, open_dataset
 from hookrl.core.policy.policy import Policy, check_policy
 from hookrl.core.training.plans import Plan
 from hookrl.core.training.run_folder import RunFolder

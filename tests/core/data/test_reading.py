@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import hookrl
 from hookrl import ViewRequirement
-from hookrl.core.data import store as store_module
-from hookrl.core.data.batch import SampleBatch
-from hookrl.core.data.reading import BatchReader
-from hookrl.core.data.schema import FLOAT, INT, Schema
-from hookrl.core.data.sources import Selection
-from hookrl.core.data.store import Store
+from hookrl.core.batch.sample_batch import SampleBatch
+from hookrl.core.batch.schema import FLOAT, INT, Schema
+from hookrl.core.replay import store as store_module
+from hookrl.core.replay.batch_reader import BatchReader
+from hookrl.core.replay.sources import Selection
+from hookrl.core.replay.store import Store
 from support import close
 
 GAMMA = 0.5

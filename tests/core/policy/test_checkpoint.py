@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, hookimpl
-from hookrl.core.base.space_json import same_space, space_from_json, space_to_json
+from hookrl.core.spaces.as_json import same_space, space_from_json, space_to_json
 from support import assert_same_weights, make, random_batch
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import hookrl
 from hookrl.core.base.env_ids import EnvId, recorded_env
-from hookrl.core.data.dataset_files import open_dataset
+from hookrl.core.datasets.files import open_dataset
 from hookrl.core.policy.dataset_columns import dataset_columns
 from support import EAGER, close, make, plugin, told
 from support.envs import Counter

@@ -12,7 +12,7 @@ from gymnasium import spaces
 import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
-from hookrl.core.data.dataset_files import open_dataset
+from hookrl.core.datasets.files import open_dataset
 from hookrl.core.policy.dataset_columns import dataset_columns
 from hookrl.testing._task import Follow
 from support import (

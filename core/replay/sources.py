@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from hookrl.core.base.errors import HookError
 from hookrl.core.config.engine_keys import AlgorithmConfig, ReplayConfig, RolloutConfig
-from hookrl.core.data.memory import refuse_if_too_large
-from hookrl.core.data.store import Span
-from hookrl.core.data.sum_tree import SumTree
 from hookrl.core.ops.random import fold_seed, random_index, random_permutations
 from hookrl.core.ops.transforms import schedule_value
+from hookrl.core.replay.memory_limit import refuse_if_too_large
+from hookrl.core.replay.store import Span
+from hookrl.core.replay.sum_tree import SumTree
 
 
 class Selection(NamedTuple):

@@ -7,9 +7,9 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError
-from hookrl.core.data.batch import SampleBatch
-from hookrl.core.data.nests import reshape_head, swap_head, where_rows
+from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.models.catalog import DIST_INPUTS
+from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
 from hookrl.core.ops.transforms import dimensions
 
 

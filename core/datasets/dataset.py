@@ -1,26 +1,17 @@
-"""Logged steps as columns of arrays: their spellings, and the `.npz` files that hold them."""
+"""Logged steps as columns of arrays, under any of their usual spellings."""
 
 import dataclasses
 import difflib
-import json
 import re
-import urllib.parse
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tree
 from gymnasium import spaces
 
-from hookrl.core.base.archive import atomic_file, refuse_newer
 from hookrl.core.base.errors import DataError
-from hookrl.core.base.npz_files import write_arrays
-from hookrl.core.base.space_json import space_from_json, space_to_json
 
-FORMAT_VERSION = 1
 SPELLINGS = {
     "obs": ("observations", "observation", "states"),
     "actions": ("action",),
@@ -30,8 +21,6 @@ SPELLINGS = {
     "truncateds": ("timeouts", "timeout", "truncations", "truncated"),
     "dones": ("done",),
 }
-_DESCRIPTION = "hookrl.json"
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, TypeError, AttributeError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,58 +107,3 @@ def _guess(column: Any, name: str) -> Any:
         return spaces.Box(0, 255, array.shape[1:], np.uint8)
     reach = np.inf if name == "obs" else np.abs(array[np.isfinite(array)]).max(initial=1.0)
     return spaces.Box(-float(reach), float(reach), array.shape[1:])
-
-
-class _Parts(dict[str, Any]):
-    """A nested column from a file, which doesn't tell a key from a tuple's index."""
-
-    def __missing__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            raise KeyError(key)
-        return self[str(key)]
-
-
-def read_npz(path: Path) -> Dataset:
-    """A nested column has one array for each leaf, named like `obs/position/0`."""
-    columns = _Parts()
-    described: dict[str, Any] = {}
-    try:
-        # Opened here, as NumPy leaves a file open that it fails to read.
-        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
-            for name in file.files:
-                try:
-                    array = file[name]
-                except ValueError:  # Pickled objects are never loaded; a needed one is refused.
-                    array = np.asarray(None)
-                *groups, last = map(urllib.parse.unquote, name.split("/"))
-                group = columns
-                for key in groups:
-                    group = group.setdefault(key, _Parts())
-                group[last] = array
-        if _DESCRIPTION in columns:
-            description = json.loads(str(columns.pop(_DESCRIPTION)))
-            refuse_newer(path, description["format_version"], FORMAT_VERSION)
-            both = ("observation_space", "action_space")
-            described = {name: space_from_json(description[name]) for name in both}
-            described["env"] = description["env"]
-    except OSError as error:
-        raise DataError(f"Cannot read the dataset {path}: {error.strerror or error}.") from error
-    except _DAMAGE as error:
-        raise DataError(f"{path} is damaged, or is no .npz file of columns: {error}.") from error
-    return Dataset(columns, path=path, **described)
-
-
-def write_npz(dataset: Dataset, path: Path) -> None:
-    arrays = {
-        "/".join(urllib.parse.quote(str(key), safe="") for key in keys): leaf
-        for keys, leaf in tree.flatten_with_path(dict(dataset.columns))
-    }
-    description = {
-        "format_version": FORMAT_VERSION,
-        "observation_space": space_to_json(dataset.observation_space),
-        "action_space": space_to_json(dataset.action_space),
-        "env": dataset.env,
-    }
-    arrays[_DESCRIPTION] = np.array(json.dumps(description))
-    with atomic_file(path) as file:
-        write_arrays(file, arrays, compress=True)

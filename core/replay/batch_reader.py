@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.data.batch import INSIDE, NEXT, PER_SEQUENCE, SampleBatch
-from hookrl.core.data.nests import reshape_head, where_rows
-from hookrl.core.data.schema import Schema, ViewRequirement
+from hookrl.core.batch.sample_batch import INSIDE, NEXT, PER_SEQUENCE, SampleBatch
+from hookrl.core.batch.schema import Schema, ViewRequirement
+from hookrl.core.ops.nests import reshape_head, where_rows
 from hookrl.core.ops.transforms import dimensions
 
 _OF_LAST_STEP = ("terminateds", "truncateds")

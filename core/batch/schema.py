@@ -9,9 +9,9 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError, did_you_mean
+from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.config.limits import VIEW_STEPS
-from hookrl.core.data.batch import NEXT
-from hookrl.core.data.nests import batch_specs
+from hookrl.core.ops.nests import batch_specs
 
 FLOAT, INT, BOOL = (tf.TensorSpec([], dtype) for dtype in (tf.float32, tf.int32, tf.bool))
 _ALWAYS_STORED = {

@@ -8,8 +8,8 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import DataError, did_you_mean
-from hookrl.core.data.nests import reshape_head, swap_head
 from hookrl.core.ops.losses import weighted_mean
+from hookrl.core.ops.nests import reshape_head, swap_head
 from hookrl.core.ops.transforms import dimensions
 
 NEXT = "new_"

@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 import tree
 
-from hookrl.core.data.batch import INSIDE, NEXT, SampleBatch
-from hookrl.core.data.nests import where_rows
-from hookrl.core.data.schema import Schema
+from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch
+from hookrl.core.batch.schema import Schema
+from hookrl.core.ops.nests import where_rows
 
 Again = Callable[[SampleBatch], Any]
 

@@ -14,7 +14,7 @@ from hookrl.core.base.archive import writing
 from hookrl.core.base.env_ids import make_env
 from hookrl.core.base.env_names import record_spec
 from hookrl.core.base.errors import DataError, import_extra, warn
-from hookrl.core.data.datasets import Dataset
+from hookrl.core.datasets.dataset import Dataset
 
 _STEP_COLUMNS = {"rewards": "rewards", "terminateds": "terminations", "truncateds": "truncations"}
 

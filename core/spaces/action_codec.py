@@ -8,9 +8,9 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError
-from hookrl.core.data.nests import path_name
-from hookrl.core.data.spaces import SpaceReader, leaf_spaces
+from hookrl.core.ops.nests import path_name
 from hookrl.core.ops.transforms import index_counts, space_structure
+from hookrl.core.spaces.reader import SpaceReader, leaf_spaces
 
 
 class ActionCodec:

@@ -10,9 +10,9 @@ from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, SpaceError, WarnOnce
 from hookrl.core.config.limits import CHOICES
-from hookrl.core.data.encodings import Encoding
-from hookrl.core.data.nests import path_name
+from hookrl.core.ops.nests import path_name
 from hookrl.core.ops.transforms import index_counts, space_structure
+from hookrl.core.spaces.encodings import Encoding
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

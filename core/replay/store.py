@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tree
 
-from hookrl.core.data.memory import refuse_if_too_large
-from hookrl.core.data.nests import where_rows
-from hookrl.core.data.packing import Packing
-from hookrl.core.data.schema import INT, Schema
+from hookrl.core.batch.packing import Packing
+from hookrl.core.batch.schema import INT, Schema
+from hookrl.core.ops.nests import where_rows
+from hookrl.core.replay.memory_limit import refuse_if_too_large
 
 # Large observations are kept once when a second copy would take more than this.
 _SHARE_FRAMES_ABOVE = 64 * 2**20

@@ -1,0 +1,1 @@
+"""`SampleBatch`, its schema and its views."""

@@ -1,1 +1,0 @@
-"""Spaces, batches, views, and the sources that updates draw from."""

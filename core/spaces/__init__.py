@@ -1,0 +1,1 @@
+"""Reads observations, codes actions, and writes spaces as JSON."""
