@@ -10,13 +10,13 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, Policy, SampleBatch, hookimpl
+from hookrl.core.agent.state import preserved
 from hookrl.core.base.errors import DataError, warn
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.options import merge, nest_dotted
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.datasets.files import open_dataset
-from hookrl.core.graph.state import preserved
 from hookrl.core.policy.dataset_columns import dataset_columns
 from hookrl.ops import select
 from hookrl.registry.policies import policy_class

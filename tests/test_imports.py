@@ -16,7 +16,8 @@ CORE = [
     "models",
     "replay",
     "datasets",
-    "graph",
+    "xla",
+    "agent",
     "policy",
     "training",
 ]

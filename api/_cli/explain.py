@@ -46,8 +46,8 @@ def _size(variables: Iterable[Any]) -> int:
 
 def _describe(policy: Any, env: Any) -> dict[str, Any]:
     from hookrl.core.datasets.dataset import Dataset
-    from hookrl.core.graph.state import variables_of
     from hookrl.core.training.sessions import open_session
+    from hookrl.core.xla.variables import variables_of
 
     engine, schema = policy._engine, policy._engine.schema
     findings = engine.findings

@@ -11,14 +11,14 @@ import numpy as np
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.runtime import Scope
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.packing import Packing
-from hookrl.core.graph.compiling import BatchFunction
-from hookrl.core.graph.direct_call import DirectCall
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.runtime import Scope
 from hookrl.core.ops.nests import row_specs
 from hookrl.core.spaces.reader import check_finite
+from hookrl.core.xla.compiling import BatchFunction
+from hookrl.core.xla.direct_call import DirectCall
 
 
 class Acting:

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 from gymnasium import spaces
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import HookError
 from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.batch.sample_batch import SampleBatch
@@ -14,11 +15,10 @@ from hookrl.core.batch.schema import InfoColumn, ViewRequirement
 from hookrl.core.config import limits
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.schedules import Schedule
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.state import variables_of
 from hookrl.core.hooks.manager import HookRelay
 from hookrl.core.models.distributions import Distribution
 from hookrl.core.ops.transforms import schedule_value
+from hookrl.core.xla.variables import variables_of
 
 _Thing = TypeVar("_Thing")
 _plain_python = tf.autograph.experimental.do_not_convert

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hookrl.core.agent.state import assign_values, read_values
 from hookrl.core.base.archive import read_arrays, read_manifest, write_archive
 from hookrl.core.base.errors import CheckpointError, DataError, HookRLWarning, warn
-from hookrl.core.graph.state import assign_values, read_values
 from hookrl.core.policy import model_origins
 from hookrl.core.policy.assembly import resolve_hooks
 from hookrl.core.policy.description import describe, rebuild

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tree
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import DERIVED
 from hookrl.core.datasets.dataset import Dataset
-from hookrl.core.graph.engine import Engine
 from hookrl.core.models.forward import initial_state
 from hookrl.core.policy.user_batches import count_rows, read_columns, steps_into_episodes
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.state import preserved
 from hookrl.core.base.archive import writing
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, warn
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.state import preserved
 from hookrl.core.policy.export_graph import ExportGraph
 
 Runner = Callable[[dict[str, Any]], dict[str, Any]]

@@ -8,12 +8,13 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.runtime import Scope
 from hookrl.core.base.errors import HookRLError
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.runtime import Scope, hook_named_in
 from hookrl.core.ops.nests import zeros
 from hookrl.core.ops.transforms import index_counts
 from hookrl.core.spaces.reader import leaf_spaces
+from hookrl.core.xla.hook_names import hook_named_in
 
 
 def _names(root: str, paths: list[tuple[Any, ...]]) -> list[str]:

@@ -7,11 +7,10 @@ import numpy as np
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import INSIDE, PER_SEQUENCE, SampleBatch
 from hookrl.core.config.coerce import whole_number
-from hookrl.core.graph.compiling import BatchFunction
-from hookrl.core.graph.engine import Engine
 from hookrl.core.models.forward import initial_state
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
 from hookrl.core.ops.nests import to_numpy
@@ -19,6 +18,7 @@ from hookrl.core.ops.transforms import dimensions
 from hookrl.core.policy.user_batches import count_rows, read_columns, train_columns
 from hookrl.core.replay.batch_reader import BatchReader
 from hookrl.core.replay.store import ArrayRows
+from hookrl.core.xla.compiling import BatchFunction
 
 
 class Learning:

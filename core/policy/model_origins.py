@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.state import preserved
 from hookrl.core.base.errors import warn
 from hookrl.core.batch.sample_batch import SampleBatch
-from hookrl.core.graph.state import preserved
 from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.models.forward import run_model
 from hookrl.core.policy.assembly import extension_key

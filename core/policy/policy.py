@@ -9,14 +9,14 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.state import assign_values, read_values
 from hookrl.core.base import keras_settings
 from hookrl.core.base.errors import DataError, HookError, HookRLError
 from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.base.run_layout import is_run
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.batch.schema import ViewRequirement
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.state import assign_values, read_values
 from hookrl.core.hooks.checks import read_specs
 from hookrl.core.hooks.plugins import Algorithm
 from hookrl.core.hooks.specs import EngineHooks

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tree
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import DataError
-from hookrl.core.graph.engine import Engine
 from hookrl.core.models.forward import initial_state
 from hookrl.core.spaces.reader import check_finite
 

@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.runtime import Scope
 from hookrl.core.batch.sample_batch import NEXT
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.runtime import Scope
 from hookrl.core.ops.nests import path_name, where_rows, zeros
 from hookrl.core.training.links import Link
 

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import HookRLError
-from hookrl.core.graph.compiling import Compiled
-from hookrl.core.graph.engine import Engine
 from hookrl.core.replay.sources import Source
 from hookrl.core.training.feeds import Feed
 from hookrl.core.training.fragments import FragmentLayout
 from hookrl.core.training.loop import Compile, Loop, Piece
+from hookrl.core.xla.compiling import Compiled
 
 _CHUNK_ROWS = 4096
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import ConfigError, warn
-from hookrl.core.graph.compiling import COMPILE_ERRORS, Compiled, trace, why_not_compiled
-from hookrl.core.graph.engine import Engine
-from hookrl.core.training import callback
 from hookrl.core.training.feeds import Feed, Sink
 from hookrl.core.training.loop import Compile, run_schedule
+from hookrl.core.xla import callback
+from hookrl.core.xla.compiling import COMPILE_ERRORS, Compiled, trace, why_not_compiled
 
 _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "Conv"}
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tree
 
+from hookrl.core.agent.state import preserved
 from hookrl.core.base.errors import warn
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.config.coerce import whole_number
-from hookrl.core.graph.state import preserved
 from hookrl.core.policy.policy import Policy, check_policy
 from hookrl.core.spaces.reader import check_finite
 from hookrl.core.training.host_envs import HostEnvs

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from hookrl.core.graph.engine import Engine
+from hookrl.core.agent.engine import Engine
 from hookrl.core.training.collector import Collector
 from hookrl.core.training.host_envs import HostEnvs
 from hookrl.core.training.links import HostLink, Link

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.batch.packing import Packing
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.runtime import Faults
-from hookrl.core.training.callback import Callback
 from hookrl.core.training.host_envs import HostEnvs
 from hookrl.core.training.step_arrays import FILLER, TERMINATED, TRUNCATED, StepArrays
 from hookrl.core.training.step_check import StepCheck
+from hookrl.core.xla.callback import Callback
+from hookrl.core.xla.faults import Faults
 
 _FINE, _STOP, _FAILED = 0, 1, 2
 

@@ -9,15 +9,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.learner import Update
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.batch.sample_batch import SampleBatch
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.learner import Update, when
 from hookrl.core.ops.nests import reshape_head
 from hookrl.core.replay.batch_reader import BatchReader
 from hookrl.core.replay.sources import Selection, Source
 from hookrl.core.replay.store import Store
 from hookrl.core.training.tallies import EpisodeLog, StatSums
+from hookrl.core.xla.control_flow import repeat, when
 
 # An iteration's phases. Each piece returns the phase that is due next, or HALT.
 COLLECT, BEGIN, UPDATE, END, HALT = range(5)
@@ -35,15 +36,6 @@ def run_schedule(due: tf.Tensor, pieces: Sequence[Piece]) -> tf.Tensor:
         return due
 
     return repeat(lambda due: due != HALT, iteration, due)
-
-
-def repeat(condition: Callable[..., Any], body: Callable[..., Any], due: Any) -> Any:
-    """`due = body(due)` while `condition(due)`."""
-    if not tf.executing_eagerly():
-        return tf.while_loop(condition, lambda due: [body(due)], [due], parallel_iterations=1)[0]
-    while condition(due := int(due)):
-        due = body(due)
-    return due
 
 
 class Loop:

@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.env_ids import TENSOR_PREFIX, make_env, record_env
 from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean
-from hookrl.core.graph.engine import Engine
 from hookrl.core.spaces.as_json import same_space
 from hookrl.core.training.async_envs import AsyncEnvs
 from hookrl.core.training.classic_control import TWINS

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hookrl.core.agent.state import preserved
 from hookrl.core.base import run_layout as layout
 from hookrl.core.base.archive import read_arrays, read_manifest, writing
 from hookrl.core.base.env_ids import record_env, recorded_env
 from hookrl.core.base.errors import CheckpointError, ConfigError, warn
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.datasets.files import open_dataset
-from hookrl.core.graph.state import preserved
 from hookrl.core.policy.policy import Policy
 from hookrl.core.training.plans import Plan, read_plan, warn_of_edits
 from hookrl.core.training.run_folder import RunFolder, lock

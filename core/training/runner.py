@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.state import assign_values
 from hookrl.core.base.errors import HookRLWarning
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.state import assign_values
 from hookrl.core.training.drivers import Driver
 from hookrl.core.training.feeds import EnvFeed
 from hookrl.core.training.fragments import FragmentLayout

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.state import read_values
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.state import read_values
 from hookrl.core.training.feeds import Feed
 from hookrl.core.training.fragments import FragmentLayout
-from hookrl.core.training.loop import COLLECT, HALT, Compile, Loop, Piece, repeat
+from hookrl.core.training.loop import COLLECT, HALT, Compile, Loop, Piece
 from hookrl.core.training.runner import Order
 from hookrl.core.training.runner_pool import RunnerPool
+from hookrl.core.xla.control_flow import repeat
 
 
 class RunnerFeed(Feed):

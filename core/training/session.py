@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import HookRLError
-from hookrl.core.graph.engine import Engine
 from hookrl.core.training.drivers import Driver
 from hookrl.core.training.feeds import EnvFeed, Feed
 from hookrl.core.training.host_envs import HostEnvs

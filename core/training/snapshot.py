@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.state import assign_values
 from hookrl.core.base.errors import CheckpointError, DataError, warn
 from hookrl.core.base.npz_files import Rows, chunk_ranges
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.state import assign_values
 from hookrl.core.training.dataset_feed import DatasetFeed
 from hookrl.core.training.feeds import EnvFeed
 from hookrl.core.training.host_envs import EnvList

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.packing import Packing
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import FLOAT, INT
-from hookrl.core.graph.engine import Engine
 from hookrl.core.ops.nests import path_name
 from hookrl.core.training.step_check import FLAGS, NUMBERS, OBSERVATION, LeafCheck, step_check_for
 

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import DataError, WarnOnce, did_you_mean
-from hookrl.core.graph.engine import Engine
 from hookrl.core.models.catalog import CatalogModel
 from hookrl.core.ops.nests import path_name
 from hookrl.core.spaces.reader import SpaceReader

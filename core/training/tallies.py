@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hookrl.core.graph.engine import Engine
-from hookrl.core.graph.learner import Update
+from hookrl.core.agent.engine import Engine
+from hookrl.core.agent.learner import Update
 
 _LOG_ROWS, _MOST_TICKS = 131_072, 16_384
 

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import DataError, HookRLError
-from hookrl.core.graph.compiling import Compiled
-from hookrl.core.graph.engine import Engine
 from hookrl.core.ops.nests import batch_specs, path_name, where_rows
 from hookrl.core.ops.random import fold_seed
 from hookrl.core.training.links import Link, Outcome
 from hookrl.core.training.step_check import LeafCheck, step_check_for
+from hookrl.core.xla.compiling import Compiled
 
 
 class TensorEnv:

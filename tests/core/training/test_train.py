@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import hookrl
 from hookrl import HookRLError
-from hookrl.core.training import callback
+from hookrl.core.xla import callback
 from support import (
     AT_ONCE,
     MODES,

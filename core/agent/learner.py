@@ -3,22 +3,23 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from hookrl.core.agent.runtime import NoSuchOutputError, Scope
+from hookrl.core.agent.shards import ShardedBatch
 from hookrl.core.base.errors import HookError, warn
 from hookrl.core.batch.sample_batch import SampleBatch
-from hookrl.core.graph.model_losses import ModelLosses
-from hookrl.core.graph.runtime import NoSuchOutputError, Scope
-from hookrl.core.graph.shards import ShardedBatch
 from hookrl.core.ops.transforms import schedule_value
 from hookrl.core.ops.weights import clip_gradients, global_norm, update_target_network
+from hookrl.core.xla.control_flow import when
+from hookrl.core.xla.model_losses import ModelLosses
 
 if TYPE_CHECKING:
-    from hookrl.core.graph.engine import Engine
+    from hookrl.core.agent.engine import Engine
 
 Gradients = list[tf.Tensor | None]
 
@@ -266,19 +267,6 @@ def _scaled(objective: Objective, pairs: list[tuple[Any, Any]]) -> list[tuple[An
     if objective.is_scaled_by_hooks:
         return pairs
     return [(objective.optimizer.scale_loss(gradient), variable) for gradient, variable in pairs]
-
-
-def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:
-    """Run `action`, for its effect on variables, if a scalar tensor is true.
-
-    It is a loop of at most one turn: XLA would run both sides of a `tf.cond`, on copies.
-    """
-
-    def run(_: tf.Tensor) -> list[tf.Tensor]:
-        action()
-        return [tf.constant(False)]
-
-    tf.while_loop(lambda due: due, run, [condition], parallel_iterations=1)
 
 
 def _scalar(value: Any, what: str) -> tf.Tensor:

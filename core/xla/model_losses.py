@@ -8,7 +8,7 @@ from unittest import mock
 import keras
 import tensorflow as tf
 
-from hookrl.core.graph.state import layers_of
+from hookrl.core.xla.variables import layers_of
 
 _LOSSES = keras.Layer.losses.fget
 

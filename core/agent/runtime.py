@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import inspect
 import linecache
-import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,13 +13,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.base.errors import DataError, HookError, HookRLError, warn
-from hookrl.core.graph.model_losses import ModelLosses
-from hookrl.core.graph.shared_passes import SharedPasses
+from hookrl.core.base.errors import HookError, HookRLError, warn
 from hookrl.core.hooks.manager import Implementation
 from hookrl.core.ops.random import make_seed
-
-_SCOPE_PATTERN = re.compile(r"hook\.([A-Za-z0-9_.]+?)\.end")
+from hookrl.core.xla.faults import Faults
+from hookrl.core.xla.hook_names import ops_of_hook
+from hookrl.core.xla.model_losses import ModelLosses
+from hookrl.core.xla.shared_passes import SharedPasses
 
 
 class NeedsAutoGraphError(Exception):
@@ -43,32 +42,6 @@ class Scope:
     calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     passes: SharedPasses = dataclasses.field(default_factory=SharedPasses)
     model_losses: ModelLosses | None = None
-
-
-class Faults:
-    """Checks inside a graph. XLA drops assertions, so a failed check is noted in a variable."""
-
-    ENVIRONMENT = -1
-
-    def __init__(self) -> None:
-        self.code = tf.Variable(0, trainable=False, dtype=tf.int64)
-        self.enabled = True
-        self._messages: list[str] = []
-
-    def check(self, condition: Any, message: str) -> None:
-        if message not in self._messages:
-            self._messages.append(message)
-        self.note(tf.reduce_all(condition), self._messages.index(message) + 1)
-
-    def note(self, fine: tf.Tensor, code: int) -> None:
-        if self.enabled:
-            earlier = self.code.read_value()
-            self.code.assign(tf.where(fine | (earlier != 0), earlier, code))
-
-    def raise_for(self, code: int, when: str = "") -> None:
-        if code:
-            self.code.assign(0)
-            raise DataError(f"{when}{self._messages[code - 1]}")
 
 
 class Runtime:
@@ -141,10 +114,9 @@ class Runtime:
                 "build models in setup, and hand them to policy.track(name, thing)."
             )
 
-        label = re.sub(r"[^A-Za-z0-9_.]", "_", implementation.label)
         outer, self.current = self.current, implementation
         try:
-            with tf.name_scope(f"hook.{label}.end"), tf.variable_creator_scope(refuse_variable):
+            with ops_of_hook(implementation.label), tf.variable_creator_scope(refuse_variable):
                 yield
         except NeedsAutoGraphError:
             raise
@@ -218,9 +190,3 @@ def _advice(error: Exception) -> str:
             '\nHooks are traced, so tensors have no values yet. Set execution to "eager" to look.'
         )
     return ""
-
-
-def hook_named_in(text: str) -> str | None:
-    """The innermost hook whose name scope appears in the name of a node, in an error's text."""
-    lines = [found for line in text.splitlines() if (found := _SCOPE_PATTERN.findall(line))]
-    return str(lines[0][-1]) if lines else None

@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.graph.adam import Adam
 from hookrl.core.hooks.specs import hookimpl
 from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.ops.transforms import zero_logps_from_actions
+from hookrl.core.xla.adam import Adam
 
 
 class Defaults:

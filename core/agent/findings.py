@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+from hookrl.core.agent.ledger import Ledger, Term
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import Schema
-from hookrl.core.graph.ledger import Ledger, Term
 from hookrl.core.hooks.manager import Implementation
 
 # The ids of each objective's variables, by its name. The primary objective comes first.

@@ -10,22 +10,23 @@ import keras
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.audit import Audit
+from hookrl.core.agent.findings import Findings, routes
+from hookrl.core.agent.ledger import Ledger
+from hookrl.core.agent.runtime import NeedsAutoGraphError, Scope
+from hookrl.core.agent.state import preserved
 from hookrl.core.base.errors import HookError
 from hookrl.core.batch.sample_batch import PER_SEQUENCE, SampleBatch
 from hookrl.core.batch.schema import DERIVED
-from hookrl.core.graph import model_losses
-from hookrl.core.graph.audit import Audit
-from hookrl.core.graph.findings import Findings, routes
-from hookrl.core.graph.ledger import Ledger
-from hookrl.core.graph.runtime import NeedsAutoGraphError, Scope
-from hookrl.core.graph.state import layers_of, preserved
-from hookrl.core.graph.writes import write_marks
 from hookrl.core.hooks.checks import plugin_label
 from hookrl.core.models.forward import initial_state
 from hookrl.core.ops.nests import row_specs, zeros
+from hookrl.core.xla import model_losses
+from hookrl.core.xla.variables import layers_of
+from hookrl.core.xla.writes import write_marks
 
 if TYPE_CHECKING:
-    from hookrl.core.graph.engine import Engine
+    from hookrl.core.agent.engine import Engine
 
 _ENVS, _STEPS = 3, 5
 # A minibatch has a multiple of this many rows, which few other axes have by chance.

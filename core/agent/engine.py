@@ -11,18 +11,18 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
+from hookrl.core.agent.actor import Actor
+from hookrl.core.agent.defaults import Defaults
+from hookrl.core.agent.dummy_pass import run_dummy_pass
+from hookrl.core.agent.learner import Learner, Objective
+from hookrl.core.agent.observer import Observer
+from hookrl.core.agent.runtime import Runtime
+from hookrl.core.agent.shards import Shards
+from hookrl.core.agent.state import State
 from hookrl.core.base.errors import DataError, HookError, WarnOnce, warn
 from hookrl.core.batch.sample_batch import INSIDE, SampleBatch
 from hookrl.core.batch.schema import Schema
 from hookrl.core.config.engine_keys import AlgorithmConfig, TargetConfig
-from hookrl.core.graph.actor import Actor
-from hookrl.core.graph.defaults import Defaults
-from hookrl.core.graph.dummy_pass import run_dummy_pass
-from hookrl.core.graph.learner import Learner, Objective
-from hookrl.core.graph.observer import Observer
-from hookrl.core.graph.runtime import Runtime
-from hookrl.core.graph.shards import Shards
-from hookrl.core.graph.state import State, variables_of
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.hooks.plugins import Algorithm
 from hookrl.core.hooks.tenancy import Tenancy
@@ -36,6 +36,7 @@ from hookrl.core.ops.nests import row_specs, where_rows, zeros
 from hookrl.core.ops.weights import update_target_network
 from hookrl.core.spaces.action_codec import ActionCodec
 from hookrl.core.spaces.reader import SpaceReader, leaf_spaces, observation_spec
+from hookrl.core.xla.variables import variables_of
 
 
 class Engine:

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from hookrl.core.graph import findings as conclusions
-from hookrl.core.graph.findings import Findings, listed, named
-from hookrl.core.graph.ledger import Ledger
-from hookrl.core.graph.state import attribute_variables, preserved, variables_of
-from hookrl.core.graph.writes import write_marks
+from hookrl.core.agent import findings as conclusions
+from hookrl.core.agent.findings import Findings, listed, named
+from hookrl.core.agent.ledger import Ledger
+from hookrl.core.agent.state import attribute_variables, preserved
 from hookrl.core.hooks.checks import ignored_attributes, plugin_label, read_specs
 from hookrl.core.models.forward import run_model
+from hookrl.core.xla.variables import variables_of
+from hookrl.core.xla.writes import write_marks
 
 if TYPE_CHECKING:
-    from hookrl.core.graph.engine import Engine
+    from hookrl.core.agent.engine import Engine
 
 # A report has these beside the learner's stats.
 _REPORTED = (

@@ -8,9 +8,9 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError, warn
-from hookrl.core.graph.runtime import hook_named_in
-from hookrl.core.graph.short_stacks import ShortStacks
 from hookrl.core.ops.nests import path_name
+from hookrl.core.xla.hook_names import hook_named_in
+from hookrl.core.xla.short_stacks import ShortStacks
 
 COMPILE_ERRORS = (
     tf.errors.InvalidArgumentError,

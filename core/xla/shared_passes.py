@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record
 
-from hookrl.core.graph.writes import write_marks
+from hookrl.core.xla.writes import write_marks
 
 
 class SharedPasses:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hookrl.core.graph.compiling import Compiled
+from hookrl.core.xla.compiling import Compiled
 
 _ALIGNMENT = 64  # TensorFlow's kernels need it of memory that they are lent.
 

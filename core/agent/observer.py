@@ -7,13 +7,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hookrl.core.agent.ledger import Ledger
+from hookrl.core.agent.runtime import Runtime
+from hookrl.core.agent.state import State, attribute_variables
 from hookrl.core.batch import derived
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.batch.schema import Schema
-from hookrl.core.graph.ledger import Ledger
-from hookrl.core.graph.runtime import Runtime
-from hookrl.core.graph.state import State, attribute_variables, variables_of
 from hookrl.core.hooks.manager import Implementation
+from hookrl.core.xla.variables import variables_of
 
 
 class Observer:

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import tensorflow as tf
 import tree
 
+from hookrl.core.agent.runtime import Scope
 from hookrl.core.base.errors import HookError
 from hookrl.core.batch.sample_batch import INSIDE, SampleBatch
-from hookrl.core.graph.runtime import Scope
 from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.models.forward import initial_state
 from hookrl.core.ops.nests import zeros
 from hookrl.core.ops.transforms import dimensions
 
 if TYPE_CHECKING:
-    from hookrl.core.graph.engine import Engine
+    from hookrl.core.agent.engine import Engine
 
 # A window beside that of `obs`, with 1 where it holds an observation of this episode.
 _SEEN = "obs" + INSIDE

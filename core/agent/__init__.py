@@ -1,0 +1,1 @@
+"""One policy's tensors: its state, networks, actor and learner, and the hooks that make them."""

@@ -1,1 +1,0 @@
-"""Turns the hooks into an actor and a learner."""

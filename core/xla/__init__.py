@@ -1,0 +1,1 @@
+"""Compiling, and every use of a name that TensorFlow or Keras doesn't promise."""

@@ -1,0 +1,33 @@
+"""Checks inside a graph. XLA drops assertions, so a failed check is noted in a variable."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from hookrl.core.base.errors import DataError
+
+
+class Faults:
+    """Checks inside a graph. XLA drops assertions, so a failed check is noted in a variable."""
+
+    ENVIRONMENT = -1
+
+    def __init__(self) -> None:
+        self.code = tf.Variable(0, trainable=False, dtype=tf.int64)
+        self.enabled = True
+        self._messages: list[str] = []
+
+    def check(self, condition: Any, message: str) -> None:
+        if message not in self._messages:
+            self._messages.append(message)
+        self.note(tf.reduce_all(condition), self._messages.index(message) + 1)
+
+    def note(self, fine: tf.Tensor, code: int) -> None:
+        if self.enabled:
+            earlier = self.code.read_value()
+            self.code.assign(tf.where(fine | (earlier != 0), earlier, code))
+
+    def raise_for(self, code: int, when: str = "") -> None:
+        if code:
+            self.code.assign(0)
+            raise DataError(f"{when}{self._messages[code - 1]}")

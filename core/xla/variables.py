@@ -1,0 +1,40 @@
+"""Finds the variables and layers that something holds."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def variables_of(thing: Any, seen: set[int] | None = None) -> list[Any]:
+    """The variables of a variable, layer, optimizer or `tf.Module`, or a list or dict of them."""
+    return [part for part in _walk(thing, seen) if isinstance(part, tf.Variable | keras.Variable)]
+
+
+def layers_of(thing: Any) -> list[Any]:
+    """The outermost Keras layers and models in what `variables_of` takes."""
+    return [part for part in _walk(thing, None) if isinstance(part, keras.Layer)]
+
+
+def _walk(thing: Any, seen: set[int] | None) -> Iterator[Any]:
+    seen = set() if seen is None else seen
+    if id(thing) in seen:
+        return
+    seen.add(id(thing))
+    yield thing
+    if isinstance(thing, keras.Layer | keras.Optimizer):
+        parts = list(thing.variables)
+    elif isinstance(thing, keras.random.SeedGenerator):
+        parts = [thing.state]
+    elif isinstance(thing, Mapping):
+        parts = [thing[key] for key in sorted(thing, key=str)]
+    elif isinstance(thing, list | tuple):
+        parts = list(thing)
+    elif isinstance(thing, tf.Module):
+        # Its own `variables` would miss Keras 3 layers.
+        parts = [value for key, value in sorted(vars(thing).items()) if not key.startswith("_self")]
+    else:
+        parts = []
+    for part in parts:
+        yield from _walk(part, seen)
