@@ -26,23 +26,23 @@ if TYPE_CHECKING:
     from hookrl.core.config.options import Config as Config
     from hookrl.core.config.options import option as option
     from hookrl.core.config.schedules import Schedule as Schedule
+    from hookrl.core.envs.tensor_env import TensorEnv as TensorEnv
     from hookrl.core.hooks.plugins import Algorithm as Algorithm
     from hookrl.core.hooks.plugins import Extension as Extension
     from hookrl.core.hooks.specs import hookimpl as hookimpl
     from hookrl.core.hooks.specs import hookspec as hookspec
+    from hookrl.core.loop.tallies import Episode as Episode
     from hookrl.core.policy.policy import Policy as Policy
     from hookrl.core.replay.sources import Replay as Replay
     from hookrl.core.replay.sources import Rollouts as Rollouts
     from hookrl.core.replay.sources import Selection as Selection
     from hookrl.core.replay.sources import Source as Source
     from hookrl.core.replay.store import Span as Span
-    from hookrl.core.training.collecting import collect as collect
-    from hookrl.core.training.evaluation import EvalResult as EvalResult
-    from hookrl.core.training.evaluation import evaluate as evaluate
-    from hookrl.core.training.running import TrainResult as TrainResult
-    from hookrl.core.training.tallies import Episode as Episode
-    from hookrl.core.training.tensor_env import TensorEnv as TensorEnv
-    from hookrl.core.training.train import train as train
+    from hookrl.core.runs.collect import collect as collect
+    from hookrl.core.runs.evaluate import EvalResult as EvalResult
+    from hookrl.core.runs.evaluate import evaluate as evaluate
+    from hookrl.core.runs.train import train as train
+    from hookrl.core.runs.train_call import TrainResult as TrainResult
     from hookrl.registry.policies import get_policy as get_policy
     from hookrl.registry.policies import list_policies as list_policies
     from hookrl.registry.policies import register_policy as register_policy
@@ -70,12 +70,12 @@ _NAMES_BY_MODULE = {
     "core.hooks.plugins": ["Algorithm", "Extension"],
     "core.hooks.specs": ["hookimpl", "hookspec"],
     "core.policy.policy": ["Policy"],
-    "core.training.collecting": ["collect"],
-    "core.training.evaluation": ["EvalResult", "evaluate"],
-    "core.training.tallies": ["Episode"],
-    "core.training.running": ["TrainResult"],
-    "core.training.tensor_env": ["TensorEnv"],
-    "core.training.train": ["train"],
+    "core.runs.collect": ["collect"],
+    "core.runs.evaluate": ["EvalResult", "evaluate"],
+    "core.loop.tallies": ["Episode"],
+    "core.runs.train_call": ["TrainResult"],
+    "core.envs.tensor_env": ["TensorEnv"],
+    "core.runs.train": ["train"],
     "registry.policies": ["get_policy", "list_policies", "register_policy"],
 }
 _SUBMODULES = ["distributions", "ops", "testing"]

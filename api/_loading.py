@@ -8,8 +8,8 @@ from typing import Any
 from hookrl.core.base.run_layout import open_checkpoint
 from hookrl.core.policy import checkpoint
 from hookrl.core.policy.policy import Policy
-from hookrl.core.training import resuming
-from hookrl.core.training.running import TrainResult
+from hookrl.core.runs import resume as resuming
+from hookrl.core.runs.train_call import TrainResult
 from hookrl.registry.policies import Resolver
 
 

@@ -36,10 +36,10 @@ settings.load_profile("hookrl")
 @pytest.fixture(autouse=True)
 def only_a_tests_own_hook_may_keep_xla_from_compiling(monkeypatch):
     """Else `auto` would hide an op of ours that XLA lacks by training stepwise."""
-    from hookrl.core.training import drivers
+    from hookrl.core.loop import program
 
-    def strict(error, explain=drivers.why_not_compiled):
+    def strict(error, explain=program.why_not_compiled):
         assert "Numpy.extra_loss" in explain(error), explain(error)
         return explain(error)
 
-    monkeypatch.setattr(drivers, "why_not_compiled", strict)
+    monkeypatch.setattr(program, "why_not_compiled", strict)

@@ -18,8 +18,11 @@ CORE = [
     "datasets",
     "xla",
     "agent",
+    "envs",
     "policy",
-    "training",
+    "loop",
+    "runners",
+    "runs",
 ]
 LAYERS = [*(f"core/{name}" for name in CORE), "registry", "api", "plugins"]
 

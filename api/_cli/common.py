@@ -50,7 +50,7 @@ def add_ray_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def join_ray(address: str | None, num_env_runners: int) -> None:
-    from hookrl.core.training.cluster import connect
+    from hookrl.core.runners.cluster import connect
 
     if address is not None:
         if not num_env_runners:

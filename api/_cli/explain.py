@@ -46,7 +46,7 @@ def _size(variables: Iterable[Any]) -> int:
 
 def _describe(policy: Any, env: Any) -> dict[str, Any]:
     from hookrl.core.datasets.dataset import Dataset
-    from hookrl.core.training.sessions import open_session
+    from hookrl.core.runs.feed_choice import open_session
     from hookrl.core.xla.variables import variables_of
 
     engine, schema = policy._engine, policy._engine.schema

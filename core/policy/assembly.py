@@ -8,12 +8,12 @@ from typing import Any
 from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError, HookError, SpaceError, did_you_mean, warn
+from hookrl.core.base.parcels import Parcel
 from hookrl.core.config import limits
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.config.options import nest_dotted
 from hookrl.core.hooks.checks import plugin_label
 from hookrl.core.hooks.plugins import Algorithm, Extension
-from hookrl.core.policy.parcels import Parcel
 from hookrl.core.replay.sources import Source
 from hookrl.core.spaces.reader import check_space
 

@@ -20,10 +20,10 @@ import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
 from hookrl.core.config.presets import find_preset
-from hookrl.core.training.cluster import connect
-from hookrl.core.training.fragments import FragmentLayout
-from hookrl.core.training.runner import Order
-from hookrl.core.training.runner_recipe import RunnerRecipe
+from hookrl.core.loop.fragments import FragmentLayout
+from hookrl.core.runners.cluster import connect
+from hookrl.core.runners.recipe import RunnerRecipe
+from hookrl.core.runners.runner import Order
 from support import AT_ONCE, Spy, assert_same_weights, make, plugin
 from support.distributions import offer
 from support.envs import Counter

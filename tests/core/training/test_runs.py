@@ -12,7 +12,7 @@ from hookrl import HookRLError
 from hookrl.core.base import npz_files
 from hookrl.core.base.metrics_file import read_metrics
 from hookrl.core.base.run_layout import checkpoints
-from hookrl.core.training.run_folder import lock
+from hookrl.core.runs.run_folder import lock
 from support import assert_same_weights, close, make, plugin, without_updates
 from support.envs import Counter
 

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError
-from hookrl.core.training.classic_control import TWINS
+from hookrl.core.envs.classic_control import TWINS
 from support import AT_ONCE, MODES, Spy, assert_same_weights, close, make
 
 

@@ -1,0 +1,150 @@
+"""Turns an id, an `Env`, a `VectorEnv` or a factory into environments that fit a policy."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from hookrl.core.agent.engine import Engine
+from hookrl.core.base.env_ids import TENSOR_PREFIX, make_env, record_env
+from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean
+from hookrl.core.envs.async_envs import AsyncEnvs
+from hookrl.core.envs.classic_control import TWINS
+from hookrl.core.envs.host_envs import EnvList, HostEnvs
+from hookrl.core.envs.tensor_env import TensorEnv, gymnasium_factory
+from hookrl.core.envs.vector_envs import VectorEnvs
+from hookrl.core.spaces.as_json import same_space
+
+# Where gymnasium's wrappers keep their statistics, and the config that does their work.
+_STATISTICS = {"obs_rms": 'observation_filter="MeanStdFilter"', "return_rms": "normalize_rewards"}
+
+
+def open_envs(engine: Engine, env: Any, copies: int, processes: bool = False) -> HostEnvs:
+    """`copies` of an id or a factory, or the one object that was given."""
+    env = gymnasium_factory(env) if isinstance(env, TensorEnv) else env
+    if record := record_env(env):
+        env = functools.partial(
+            make_env, record["id"], record["keywords"], engine.observations.space
+        )
+    owned = callable(env) and not isinstance(env, gym.Env | gym.vector.VectorEnv)
+    first = env() if owned else env
+    if not isinstance(first, gym.Env | gym.vector.VectorEnv):
+        raise HookRLError(
+            "env must be an id, an Env, a VectorEnv, a TensorEnv, or a function that makes one; "
+            f"got {first!r}."
+        )
+    envs = _one(first, env if owned else None)
+    with closed_on_failure(envs):
+        check_spaces(engine, envs.observation_space, envs.action_space)
+        if not (owned and isinstance(envs, EnvList)):
+            return envs
+        if not processes:
+            return _with_copies(envs.envs, env, copies)
+    envs.close()
+    return AsyncEnvs(env, envs.example, copies)
+
+
+def _one(env: Any, factory: Any) -> HostEnvs:
+    if isinstance(env, gym.vector.VectorEnv):
+        return VectorEnvs(env, factory)
+    return EnvList([env], owned=factory is not None)
+
+
+def _with_copies(made: list[Any], factory: Callable[[], Any], copies: int) -> EnvList:
+    """Each copy joins `made` at once, so that a failure closes it."""
+    while len(made) < copies:
+        made.append(factory())
+    envs = EnvList(made, owned=True)
+    if len(set(map(id, envs.roots))) < envs.num_envs:
+        raise HookRLError("The factory must make a new environment each time it is called.")
+    return envs
+
+
+@contextlib.contextmanager
+def closed_on_failure(envs: HostEnvs | None) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if envs is not None:
+            envs.close()
+        raise
+
+
+def open_training_envs(engine: Engine, env: Any) -> HostEnvs:
+    """`open_envs` as the config says. An object's own size wins over the algorithm's default."""
+    config = engine.config
+    processes = config.gym_env_vectorize_mode == "async"
+    envs = open_envs(engine, env, config.num_envs, processes)
+    with closed_on_failure(envs):
+        if config.num_envs not in (envs.num_envs, type(config)().num_envs):
+            raise ConfigError(
+                f"num_envs is {config.num_envs}, and the environment given has {envs.num_envs}. "
+                "Pass an id or a factory, which can be copied.",
+                "num_envs",
+            )
+        if processes and not envs.owned:
+            raise ConfigError(
+                "gym_env_vectorize_mode async needs an id or a factory, not an object."
+            )
+        for problem in empty_statistics(envs) if envs.owned else ():
+            engine.warn_once(problem)
+    return envs
+
+
+def empty_statistics(envs: HostEnvs) -> Iterator[str]:
+    """A sentence for each of gymnasium's normalising wrappers that has seen nothing yet."""
+    layer = envs.example
+    while layer is not None:
+        for attribute, key in _STATISTICS.items():
+            statistics = vars(layer).get(attribute)
+            if statistics is not None and getattr(statistics, "count", 1) < 1:
+                yield (
+                    f"The environment's {type(layer).__name__} starts with empty statistics in "
+                    "each new copy, and they are not saved with the policy, so evaluations and "
+                    f"exports see other values than training. Drop the wrapper, and set {key}."
+                )
+        layer = _wrapped(layer)
+
+
+def _wrapped(env: Any) -> Any:
+    if isinstance(env, gym.vector.SyncVectorEnv):
+        return env.envs[0]
+    return env.env if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
+
+
+def tensor_env_for(engine: Engine, env: Any) -> TensorEnv | None:
+    """The `TensorEnv` that `env` is or names, if it fits the policy; `None` for any other env."""
+    record = record_env(env)
+    if record is not None and record["id"].startswith(TENSOR_PREFIX):
+        name = record["id"].removeprefix(TENSOR_PREFIX)
+        if name not in TWINS:
+            hint = did_you_mean(record["id"], [TENSOR_PREFIX + twin for twin in TWINS])
+            raise HookRLError(f"There is no environment {record['id']}.{hint}")
+        if record["keywords"]:
+            raise HookRLError(f"{record['id']} takes no keywords.")
+        env = TWINS[name]()
+    if not isinstance(env, TensorEnv):
+        return None
+    if engine.config.gym_env_vectorize_mode == "async":
+        raise ConfigError("gym_env_vectorize_mode async is for gymnasium's environments only.")
+    check_spaces(engine, env.observation_space, env.action_space)
+    return env
+
+
+def check_spaces(engine: Engine, observation_space: Any, action_space: Any) -> None:
+    for role, theirs, ours in (
+        ("observation", observation_space, engine.observations.space),
+        ("action", action_space, engine.actions.reader.space),
+    ):
+        if not same_space(theirs, ours):
+            raise SpaceError(
+                f"The policy's {role} space is {ours}, and the environment's {theirs}."
+            )
+
+
+def env_seeds(count: int, *entropy: int) -> list[int]:
+    """Seeds for `reset` that don't overlap between runs with neighbouring seeds."""
+    return [int(seed) for seed in np.random.SeedSequence(entropy).generate_state(count) >> 1]

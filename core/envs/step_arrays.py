@@ -1,0 +1,131 @@
+"""The arrays through which one step of some environments reaches the graph."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from hookrl.core.agent.engine import Engine
+from hookrl.core.base.errors import DataError
+from hookrl.core.batch.packing import Packing
+from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.batch.schema import FLOAT, INT
+from hookrl.core.envs.step_check import FLAGS, NUMBERS, OBSERVATION, LeafCheck, step_check_for
+from hookrl.core.ops.nests import path_name
+
+# The bits of the column `flags`. A filler is a step that an environment spent on its autoreset.
+TERMINATED, TRUNCATED, FILLER = 1, 2, 4
+
+# Calls a method of one copy by its name. It gives `None` if the copy has none.
+MethodCaller = Callable[[int, str], Any]
+
+
+class StepArrays:
+    """One step of some environments.
+
+    `new_obs` is what the step returned. `obs` is written only by a reset, and is what the next
+    action is chosen from wherever `flags` is not 0. `info` columns come in the same pairs.
+    """
+
+    def __init__(self, engine: Engine, num_envs: int) -> None:
+        self._inputs, self._info = engine.schema.inputs, engine.schema.info
+        self._reader, self.check = engine.observations, step_check_for(engine)
+        specs = {**self._inputs, **{NEXT + name: spec for name, spec in self._inputs.items()}}
+        self.packing = Packing({**specs, "rewards": FLOAT, "flags": INT, "status": INT})
+        self.matrices = self.packing.allocate(num_envs)
+        self.views = self.packing.views(self.matrices)
+        self.rewards, self.flags, self.status = (
+            self.views[name][0] for name in ("rewards", "flags", "status")
+        )
+        self._leaves = [
+            (check.path, view, check.shape, check)
+            for check, view in zip(self.check.leaves, self.views["new_obs"], strict=True)
+        ]
+
+    @property
+    def float_info_keys(self) -> list[str]:
+        return [name for name in self._info if self._inputs[name].dtype.is_floating]
+
+    def write_step(self, index: int, result: Any, call: MethodCaller) -> int:
+        """Check and write what one environment's `step` returned. Returns its flags."""
+        try:
+            obs, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            raise DataError(
+                "The environment's step() must return (obs, reward, terminated, truncated, "
+                "info), as in gymnasium."
+            ) from None
+        # This runs at every step, so it looks closely only when a type is not the usual one.
+        try:
+            for path, view, shape, check in self._leaves:
+                leaf = obs
+                for part in path:
+                    leaf = leaf[part]
+                if type(leaf) is not np.ndarray:
+                    leaf = np.asarray(leaf)
+                if leaf.shape != shape:
+                    raise ValueError
+                view[index] = leaf if leaf.dtype in check.trusted else self._looked_at(leaf, check)
+        except (KeyError, IndexError, TypeError, ValueError):
+            self._reader.arrays(obs, False, OBSERVATION)  # It names the cause.
+            raise
+        self.rewards[index] = reward if type(reward) in NUMBERS else self.check.reward(reward)
+        if type(terminated) not in FLAGS or type(truncated) not in FLAGS:
+            terminated = self.check.flag(terminated, "terminated")
+            truncated = self.check.flag(truncated, "truncated")
+        flags = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
+        self.flags[index] = flags
+        if type(info) is not dict:
+            info = self.check.info(info)
+        if self._info:
+            self._write_info(NEXT, index, info, call)
+        return flags
+
+    def _looked_at(self, leaf: Any, check: LeafCheck) -> Any:
+        if leaf.dtype.kind not in "biuf":
+            leaf = self.check.numbers(leaf, path_name(OBSERVATION, check.path))
+        check.look(leaf)
+        return leaf
+
+    def write_reset(self, index: int, result: Any, call: MethodCaller) -> None:
+        """Check and write what one environment's `reset` returned."""
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise DataError("The environment's reset() must return (obs, info), as in gymnasium.")
+        leaves = self.check.first_observation(result[0])
+        for view, leaf in zip(self.views["obs"], leaves, strict=True):
+            view[index] = leaf
+        self._write_info("", index, result[1], call)
+
+    def _write_info(self, prefix: str, index: int, info: Any, call: MethodCaller) -> None:
+        for name, source in self._info.items():
+            value = info.get(name)
+            if value is None and source.method is not None:
+                value = call(index, source.method)
+            self.check.note_info(name, value is not None, info)
+            view = self.views[prefix + name][0]
+            if value is None and prefix and self.flags[index] & TERMINATED:
+                # Nothing is chosen after a termination, so environments often leave info empty.
+                value = np.full(view.shape[1:], 0 if source.default is None else source.default)
+            if value is None and source.default is None:
+                method = f", nor has it a method {source.method}()" if source.method else ""
+                raise DataError(
+                    f"A hook needs info[{name!r}], which the environment's "
+                    f"{'step' if prefix else 'reset'}() did not give{method}."
+                )
+            if value is not None and np.shape(value) != view.shape[1:]:
+                raise DataError(
+                    f"info[{name!r}] has shape {np.shape(value)}, and its column {view.shape[1:]}."
+                )
+            value = source.default if value is None else value
+            view[index] = self.check.info_value(name, value, self._inputs[name].dtype)
+
+    def inputs(self, first: bool = False) -> dict[str, list[Any]]:
+        """Copies of the leaves that the next actions are chosen from."""
+        restarted = (self.flags != 0) | first
+        return {
+            name: [
+                np.where(restarted.reshape(-1, *[1] * (reset.ndim - 1)), reset, new)
+                for reset, new in zip(self.views[name], self.views[NEXT + name], strict=True)
+            ]
+            for name in self._inputs
+        }

@@ -1,0 +1,178 @@
+"""Steps a gymnasium `VectorEnv` that the user made, in any of its autoreset modes."""
+
+import contextlib
+import copy
+import multiprocessing.connection
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from hookrl.core.base.errors import HookRLError
+from hookrl.core.base.hanging import may_hang
+from hookrl.core.envs.env_worker import copy_failed
+from hookrl.core.envs.host_envs import HostEnvs
+from hookrl.core.envs.step_arrays import FILLER
+
+
+class VectorEnvs(HostEnvs):
+    """With the `factory` that made it, it is owned, and is made anew if it loses a worker."""
+
+    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], factory: Any) -> None:
+        spaces = env.single_observation_space, env.single_action_space
+        super().__init__(env.num_envs, *spaces, owned=factory is not None)
+        self._factory: Callable[[], Any] | None = factory
+        self._use(env)
+        # Vector environments can share one metadata dict, so their own attribute comes first.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._resetting = np.zeros(env.num_envs, bool)
+        self._answers: dict[str, Any] = {}
+
+    def _use(self, env: Any) -> None:
+        self._env, self.example, self.roots = env, env, [env.unwrapped]
+        self._is_broken = False
+
+    def _lost_copies(self) -> list[int]:
+        """Those of an `AsyncVectorEnv` whose worker has raised or died."""
+        root = self._env.unwrapped
+        if not isinstance(root, gym.vector.AsyncVectorEnv):
+            return []
+        workers = enumerate(zip(root.parent_pipes, root.processes, strict=True))
+        return [i for i, (pipe, process) in workers if pipe is None or not process.is_alive()]
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        root, self._answers = self._env.unwrapped, {}
+        try:
+            with _faithful_infos(root, self.arrays.float_info_keys):
+                yield
+        except BaseException as error:
+            # A call that was cut short leaves the pipes out of step.
+            self._is_broken = isinstance(root, gym.vector.AsyncVectorEnv)
+            if isinstance(error, EOFError | ConnectionError) and self._is_broken:
+                multiprocessing.connection.wait([each.sentinel for each in root.processes], 1)
+            if isinstance(error, Exception) and (lost := self._lost_copies()):
+                raise copy_failed(lost[0], error) from error
+            raise
+
+    def _rows(self, obs: Any, info: Any) -> list[tuple[Any, Any]]:
+        """Each copy's observation and info."""
+        values = gym.vector.utils.iterate(self._env.observation_space, obs)
+        return [(value, _own_info(info, index)) for index, value in enumerate(values)]
+
+    def _call(self, index: int, name: str) -> Any:
+        env: Any = self._env.unwrapped
+        if name not in self._answers:
+            has = hasattr(env, "call") and all(env.call("has_wrapper_attr", name))
+            self._answers[name] = env.call(name) if has else [None] * self.num_envs
+        return self._answers[name][index]
+
+    @may_hang()
+    def reset(self, seeds: list[int]) -> None:
+        if self._factory is not None and (self._is_broken or self._lost_copies()):
+            self.close()
+            self._use(self._factory())
+        elif lost := self._lost_copies():
+            raise HookRLError(
+                f"The VectorEnv has lost the worker of copy {lost[0]}. Make a new one, or pass a "
+                "function that makes it, so that it can be replaced."
+            )
+        self._resetting[:] = False
+        with self._guarded():
+            # One seed, as not every VectorEnv takes a list.
+            for index, row in enumerate(self._rows(*self._env.reset(seed=seeds[0]))):
+                self.arrays.write_reset(index, row, self._call)
+
+    @may_hang()
+    def step(self, actions: list[Any]) -> None:
+        with self._guarded():
+            ended = self._write(*self._env.step(self._actions.batch(actions)))
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = ended & ~self._resetting
+        elif self._mode is AutoresetMode.DISABLED and ended.any():
+            with self._guarded():
+                rows = self._rows(*self._env.reset(options={"reset_mask": ended}))
+                for index in np.flatnonzero(ended).tolist():
+                    self.arrays.write_reset(index, rows[index], self._call)
+
+    def _write(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, info: Any) -> Any:
+        """Returns which copies' episodes ended."""
+        arrays = self.arrays
+        fields = [self._for_each_copy(x) for x in (rewards, terminated, truncated)]
+        ended = np.logical_or(*fields[1:])
+        for index, (value, own_info) in enumerate(self._rows(obs, info)):
+            if self._resetting[index]:
+                arrays.flags[index], arrays.rewards[index] = FILLER, 0
+                arrays.write_reset(index, (value, own_info), self._call)
+                continue
+            if ended[index] and self._mode is AutoresetMode.SAME_STEP:
+                arrays.write_reset(index, (value, own_info), self._call)
+                value, own_info = own_info["final_obs"], own_info.get("final_info", {})
+            arrays.write_step(index, (value, *(x[index] for x in fields), own_info), self._call)
+        return ended
+
+    def _for_each_copy(self, field: Any) -> Any:
+        array = np.asarray(field)
+        return np.repeat(array, self.num_envs) if array.size == 1 else array
+
+    def close(self) -> None:
+        if self.owned and (self._is_broken or self._lost_copies()):
+            for process in self._env.unwrapped.processes:
+                process.kill()
+            self._env.unwrapped.closed = True  # Closing would wait for their answers.
+        elif self.owned:
+            self._env.close()
+
+
+def _own_info(info: Any, index: int) -> Any:
+    """One copy's part of a list of infos, or of gymnasium's dict of arrays and masks."""
+    if isinstance(info, list | tuple):
+        return info[index]
+    return _OwnInfo(info, index) if isinstance(info, Mapping) and info else {}
+
+
+class _OwnInfo(Mapping[str, Any]):
+    """Looks only at the keys that are asked for, as others need not have a value for each copy."""
+
+    def __init__(self, info: Mapping[str, Any], index: int) -> None:
+        self._info, self._index = info, index
+
+    def __getitem__(self, name: str) -> Any:
+        if f"_{name}" in self._info and not self._info[f"_{name}"][self._index]:
+            raise KeyError(name)
+        value = self._info[name]
+        return _OwnInfo(value, self._index) if isinstance(value, Mapping) else value[self._index]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._info if not str(name).startswith("_"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@contextlib.contextmanager
+def _faithful_infos(root: Any, float_keys: list[str]) -> Iterator[None]:
+    """Mend two faults of gymnasium's `_add_info`, through which every copy's info passes.
+
+    It gives all copies the dtype of the first, so that a 0 turns a later 0.7 into 0. And it keeps
+    the last observation by reference, which a reset overwrites if the environment reuses it.
+    """
+    add_info = root._add_info
+
+    def add_faithfully(infos: Any, info: Any, index: int) -> Any:
+        info = dict(info)
+        for key in float_keys:
+            if isinstance(info.get(key), int | np.number | np.ndarray):
+                info[key] = np.asarray(info[key], float)
+        if "final_obs" in info:
+            info["final_obs"] = copy.deepcopy(info["final_obs"])
+        return add_info(infos, info, index)
+
+    root._add_info = add_faithfully
+    try:
+        yield
+    finally:
+        del root._add_info

@@ -1,0 +1,85 @@
+"""All that a worker needs to build a runner: the policy's plugins, and its environment."""
+
+import linecache
+import warnings
+from typing import Any
+
+import gymnasium as gym
+
+from hookrl.core.base.env_ids import record_env
+from hookrl.core.base.errors import ConfigError, warn
+from hookrl.core.base.parcels import Parcel
+from hookrl.core.policy.assembly import HookRecord
+from hookrl.core.policy.checkpoint import remake_model
+from hookrl.core.policy.model_origins import origin_of_shared_model
+from hookrl.core.policy.policy import Policy
+from hookrl.core.runners.runner import Runner
+
+
+class RunnerRecipe:
+    """Installed plugins travel by name, and the user's own as they were before their `setup`."""
+
+    def __init__(self, policy: Policy, env: Any) -> None:
+        if isinstance(env, gym.Env | gym.vector.VectorEnv):
+            raise ConfigError(
+                "num_env_runners needs an id or a factory, from which each runner makes its own "
+                "environments, and not an environment object.",
+                "num_env_runners",
+            )
+        self._resolver, self._origin = policy._resolver, policy._origin
+        self._algorithm = None
+        if not self._resolver.is_installed(*self._origin):
+            label = f"The algorithm {self._origin[0]}"
+            self._algorithm = Parcel.of(label, policy.algorithm).checked()
+        self._hooks = [
+            each.checked() if isinstance(each, Parcel) else each for each in policy._hooks_to_send
+        ]
+        self._origin_of_model = origin_of_shared_model(policy) if policy._shares_model else None
+        self._model = None
+        if policy._shares_model and self._origin_of_model is None:
+            self._model = _pack_model(policy.model)
+        self._spaces = policy.observation_space, policy.action_space
+        self._config = {**policy.config.to_dict(), "num_devices": 1}
+        # A worker doesn't know the ids that were registered in this process.
+        spec = gym.registry.get((record_env(env) or {}).get("id", ""))
+        parts = [env, spec and spec.entry_point]
+        self._env = Parcel.of("The environment", (env, spec), parts).checked()
+        # AutoGraph reads a hook's source, which a notebook keeps only in memory.
+        self._sources = {
+            file: linecache.getlines(file) for file in policy._engine.runtime.rewritten_files()
+        }
+
+    def build(self, index: int) -> Runner:
+        for file, lines in self._sources.items():
+            linecache.cache[file] = (0, None, lines, file)
+        if self._algorithm is not None:
+            self._resolver.register(self._origin[0], self._algorithm.open())
+        hooks = [
+            self._resolver.extension_name(each.name, each.distribution)
+            if isinstance(each, HookRecord)
+            else each.open()
+            for each in self._hooks
+        ]
+        with warnings.catch_warnings(action="ignore"):  # The learner has given them.
+            policy_class = self._resolver.policy_class(*self._origin)
+            model = self._model and self._model.open()
+            if self._origin_of_model:
+                model = remake_model(self._origin_of_model, hooks, self._resolver)
+            policy = policy_class(*self._spaces, self._config, hooks=hooks, existing_model=model)
+        env, spec = self._env.open()
+        if spec is not None:
+            gym.registry.setdefault(spec.id, spec)
+        return Runner(policy._engine, env, index)
+
+
+def _pack_model(model: Any) -> Parcel | None:
+    parcel = Parcel.of("existing_model", model)
+    try:
+        parcel.checked().open()
+    except Exception:  # Keras fails in many ways, on a class that it doesn't know.
+        warn(
+            "existing_model cannot be sent to the runners, so they put its weights in the model "
+            "that the config describes. Make the model in a make_model hook instead."
+        )
+        return None
+    return parcel

@@ -1,0 +1,1 @@
+"""`train`, `resume` and `evaluate`, with the run folder, its logs, and signals."""

@@ -1,0 +1,56 @@
+"""`collect`: plays episodes as `evaluate` does, and keeps their steps as a dataset."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tree
+
+from hookrl.core.base.env_ids import TENSOR_PREFIX, record_env
+from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.datasets.dataset import Dataset
+from hookrl.core.datasets.files import check_destination, write_dataset
+from hookrl.core.policy.policy import Policy, check_policy
+from hookrl.core.runs.evaluate import MAX_EPISODE_STEPS, play
+from hookrl.core.spaces.reader import leaf_spaces
+
+
+def collect(
+    policy: Policy,
+    env: Any,
+    episodes: int = 10,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    explore: bool = False,
+    seed: int | None = None,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
+) -> dict[str, Any]:
+    """Play episodes, and return their steps as a dataset. The other arguments are `evaluate`'s.
+
+    The columns are `obs`, `actions`, `rewards`, `new_obs`, `terminateds`, `truncateds`, and the
+    `info` columns that the policy reads. `out` is a new path to write them to as well: an `.npz`
+    file, or with any other ending a Minari folder.
+    """
+    check_policy(policy)
+    if out is not None:
+        check_destination(Path(out))
+    played = play(policy, env, episodes, explore, seed, max_episode_steps, keeps_steps=True)
+    steps = [step for episode in played for step in episode.steps]
+    leaves = tree.map_structure(lambda *rows: np.stack(rows), *steps)
+    engine, columns = policy._engine, {name: each[0] for name, each in leaves.items()}
+    dtypes = [leaf.dtype for leaf in leaf_spaces(policy.observation_space)]
+    for prefix in ("", NEXT):
+        arrays = [x.astype(dtype) for x, dtype in zip(leaves[f"{prefix}obs"], dtypes, strict=True)]
+        columns[f"{prefix}obs"] = engine.observations.nest(arrays)
+        for name in engine.schema.info:
+            dtype = engine.schema.inputs[name].dtype.as_numpy_dtype
+            columns[prefix + name] = columns[prefix + name].astype(dtype)
+    columns["actions"] = engine.actions.batch(leaves["actions"])
+    if out is not None:
+        record = record_env(env)
+        record = record and {**record, "id": record["id"].removeprefix(TENSOR_PREFIX)}
+        write_dataset(
+            Dataset(columns, policy.observation_space, policy.action_space, record), Path(out)
+        )
+    return columns

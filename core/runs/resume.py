@@ -1,0 +1,108 @@
+"""`resume`: carries a run on from its newest checkpoint that is whole."""
+
+import dataclasses
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hookrl.core.agent.state import preserved
+from hookrl.core.base import run_layout as layout
+from hookrl.core.base.archive import read_arrays, read_manifest, writing
+from hookrl.core.base.env_ids import record_env, recorded_env
+from hookrl.core.base.errors import CheckpointError, ConfigError, warn
+from hookrl.core.config.coerce import whole_number
+from hookrl.core.datasets.files import open_dataset
+from hookrl.core.policy.policy import Policy
+from hookrl.core.runs.feed_choice import open_session
+from hookrl.core.runs.plans import Plan, read_plan, warn_of_edits
+from hookrl.core.runs.run_folder import RunFolder, lock
+from hookrl.core.runs.snapshot import is_stored_steps, restore_snapshot
+from hookrl.core.runs.train_call import Running, TrainResult
+
+
+def resume(
+    folder: Path,
+    steps: int | None,
+    env: Any,
+    eval_env: Any,
+    progress: bool,
+    load_policy: Callable[[Path], Policy],
+) -> TrainResult:
+    run = layout.read_run(folder)
+    saved = read_plan(run, folder / layout.RUN_FILE)
+    env, eval_env = _environments(saved, folder, env, eval_env)
+    until = saved.until if steps is None else whole_number(steps, "steps", 0)
+
+    def load(path: Path) -> Any:
+        manifest = read_manifest(path)
+        arrays = read_arrays(path, manifest, "session", is_stored_steps)
+        return path, manifest, arrays, load_policy(path)
+
+    with lock(folder):
+        path, manifest, arrays, policy = layout.open_checkpoint(folder, load)
+        if len(policy._hook_records) != len(manifest["hooks"]):
+            raise CheckpointError(
+                "A run is resumed with the hooks that it had. To add one, use hookrl.load and "
+                "train into a new folder."
+            )
+        if steps is not None and until < policy.global_timestep:
+            raise ConfigError(
+                f"The run is already at step {policy.global_timestep:,}, and steps is the total "
+                f"to reach, so it cannot be {until:,}."
+            )
+        warn_of_edits(run, manifest, folder / layout.RUN_FILE)
+        with preserved(policy._engine.state.variables()):  # Storing a dataset moves normalisers.
+            session = open_session(policy, env)
+        with policy._acting.uncounted():
+            restore_snapshot(policy._engine, session, manifest["session"], arrays)
+        _set_later_ones_aside(folder, path)
+        plan = _in_environments(saved, env, eval_env, session.example_env)
+        plan = dataclasses.replace(plan, until=until)
+        continued = RunFolder(folder, policy, plan).continued()
+        if eval_env is None and (plan.eval_env_name or not session.makes_copies):
+            plan = dataclasses.replace(plan, eval_every=0)
+        was_due = saved.reports_at(policy.global_timestep, session.loop.num_envs)
+        running = Running(policy, plan, env if eval_env is None else eval_env, progress)
+        return running.run(continued, may_owe_report=was_due and int(path.name) > 0)
+
+
+def _environments(plan: Plan, folder: Path, env: Any, eval_env: Any) -> tuple[Any, Any]:
+    """What to train on and where to evaluate: as given, or else as the run records it."""
+    if plan.dataset is None:
+        env = recorded_env(plan.env, folder) if env is None else env
+    elif env is None and plan.dataset["path"] is None:
+        raise ConfigError(f"{folder} was trained on arrays in memory. Pass them again as env=.")
+    else:
+        env = open_dataset(plan.dataset["path"] if env is None else env)
+        if eval_env is None and plan.env is not None:
+            eval_env = recorded_env(plan.env, folder)
+    if eval_env is None and plan.eval_env and ":" not in plan.eval_env["id"]:
+        eval_env = recorded_env(plan.eval_env, folder)
+    if eval_env is None and plan.eval_env_name and plan.eval_every:
+        warn(
+            f"The run was evaluated in {plan.eval_env_name}, which cannot be made from its folder, "
+            "so it goes on without evaluations, and best/ stays as it is. Pass eval_env= again."
+        )
+    return env, eval_env
+
+
+def _in_environments(saved: Plan, env: Any, eval_env: Any, made: Any) -> Plan:
+    """The plan with the environments that the run has now."""
+    plan = saved.in_environments(env, eval_env, made)
+    if plan.dataset is not None:
+        return dataclasses.replace(plan, dataset=env.record(), env=record_env(eval_env))
+    if saved.env_name not in (None, plan.env_name):
+        warn(
+            f"The run was trained in {saved.env_name}, and goes on in {plan.env_name}. If that is "
+            "another environment, its replay and its metrics now mix the two."
+        )
+    return dataclasses.replace(plan, env=record_env(env) or plan.env)
+
+
+def _set_later_ones_aside(folder: Path, loaded: Path) -> None:
+    """The checkpoints after the one that was loaded are damaged."""
+    with writing(folder):
+        for path in layout.checkpoints(folder):
+            if int(path.name) > int(loaded.name):
+                path.rename(path.with_name(f"damaged-{path.name}-{secrets.token_hex(2)}"))

@@ -1,0 +1,86 @@
+"""`train`: checks its arguments, and opens what a run needs."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from hookrl.core.base import run_layout
+from hookrl.core.base.env_ids import record_env
+from hookrl.core.base.errors import ConfigError
+from hookrl.core.config.coerce import coerce, whole_number
+from hookrl.core.datasets.files import is_dataset, open_dataset
+from hookrl.core.policy.policy import Policy, check_policy
+from hookrl.core.runs.feed_choice import open_session
+from hookrl.core.runs.plans import Plan
+from hookrl.core.runs.run_folder import RunFolder
+from hookrl.core.runs.train_call import Running, TrainResult
+
+_REPORTS, _LONGEST_REPORT, _EVALUATIONS = 50, 10_000, 10
+
+
+def train(
+    policy: Policy,
+    env: Any,
+    steps: int,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+    report_every: int | None = None,
+    eval_env: Any = None,
+    eval_every: int | None = None,
+    eval_episodes: int = 5,
+    checkpoint_seconds: float | None = None,
+) -> TrainResult:
+    """Train for `steps` more environment steps, rounded up to a whole step of all copies.
+
+    A second call goes on from the first; with the same id or factory, in the same episodes.
+    Ctrl-C raises `KeyboardInterrupt` at a point from which the policy can be saved or trained on.
+
+    Args:
+        policy: the policy to train.
+        env: an id, an `Env`, a `VectorEnv`, a `TensorEnv`, or a function that makes one. Or a
+            dataset: a dict of arrays, a `MinariDataset`, or the path of an `.npz` file or of a
+            Minari folder.
+        steps: how many steps; on a dataset, how many updates.
+        out: a run folder for metrics and checkpoints: a new one, or this policy's own.
+        progress: whether to print the execution mode and the progress.
+        report_every: steps between reports, at which the `on_*` hooks run. Default: a fiftieth of
+            `steps`, and at most 10,000.
+        eval_env: where to evaluate. Default: new copies of `env`, if that is an id or a factory.
+        eval_every: steps between evaluations, or 0 for none. Default: a tenth of `steps` if there
+            is an `out` or an `eval_env`.
+        eval_episodes: episodes in each evaluation.
+        checkpoint_seconds: seconds between checkpoints. Default: 60, or more if they are slow.
+    """
+    check_policy(policy)
+    steps = whole_number(steps, "steps", 0)
+    if report_every is None:
+        report_every = max(1, min(math.ceil(steps / _REPORTS), _LONGEST_REPORT))
+    checkpoint_seconds = coerce(checkpoint_seconds, float | None, "checkpoint_seconds")
+    if checkpoint_seconds is not None and (out is None or checkpoint_seconds < 0):
+        raise ConfigError("checkpoint_seconds must be at least 0, and needs a run folder (out).")
+    if out is not None and policy._checkpoint_id is None:
+        run_layout.refuse_used(Path(out))
+    dataset = open_dataset(env) if is_dataset(env) else None
+    session = open_session(policy, dataset or env)
+    if eval_every is None:
+        wanted = eval_env is not None or (out is not None and session.makes_copies)
+        eval_every = math.ceil(steps / _EVALUATIONS) if wanted else 0
+    elif eval_every and eval_env is None and not session.makes_copies:
+        raise ConfigError("eval_every needs an eval_env, or an id or a factory to make copies of.")
+    plan = Plan(
+        policy.global_timestep + steps,
+        whole_number(report_every, "report_every", 1),
+        whole_number(eval_every, "eval_every", 0),
+        whole_number(eval_episodes, "eval_episodes", 1),
+        checkpoint_seconds,
+        record_env(eval_env if dataset else env),
+        dataset.record() if dataset else None,
+    )
+    folder: Any = contextlib.nullcontext()
+    if out is not None:
+        plan = plan.in_environments(env, eval_env, session.example_env)
+        folder = RunFolder.opened(Path(out), policy, plan)
+    return Running(policy, plan, env if eval_env is None else eval_env, progress).run(folder)

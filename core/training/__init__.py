@@ -1,1 +1,0 @@
-"""Environments, the training schedule and its drivers, evaluation and run folders."""
