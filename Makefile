@@ -21,7 +21,8 @@ test-full: $(VENV)/.develops
 test-subset: $(VENV)/.runs
 	$(BIN)/python -m pip install -q pytest pytest-xdist hypothesis psutil
 	$(PYTEST) -m "not slow" tests/core/hooks tests/registry tests/test_stored.py \
-		tests/core/training/test_ownership.py tests/core/training/test_train.py
+		tests/core/envs/test_ownership.py tests/core/runs/test_train.py \
+		tests/core/xla
 
 coverage: $(VENV)/.develops
 	$(PYTEST) -m "not slow" --cov

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hookrl.core.base.errors import HookRLError as HookRLError
     from hookrl.core.base.errors import HookRLWarning as HookRLWarning
     from hookrl.core.batch.sample_batch import SampleBatch as SampleBatch
-    from hookrl.core.batch.schema import ViewRequirement as ViewRequirement
+    from hookrl.core.batch.views import ViewRequirement as ViewRequirement
     from hookrl.core.config.engine_keys import AlgorithmConfig as AlgorithmConfig
     from hookrl.core.config.engine_keys import ExplorationConfig as ExplorationConfig
     from hookrl.core.config.engine_keys import ModelConfig as ModelConfig
@@ -27,11 +27,14 @@ if TYPE_CHECKING:
     from hookrl.core.config.options import option as option
     from hookrl.core.config.schedules import Schedule as Schedule
     from hookrl.core.envs.tensor_env import TensorEnv as TensorEnv
+    from hookrl.core.hooks.marks import hookimpl as hookimpl
+    from hookrl.core.hooks.marks import hookspec as hookspec
     from hookrl.core.hooks.plugins import Algorithm as Algorithm
     from hookrl.core.hooks.plugins import Extension as Extension
-    from hookrl.core.hooks.specs import hookimpl as hookimpl
-    from hookrl.core.hooks.specs import hookspec as hookspec
     from hookrl.core.loop.tallies import Episode as Episode
+    from hookrl.core.ops.aliases import Outputs as Outputs
+    from hookrl.core.ops.aliases import Seed as Seed
+    from hookrl.core.ops.aliases import Tensor as Tensor
     from hookrl.core.policy.policy import Policy as Policy
     from hookrl.core.replay.sources import Replay as Replay
     from hookrl.core.replay.sources import Rollouts as Rollouts
@@ -64,11 +67,12 @@ _NAMES_BY_MODULE = {
     ],
     "core.config.schedules": ["Schedule"],
     "core.batch.sample_batch": ["SampleBatch"],
-    "core.batch.schema": ["ViewRequirement"],
+    "core.batch.views": ["ViewRequirement"],
     "core.replay.sources": ["Replay", "Rollouts", "Selection", "Source"],
     "core.replay.store": ["Span"],
     "core.hooks.plugins": ["Algorithm", "Extension"],
-    "core.hooks.specs": ["hookimpl", "hookspec"],
+    "core.hooks.marks": ["hookimpl", "hookspec"],
+    "core.ops.aliases": ["Outputs", "Seed", "Tensor"],
     "core.policy.policy": ["Policy"],
     "core.runs.collect": ["collect"],
     "core.runs.evaluate": ["EvalResult", "evaluate"],

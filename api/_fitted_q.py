@@ -10,14 +10,14 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, Policy, SampleBatch, hookimpl
-from hookrl.core.agent.state import preserved
 from hookrl.core.base.errors import DataError, warn
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.options import merge, nest_dotted
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.datasets.files import open_dataset
-from hookrl.core.policy.dataset_columns import dataset_columns
+from hookrl.core.ops.values import preserved
+from hookrl.core.policy.policy import internals_of
 from hookrl.ops import select
 from hookrl.registry.policies import policy_class
 
@@ -46,7 +46,8 @@ class FittedQ(hookrl.Algorithm):
         shape = (policy.num_outputs,) if self.discrete else policy.action_space.shape
         policy.add_info_column("choice", shape or ())
         heads = {"q": policy.num_outputs if self.discrete else 1}
-        critic, target = (policy.build_model(heads, with_actions=not self.discrete) for _ in "ab")
+        critic = policy.build_model(heads, with_actions=not self.discrete)
+        target = policy.build_model(heads, with_actions=not self.discrete)
         self.critic = policy.track("critic", critic)
         self.target = policy.track("target", target, target_of=critic)
         policy.add_objective("critic", critic)
@@ -109,7 +110,7 @@ def fitted_q_evaluation(
     if "lr" not in given:
         own["lr_schedule"] = [[0, 2e-3], [steps, 0]]
     fitted = policy_class(FittedQ, "fitted_q", "hookrl")(*both, merge(own, given))
-    columns = dataset_columns(fitted._engine, dataset, {"obs", "choice", "t", "truncateds"})
+    columns = internals_of(fitted).datasets.read(dataset, {"obs", "choice", "t", "truncateds"})
     first = np.flatnonzero(columns["t"] == 0)
     if np.mean(columns["truncateds"]) > 0.9:
         message = "Few rows go on from the one before, so nearly all count as an episode's start."
@@ -134,15 +135,16 @@ def _given_choices(function: Any, dataset: Dataset) -> list[Any]:
 
 
 def _policy_choices(policy: Policy, dataset: Dataset, explore: bool) -> list[Any]:
-    engine, space = policy._idle(), policy.action_space
-    views = engine.schema.acting_reads & set(engine.schema.views)
+    internals, space = internals_of(policy).idle(), policy.action_space
+    schema = internals.agent.schema
+    views = schema.acting_reads & set(schema.views)
     if views or policy.get_initial_state() or not isinstance(space, spaces.Discrete | spaces.Box):
         raise HookRLError(
             "Fitted Q evaluation needs Discrete or Box actions, and a policy that acts on one "
             "observation alone: not on a recurrent state, stacked frames or earlier steps."
         )
-    names = list(engine.schema.inputs)
-    columns = dataset_columns(engine, dataset, {"terminateds", *names, *(NEXT + n for n in names)})
+    names = list(schema.inputs)
+    columns = internals.datasets.read(dataset, {"terminateds", *names, *(NEXT + n for n in names)})
     now, new = ({name: columns[prefix + name] for name in names} for prefix in ("", NEXT))
     # Nothing is chosen after a termination, where an action mask may be empty.
     ended = columns["terminateds"]
@@ -153,13 +155,13 @@ def _policy_choices(policy: Policy, dataset: Dataset, explore: bool) -> list[Any
 
 def _choose(policy: Policy, inputs: dict[str, Any], explore: bool, tick: int) -> Any:
     """For one chunk of rows. The number of its first row also seeds it."""
-    engine = policy._engine
+    agent, acting = internals_of(policy).agent, internals_of(policy).acting
     inputs = tree.map_structure(lambda x: x[tick : tick + _CHUNK_ROWS], inputs)
-    columns = policy._acting.columns(inputs, batched=True)
+    columns = acting.columns.read(inputs, batched=True)
     draws = _DRAWS if explore and isinstance(policy.action_space, spaces.Discrete) else 1
-    with preserved(engine.state.variables()):
-        drawn = [policy._acting.act(columns, explore, tick + i)[0] for i in range(draws)]
-    actions = [engine.actions.from_env(each) for each in drawn]
+    with preserved(agent.state.variables()):
+        drawn = [acting.act(columns, explore, tick + i)[0] for i in range(draws)]
+    actions = [agent.codecs.actions.from_env(each) for each in drawn]
     if isinstance(policy.action_space, spaces.Box):
         return actions[0]
     return np.mean([np.eye(policy.num_outputs, dtype=np.float32)[each] for each in actions], 0)

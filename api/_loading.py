@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from hookrl.core.base.run_layout import open_checkpoint
-from hookrl.core.policy import checkpoint
+from hookrl.core.policy.loading import load_checkpoint
 from hookrl.core.policy.policy import Policy
-from hookrl.core.runs import resume as resuming
+from hookrl.core.runs.resume import resume_run
 from hookrl.core.runs.train_call import TrainResult
 from hookrl.registry.policies import Resolver
 
@@ -27,7 +27,7 @@ def load(
     saved weights.
     """
     return open_checkpoint(
-        Path(path), lambda found: checkpoint.load(found, hooks, Resolver(), existing_model), best
+        Path(path), lambda found: load_checkpoint(found, hooks, Resolver(), existing_model), best
     )
 
 
@@ -54,6 +54,6 @@ def resume(
     """
 
     def load_policy(folder: Path) -> Policy:
-        return checkpoint.load(folder, hooks, Resolver(), existing_model)
+        return load_checkpoint(folder, hooks, Resolver(), existing_model)
 
-    return resuming.resume(Path(path), steps, env, eval_env, progress, load_policy)
+    return resume_run(Path(path), steps, env, eval_env, progress, load_policy)

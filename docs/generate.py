@@ -10,9 +10,10 @@ from typing import Any
 import hookrl
 from hookrl._cli.main import build_parser
 from hookrl.core.config import foreign_keys
+from hookrl.core.config.options import leaf_keys
 from hookrl.core.hooks.checks import read_specs
-from hookrl.core.hooks.specs import EngineHooks
 from hookrl.registry.discovery import installed
+from hookrl.registry.hook_specs import EngineHooks
 
 _RESULTS = {
     "first": "The first result other than `None` counts.",
@@ -38,18 +39,27 @@ def built_in(kind: Any) -> dict[str, Any]:
     return {each.name: each.load() for each in installed(kind) if each.distribution == "hookrl"}
 
 
+def typed_signature(function: Any, arguments: Iterable[str]) -> str:
+    types = {"policy": "Policy", "seed": "Seed"}
+    for name, annotation in function.__annotations__.items():
+        types[name] = annotation if isinstance(annotation, str) else annotation.__name__
+    lines = "".join(f"    {name}: {types[name]},\n" for name in arguments)
+    return f"def {function.__name__}(\n    self,\n{lines}) -> {types['return']}"
+
+
 def hooks() -> str:
     specs, owners = read_specs(EngineHooks), {}
+    functions = {name: getattr(EngineHooks, name) for name in specs}
     for name, algorithm in built_in("algorithm").items():
         for hook, spec in read_specs(algorithm.hookspecs or object).items():
-            specs[hook] = spec
+            specs[hook], functions[hook] = spec, getattr(algorithm.hookspecs, hook)
             owners.setdefault(hook, []).append(f"`{name}`")
     sections = []
     for name, spec in specs.items():
         facts = ["Traced." if spec.rules.traced else "Plain Python."]
         facts += [_RESULTS["one" if spec.rules.none_answers else spec.rules.results]]
         facts += [f"Only in {', '.join(owners[name])}."] if name in owners else []
-        signature = f"```python\ndef {name}(self, {', '.join(spec.arguments)})\n```"
+        signature = f"```python\n{typed_signature(functions[name], spec.arguments)}\n```"
         sections.append(f"## {name}\n\n{signature}\n\n{spec.doc}\n\n*{' '.join(facts)}*")
     return "\n\n".join(sections)
 
@@ -69,11 +79,11 @@ def config() -> str:
             key: value
             for base in shared.values()
             if issubclass(own, base) and own is not base
-            for key, value, _ in base()._walk()
+            for key, value, _ in leaf_keys(base())
         }
         rows = [
             (code(key), code(json.dumps(value)), html.escape(option.doc))
-            for key, value, option in own()._walk()
+            for key, value, option in leaf_keys(own())
             if key not in inherited or inherited[key] != value
         ]
         sections.append(f"## {title}\n\n{table(['key', 'default', ''], rows)}")

@@ -4,12 +4,12 @@ import gymnasium as gym
 import tensorflow as tf
 
 import hookrl
-from hookrl import hookimpl
+from hookrl import Outputs, Policy, SampleBatch, Tensor, hookimpl
 
 
 class LogCosh:
     @hookimpl
-    def loss(self, policy, train_batch, outputs):
+    def loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> Tensor:
         q_values = policy.distribution(train_batch).inputs
         target = tf.stop_gradient(policy.hook.td_target(train_batch=train_batch))
         error = hookrl.ops.select(q_values, train_batch["actions"]) - target

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from hookrl import (
     Algorithm,
     ModelConfig,
+    Outputs,
     Policy,
     RolloutConfig,
     Rollouts,
@@ -114,14 +115,14 @@ class A2C(Algorithm):
             train_batch["advantages"] = centred / (tf.sqrt(train_batch.mean(centred**2)) + 1e-8)
 
     def costs(
-        self, policy: Policy, batch: SampleBatch, outputs: dict[str, Any]
+        self, policy: Policy, batch: SampleBatch, outputs: Outputs
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Each row's policy loss and value loss."""
         error = outputs["values"] - batch["value_targets"]
         return -outputs["logp"] * batch["advantages"], tf.square(error)
 
     @hookimpl
-    def loss(self, policy: Policy, train_batch: SampleBatch, outputs: dict[str, Any]) -> tf.Tensor:
+    def loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
         dist, config = policy.distribution(train_batch), policy.config
         outputs.update(logp=dist.logp(train_batch["actions"]), entropy=dist.entropy())
         outputs.update(values=self.value(policy, train_batch))
@@ -131,7 +132,7 @@ class A2C(Algorithm):
         return train_batch.mean(policy_loss + config.vf_loss_coeff * vf_loss - bonus)
 
     @hookimpl
-    def stats_fn(self, train_batch: SampleBatch, outputs: dict[str, Any]) -> dict[str, Any]:
+    def stats_fn(self, train_batch: SampleBatch, outputs: Outputs) -> dict[str, Any]:
         names = ("policy_loss", "vf_loss", "entropy", "kl", "clip_fraction")
         stats = {name: train_batch.mean(outputs[name]) for name in names if name in outputs}
         if "values" in outputs:

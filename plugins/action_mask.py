@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl import Config, Extension, HookRLError, Policy, SampleBatch, hookimpl, option
+from hookrl import Config, Extension, HookRLError, Outputs, Policy, SampleBatch, hookimpl, option
 from hookrl.ops import select
 
 
@@ -56,7 +56,9 @@ class ActionMask(Extension):
         return inputs, functools.partial(dist_class, mask=mask), state_out
 
     @hookimpl
-    def extra_action_out_fn(self, policy: Policy, input_dict: SampleBatch, outputs: Any) -> None:
+    def extra_action_out_fn(
+        self, policy: Policy, input_dict: SampleBatch, outputs: Outputs
+    ) -> None:
         if "env_actions" not in outputs:  # A shield has the last word.
             masks = tf.split(self.mask(policy, input_dict, exempt=False), self.sizes, 1)
             taken = tf.unstack(tf.reshape(outputs["actions"], [-1, len(self.sizes)]), axis=1)

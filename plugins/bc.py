@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl import Algorithm, Policy, Replay, ReplayConfig, SampleBatch, hookimpl
+from hookrl import Algorithm, Outputs, Policy, Replay, ReplayConfig, SampleBatch, hookimpl
 from hookrl.plugins.a2c import GaussianHead
 
 
@@ -30,6 +30,6 @@ class BC(Algorithm):
         return policy.build_model(GaussianHead(policy.num_outputs // 2))
 
     @hookimpl
-    def loss(self, policy: Policy, train_batch: SampleBatch, outputs: dict[str, Any]) -> tf.Tensor:
+    def loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
         outputs["logp"] = policy.distribution(train_batch).logp(train_batch["actions"])
         return -train_batch.mean(train_batch["weights"] * outputs["logp"])

@@ -5,7 +5,17 @@ from typing import Any
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl import Config, Extension, HookRLError, Policy, SampleBatch, hookimpl, option
+from hookrl import (
+    Config,
+    Extension,
+    HookRLError,
+    Outputs,
+    Policy,
+    SampleBatch,
+    Seed,
+    hookimpl,
+    option,
+)
 from hookrl.distributions import Categorical
 from hookrl.ops import fold_seed, random_uniform
 
@@ -31,12 +41,11 @@ class CQL(Extension):
             raise HookRLError("cql needs an algorithm that learns Q-values, such as dqn or sac.")
 
     @hookimpl
-    def extra_loss(self, policy: Policy, train_batch: SampleBatch, outputs: Any, seed: Any) -> Any:
-        q, dist, taken = (
-            outputs["q_values"],
-            policy.distribution(train_batch),
-            train_batch["actions"],
-        )
+    def extra_loss(
+        self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, seed: Seed
+    ) -> Any:
+        q, dist = outputs["q_values"], policy.distribution(train_batch)
+        taken = train_batch["actions"]
         if isinstance(policy.action_space, spaces.Discrete):
             critics = tf.unstack(q, axis=1) if q.shape.rank == 3 else [q]
             gaps = tf.stack([-Categorical(each, mask=dist.mask).logp(taken) for each in critics], 1)
@@ -53,5 +62,5 @@ class CQL(Extension):
         return self.config.coef * outputs["cql_gap"]
 
     @hookimpl
-    def stats_fn(self, outputs: dict[str, Any]) -> dict[str, Any]:
+    def stats_fn(self, outputs: Outputs) -> dict[str, Any]:
         return {"cql_gap": outputs["cql_gap"]}

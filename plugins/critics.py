@@ -9,6 +9,7 @@ from hookrl import (
     Algorithm,
     HookRLError,
     ModelConfig,
+    Outputs,
     Policy,
     Replay,
     ReplayConfig,
@@ -65,7 +66,8 @@ class ActorCritic(Algorithm):
         self.discrete = isinstance(policy.action_space, spaces.Discrete)
         self.names = ["q1", "q2"] if policy.config.twin_q else ["q1"]
         heads = dict.fromkeys(self.names, policy.num_outputs if self.discrete else 1)
-        critic, target = (policy.build_model(heads, with_actions=not self.discrete) for _ in "ab")
+        critic = policy.build_model(heads, with_actions=not self.discrete)
+        target = policy.build_model(heads, with_actions=not self.discrete)
         self.critic = policy.track("critic", critic)
         self.target_critic = policy.track("target_critic", target, target_of=critic)
         policy.add_objective("critic", critic)
@@ -76,7 +78,7 @@ class ActorCritic(Algorithm):
         values = [outputs[name] for name in self.names]
         return tf.stack(values, 1) if self.discrete else tf.concat(values, 1)
 
-    def critic_loss(self, policy: Policy, batch: SampleBatch, outputs: dict[str, Any]) -> tf.Tensor:
+    def critic_loss(self, policy: Policy, batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
         q_values = policy.hook.critic_values(train_batch=batch, critic=self.critic)
         q_tm1 = select(q_values, batch["actions"][:, None]) if self.discrete else q_values
         errors = q_tm1 - tf.stop_gradient(policy.hook.td_target(train_batch=batch))[:, None]
@@ -84,11 +86,11 @@ class ActorCritic(Algorithm):
         return batch.mean(batch["weights"] * 0.5 * tf.reduce_sum(tf.square(errors), 1))
 
     @hookimpl
-    def stats_fn(self, train_batch: SampleBatch, outputs: dict[str, Any]) -> dict[str, Any]:
+    def stats_fn(self, train_batch: SampleBatch, outputs: Outputs) -> dict[str, Any]:
         columns = renamed(outputs, mean_q="q_values", mean_td_error="td_error")
         columns |= renamed(outputs, entropy="entropy", alpha="alpha")
         return {name: train_batch.mean(column) for name, column in columns.items()}
 
     @hookimpl
-    def extra_learn_fetches_fn(self, outputs: dict[str, Any]) -> dict[str, Any]:
+    def extra_learn_fetches_fn(self, outputs: Outputs) -> dict[str, Any]:
         return renamed(outputs, td_error="td_error")

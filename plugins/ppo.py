@@ -1,11 +1,10 @@
 """Proximal policy optimisation (Schulman et al. 2017): `a2c` with a clipped objective."""
 
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
-from hookrl import Policy, SampleBatch, Schedule, hookimpl, option
+from hookrl import Outputs, Policy, SampleBatch, Schedule, hookimpl, option
 from hookrl.plugins.a2c import A2C, A2CConfig
 
 
@@ -29,7 +28,7 @@ class PPO(A2C):
     presets = Path(__file__).parent / "presets" / "ppo.toml"
 
     def costs(
-        self, policy: Policy, batch: SampleBatch, outputs: dict[str, Any]
+        self, policy: Policy, batch: SampleBatch, outputs: Outputs
     ) -> tuple[tf.Tensor, tf.Tensor]:
         config, advantages = policy.config, batch["advantages"]
         log_ratio = outputs["logp"] - batch["action_logp"]
@@ -49,7 +48,7 @@ class PPO(A2C):
 
     @hookimpl
     def extra_learn_fetches_fn(
-        self, policy: Policy, train_batch: SampleBatch, outputs: Any
+        self, policy: Policy, train_batch: SampleBatch, outputs: Outputs
     ) -> None:
         # Here, as a loss sees only one device's share of the batch.
         if policy.config.target_kl is not None and "kl" in outputs:

@@ -1,11 +1,9 @@
 """Shrink and perturb (Ash and Adams 2020), as a periodic reset (D'Oro et al. 2023)."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
-from hookrl import Config, Extension, Policy, hookimpl, option
+from hookrl import Config, Extension, Policy, Seed, hookimpl, option
 from hookrl.ops import fold_seed, random_normal
 
 
@@ -38,7 +36,7 @@ class Reset(Extension):
         )
 
     @hookimpl
-    def after_update(self, policy: Policy, seed: Any) -> None:
+    def after_update(self, policy: Policy, seed: Seed) -> None:
         def reset() -> None:
             for i, weight in enumerate(self.weights):
                 noise = random_normal(weight.shape, fold_seed(seed, i))

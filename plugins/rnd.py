@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl import Config, Extension, Policy, Rollouts, SampleBatch, hookimpl, option
+from hookrl import Config, Extension, Outputs, Policy, Rollouts, SampleBatch, hookimpl, option
 
 
 class RNDConfig(Config):
@@ -24,7 +24,8 @@ class RND(Extension):
     @hookimpl
     def setup(self, policy: Policy) -> None:
         heads = {"features": self.config.features}
-        self.fixed, self.predictor = (policy.build_model(heads, recurrent=False) for _ in range(2))
+        self.fixed = policy.build_model(heads, recurrent=False)
+        self.predictor = policy.build_model(heads, recurrent=False)
         self.fixed.trainable = False
         self.usual_error = tf.Variable(0.0, trainable=False)
         policy.track("rnd", [self.fixed, self.predictor, self.usual_error])
@@ -53,14 +54,16 @@ class RND(Extension):
             self.add_bonus(policy, train_batch)
 
     @hookimpl
-    def loss(self, policy: Policy, train_batch: SampleBatch, outputs: Any, objective: str) -> Any:
+    def loss(
+        self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, objective: str
+    ) -> Any:
         if objective != "rnd":
             return None
         outputs["rnd_error"] = train_batch.mean(self.error(policy, train_batch))
         return outputs["rnd_error"]
 
     @hookimpl
-    def after_update(self, outputs: dict[str, Any]) -> None:
+    def after_update(self, outputs: Outputs) -> None:
         if "rnd_error" not in outputs:  # The gradients were computed by another policy.
             return
         error, usual = outputs["rnd_error"], self.usual_error

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl import ExplorationConfig, Policy, SampleBatch, hookimpl, option
+from hookrl import ExplorationConfig, Outputs, Policy, SampleBatch, Seed, hookimpl, option
 from hookrl.distributions import Categorical, SquashedGaussian
 from hookrl.plugins.critics import ActorCritic, CriticConfig
 
@@ -38,7 +38,7 @@ class SAC(ActorCritic):
         policy.add_objective("actor", policy.model)
         policy.add_objective("temperature", log_alpha)
 
-    def soft_value(self, policy: Policy, batch: SampleBatch, critic: Any, seed: Any) -> Any:
+    def soft_value(self, policy: Policy, batch: SampleBatch, critic: Any, seed: Seed) -> Any:
         """E[min Q + α · entropy] under the policy, and that entropy: exact, or from one sample."""
         dist: Any = policy.distribution(batch)
         if self.discrete:
@@ -51,13 +51,13 @@ class SAC(ActorCritic):
         return value + tf.exp(self.log_alpha) * entropy, entropy
 
     @hookimpl
-    def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Any) -> tf.Tensor:
+    def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Seed) -> tf.Tensor:
         v_t, _ = self.soft_value(policy, train_batch.next(), self.target_critic, seed)
         return train_batch["rewards"] + train_batch["discounts"] * v_t
 
     @hookimpl
     def loss(
-        self, policy: Policy, train_batch: SampleBatch, outputs: Any, objective: str, seed: Any
+        self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, objective: str, seed: Seed
     ) -> tf.Tensor | None:
         if objective == "critic":
             return self.critic_loss(policy, train_batch, outputs)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from hookrl import (
     Algorithm,
     ExplorationConfig,
+    Outputs,
     Policy,
     Replay,
     ReplayConfig,
@@ -54,7 +55,7 @@ class SimpleQ(Algorithm):
         return train_batch["rewards"] + train_batch["discounts"] * v_t
 
     @hookimpl
-    def loss(self, policy: Policy, train_batch: SampleBatch, outputs: dict[str, Any]) -> tf.Tensor:
+    def loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
         q_values = policy.distribution(train_batch).inputs
         q_tm1 = select(q_values, train_batch["actions"])
         target = tf.stop_gradient(policy.hook.td_target(train_batch=train_batch))
@@ -71,19 +72,19 @@ class SimpleQ(Algorithm):
         return huber_loss(q_tm1 - target)
 
     @hookimpl
-    def extra_action_out_fn(self, outputs: dict[str, Any]) -> dict[str, Any]:
+    def extra_action_out_fn(self, outputs: Outputs) -> dict[str, Any]:
         return renamed(outputs, q_values="action_dist_inputs")
 
     @hookimpl
-    def stats_fn(self, train_batch: SampleBatch, outputs: dict[str, Any]) -> dict[str, Any]:
+    def stats_fn(self, train_batch: SampleBatch, outputs: Outputs) -> dict[str, Any]:
         columns = renamed(outputs, mean_q="q_values", mean_td_error="td_error")
         return {name: train_batch.mean(column) for name, column in columns.items()}
 
     @hookimpl
-    def extra_learn_fetches_fn(self, outputs: dict[str, Any]) -> dict[str, Any]:
+    def extra_learn_fetches_fn(self, outputs: Outputs) -> dict[str, Any]:
         return renamed(outputs, td_error="td_error")
 
 
-def renamed(outputs: dict[str, Any], **keys: str) -> dict[str, Any]:
+def renamed(outputs: Outputs, **keys: str) -> dict[str, Any]:
     """Some outputs under new names. A user's own loss or sampler need not have set them."""
     return {name: outputs[key] for name, key in keys.items() if key in outputs}

@@ -1,12 +1,11 @@
 """TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2016) as TD3 without its three ideas."""
 
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl import ExplorationConfig, Policy, SampleBatch, hookimpl, option
+from hookrl import ExplorationConfig, Outputs, Policy, SampleBatch, Seed, hookimpl, option
 from hookrl.distributions import Deterministic
 from hookrl.ops import random_normal
 from hookrl.plugins.critics import ActorCritic, CriticConfig
@@ -52,7 +51,7 @@ class TD3(ActorCritic):
         policy.add_objective("actor", policy.model, every=policy.config.policy_delay)
 
     @hookimpl
-    def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Any) -> tf.Tensor:
+    def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Seed) -> tf.Tensor:
         config, limit = policy.config, policy.config.target_noise_clip
         a_t = policy.distribution(
             train_batch, policy.target_model, next=True
@@ -66,7 +65,7 @@ class TD3(ActorCritic):
 
     @hookimpl
     def loss(
-        self, policy: Policy, train_batch: SampleBatch, outputs: Any, objective: str
+        self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, objective: str
     ) -> tf.Tensor | None:
         if objective == "critic":
             return self.critic_loss(policy, train_batch, outputs)

@@ -7,6 +7,7 @@ from hookrl.core.base.errors import PluginError
 from hookrl.core.base.keras_settings import check_backend
 from hookrl.core.hooks.plugins import Algorithm, Extension
 from hookrl.registry.discovery import Entry, canonical, find, installed
+from hookrl.registry.hook_specs import EngineHooks
 
 if TYPE_CHECKING:
     from hookrl.core.policy.policy import Policy
@@ -67,7 +68,9 @@ def policy_class(algorithm: type[Algorithm], name: str, distribution: str) -> "t
 
 
 class Resolver:
-    """What the engine may ask about plugins by name."""
+    """What the engine may ask about plugins by name, and the hooks that they may have."""
+
+    engine_hooks = EngineHooks
 
     def policy_class(self, name: str, distribution: str) -> "type[Policy]":
         return get_policy(_prefer(name, distribution, algorithms()))

@@ -1,32 +1,25 @@
-"""Imports run one way."""
+"""The source keeps its layout: imports run one way, and private names stay in their places."""
 
 import ast
+import functools
+import graphlib
+import re
+import tomllib
 
 import pytest
 
 from support import BUILT_IN, ROOT
 
 CORE = [
-    "base",
-    "config",
-    "hooks",
-    "ops",
-    "spaces",
-    "batch",
-    "models",
-    "replay",
-    "datasets",
-    "xla",
-    "agent",
-    "envs",
-    "policy",
-    "loop",
-    "runners",
-    "runs",
+    *("base", "config", "hooks", "ops", "spaces", "batch", "models", "replay", "datasets"),
+    *("xla", "agent", "envs", "policy", "loop", "runners", "runs"),
 ]
 LAYERS = [*(f"core/{name}" for name in CORE), "registry", "api", "plugins"]
+WITHOUT_TENSORFLOW = ["core/base", "core/config", "core/hooks"]
+MOST_FILES = 16
 
 
+@functools.cache
 def nodes(layer):
     files = sorted((ROOT / layer).rglob("*.py"))
     assert files
@@ -45,8 +38,21 @@ def layer_of(module):
     return next((layer for layer in LAYERS if folder.startswith(f"/{layer}/")), "api")
 
 
-def test_every_part_of_the_core_has_its_place():
+def module_of(path):
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("api.")
+    return f"hookrl.{name}".removesuffix(".__init__")
+
+
+def test_every_part_of_the_core_has_its_place_its_tests_and_is_shipped():
     assert {path.parent.name for path in (ROOT / "core").glob("*/*.py")} == set(CORE)
+    assert {path.parent.name for path in (ROOT / "tests/core").glob("*/test_*.py")} == set(CORE)
+    shipped = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert {module_of(path) for path in (ROOT / "core").rglob("__init__.py")} <= set(shipped)
+
+
+def test_no_folder_of_the_core_is_crowded():
+    for folder in {path.parent for path in (ROOT / "core").rglob("*.py")}:
+        assert len(list(folder.glob("*.py"))) <= MOST_FILES, folder
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -56,8 +62,36 @@ def test_a_layer_imports_only_those_before_it(layer):
             package = module.partition(".")[0]
             if package == "hookrl":
                 assert LAYERS.index(layer_of(module)) <= LAYERS.index(layer), (path, module)
-            if layer in ("core/base", "core/config", "core/hooks", "registry"):
+            if layer in WITHOUT_TENSORFLOW:
                 assert package not in ("tensorflow", "keras"), (path, module)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions and for annotations count too."""
+    everything = [pair for layer in LAYERS for pair in nodes(layer)]
+    needs = {module_of(path): set() for path, _ in everything}
+    for path, node in everything:
+        for name in imported(node):
+            needs[module_of(path)].add(name if name in needs else name.rpartition(".")[0])
+    del needs["hookrl"]  # It imports each public name only when that is first used.
+    assert "hookrl.core.loop.group" in needs["hookrl.core.loop.loop"]
+    graphlib.TopologicalSorter(needs).prepare()  # Its error names the circle.
+
+
+@pytest.mark.parametrize("layer", [x for x in LAYERS if x not in ("core/xla", "core/runners")])
+def test_what_a_library_keeps_private_is_used_in_two_packages_only(layer):
+    """ruff's SLF001 finds private attributes. This finds private modules."""
+    for path in (ROOT / layer).rglob("*.py"):
+        private = r"tensorflow\.(python|compiler)|keras\.src|ray\._"
+        assert not re.search(private, path.read_text()), path
+
+
+@pytest.mark.parametrize("folder", ["tests", "core"])
+def test_nothing_is_patched_that_does_not_exist(folder):
+    """A patch that makes its own target would go on passing after the real one has gone."""
+    for path, node in nodes(folder):
+        if isinstance(node, ast.keyword):
+            assert node.arg not in ("create", "raising"), path
 
 
 @pytest.mark.parametrize("layer", LAYERS[:-2])

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 
 import hookrl
-from stored import probe
-from support import ROOT, close
+from stored import probe, small_runs
+from support import ROOT, close, slow
 
 STORED = ROOT / "tests/stored/format_1"
 
 
-def folders(name):
-    found = sorted((ROOT / "tests/stored" / name).iterdir())
-    return pytest.mark.parametrize("folder", found, ids=lambda path: path.name)
+def folders(*names, slow_ones=()):
+    found = sorted(path for name in names for path in (ROOT / "tests/stored" / name).iterdir())
+    cases = [slow(path) if path.name in slow_ones else path for path in found]
+    return pytest.mark.parametrize("folder", cases, ids=lambda x: f"{x.parent.name}-{x.name}")
 
 
 def test_its_policy_acts_as_it_did():
@@ -37,7 +38,7 @@ def test_it_resumes_in_mid_episode_with_its_replay(tmp_path):
     assert result.policy.num_grad_updates == 51 and np.isfinite(result.metrics[-1]["loss"])
 
 
-@folders("b0e1805")
+@folders("b0e1805", slow_ones=["recurrent_ppo", "sac"])
 def test_a_released_run_opens_whole(folder):
     assert probe.differences(folder) == []
 
@@ -55,3 +56,14 @@ def test_a_policy_from_before_a_default_changed_acts_as_it_did(folder, tmp_path)
             inputs.append(extra["action_dist_inputs"])
         assert actions == expected[way]["actions"]
         close(inputs, expected[way]["action_dist_inputs"])
+
+
+@folders("b0e1805_small", "format_2")
+def test_a_run_goes_on_as_it_would_have_also_once_it_is_saved_anew(folder, tmp_path):
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    data = small_runs.RUNS[folder.name][2]
+    env = data if callable(data) else None  # A run has its own copy of a dataset.
+    hookrl.resume(run, small_runs.STEPS + 1, env=env)
+    assert json.loads((run / "run.json").read_text())["format_version"] == 2
+    policy = hookrl.resume(run, small_runs.STEPS + small_runs.MORE, env=env).policy
+    close(policy.get_weights(flat=True), np.load(folder / "later_weights.npy"), atol=1e-6)

@@ -110,8 +110,10 @@ def _environment(arguments: argparse.Namespace, dataset: Any) -> tuple[Any, tupl
     if arguments.env is not None:
         env = EnvId(arguments.env, keywords)
         return env, spaces_of(env)
-    if dataset is None or keywords:
-        raise ConfigError("Give ENV, such as CartPole-v1" + ", or --dataset." * (not keywords))
+    if keywords:
+        raise ConfigError("--env-kwargs needs ENV, such as CartPole-v1.")
+    if dataset is None:
+        raise ConfigError("Give ENV, such as CartPole-v1, or --dataset.")
     spaces = dataset.spaces()
     with contextlib.suppress(hookrl.HookRLError):
         env = recorded_env(dataset.env, dataset.path)

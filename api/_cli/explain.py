@@ -9,6 +9,7 @@ from typing import Any
 import hookrl
 from hookrl._cli import building, common
 from hookrl.core.base.quiet_import import import_tensorflow
+from hookrl.core.config.options import leaf_keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,25 +47,26 @@ def _size(variables: Iterable[Any]) -> int:
 
 def _describe(policy: Any, env: Any) -> dict[str, Any]:
     from hookrl.core.datasets.dataset import Dataset
+    from hookrl.core.policy.policy import internals_of
     from hookrl.core.runs.feed_choice import open_session
     from hookrl.core.xla.variables import variables_of
 
-    engine, schema = policy._engine, policy._engine.schema
-    findings = engine.findings
+    agent = internals_of(policy).agent
+    schema, findings = agent.schema, agent.findings
     execution = {"execution": "unknown", "execution_reason": "that depends on the --dataset"}
     if isinstance(env, Dataset) or not policy.algorithm.needs_dataset:
-        driver = open_session(policy, env).driver
-        execution = {"execution": driver.mode, "execution_reason": driver.reason}
+        program = open_session(policy, env).program
+        execution = {"execution": program.mode, "execution_reason": program.reason}
     models = {"model": policy.model, "target_model": policy.target_model, **policy.tracked}
-    config = [item for item in policy.config._walk() if item[0] != "extensions"]
-    for plugin in engine.hooks.plugins:
+    config = [item for item in leaf_keys(policy.config) if item[0] != "extensions"]
+    for plugin in agent.hooks.plugins:
         if isinstance(plugin, hookrl.Extension):
-            config += plugin.config._walk(
-                f"extensions.{getattr(plugin, 'name', type(plugin).__name__)}."
+            config += leaf_keys(
+                plugin.config, f"extensions.{getattr(plugin, 'name', type(plugin).__name__)}."
             )
     return {
         **execution,
-        "hooks": {name: engine.hooks.roles(name) for name in engine.hooks.specs},
+        "hooks": {name: agent.hooks.roles(name) for name in agent.hooks.specs},
         "columns": {
             "read in acting": sorted(schema.acting_reads),
             "read in postprocessing": sorted(schema.fragment_reads),
@@ -79,7 +81,7 @@ def _describe(policy: Any, env: Any) -> dict[str, Any]:
                 "every": each.every,
                 "terms": [label for label, served in findings.terms.items() if each.name in served],
             }
-            for each in engine.learner.objectives
+            for each in agent.learner.objectives
         },
         "models": {name: _size(variables_of(x)) for name, x in models.items() if x is not None},
         "untrained": findings.untrained,

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -66,9 +67,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         _with_metric_joined(argv[1:]), named
     )
     if unknown:
-        flags = [
-            flag for each in commands[arguments.command]._actions for flag in each.option_strings
-        ]
+        flags = ["--help", *re.findall(r"--[\w-]+", commands[arguments.command].format_usage())]
         hint = did_you_mean(unknown[0].partition("=")[0], flags) if unknown[0][0] == "-" else ""
         raise HookRLError(f"hookrl {arguments.command} does not take {unknown[0]}.{hint}")
     return arguments

@@ -9,7 +9,7 @@ from pathlib import Path
 import hookrl
 from hookrl.core.base.archive import writing
 from hookrl.core.base.errors import PluginError, shell_word
-from hookrl.core.hooks.specs import HOOK_API_VERSION
+from hookrl.core.hooks.marks import HOOK_API_VERSION
 from hookrl.registry.discovery import canonical, installed
 
 _TEMPLATES = Path(__file__).with_name("templates")

@@ -21,12 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _setting(run: dict[str, Any], folder: Path) -> tuple[str, str, str]:
     """A run's environment, its label, and all else that must be the same among seeds."""
-    from hookrl.core.base.env_names import name_record
-
     try:
-        env = run.get("env_name") or (name_record(run["env"]) if run["env"] else None)
+        env = run["env_name"]
         label = " + ".join([run["algorithm"]["name"], *(hook["name"] for hook in run["hooks"])])
-        # The first release recorded no defaults_version.
+        # Runs from before and after a change of defaults are one setting.
         config = {**run["config"], "seed": None, "defaults_version": None}
     except (KeyError, TypeError, AttributeError) as error:
         raise HookRLError(
@@ -46,11 +44,12 @@ def group_runs(folders: list[Path]) -> dict[str, dict[str, list[Path]]]:
         inner = [] if is_run(given) else sorted(filter(is_run, given.glob("[!.]*")))
         for folder in inner or [given]:
             members = groups.setdefault(_setting(read_run(folder), folder), [])
-            members += [folder] * (folder not in members)
+            if folder not in members:
+                members.append(folder)
     panels: dict[str, dict[str, list[Path]]] = {}
     for (env, name, _), members in groups.items():
         if sum(key[:2] == (env, name) for key in groups) > 1:
-            name += f" ({members[0]}{', …' * (len(members) > 1)})"
+            name += f" ({members[0]}, …)" if len(members) > 1 else f" ({members[0]})"
         while name in panels.setdefault(env, {}):
             name += "′"
         panels[env][name] = members
@@ -100,9 +99,9 @@ def run(arguments: argparse.Namespace) -> None:
                 lines += axes.plot(steps, values.mean(0), marker="o" if len(steps) == 1 else "")
                 color = lines[-1].get_color()
                 axes.fill_between(steps, values.min(0), values.max(0), color=color, alpha=0.2, lw=0)
-                labels.append(
-                    label + f": mean and range of {len(members)} seeds" * (len(members) > 1)
-                )
+                if len(members) > 1:
+                    label += f": mean and range of {len(members)} seeds"
+                labels.append(label)
             axes.set(
                 title=textwrap.fill(env, 60, max_lines=3),
                 xlabel="environment steps",

@@ -11,7 +11,10 @@ from hookrl.core.base.quiet_import import start_tensorflow
 
 def add_folder(parser: argparse.ArgumentParser, best: bool) -> None:
     parser.add_argument(
-        "folder", type=Path, metavar="DIR", help="a run folder" + best * " or a checkpoint"
+        "folder",
+        type=Path,
+        metavar="DIR",
+        help="a run folder or a checkpoint" if best else "a run folder",
     )
     if best:
         parser.add_argument("--best", action="store_true", help="its best policy, not its latest")

@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the total to reach (default: what the run was started for)",
     )
     reopening.add_env_flags(parser)
-    parser.add_argument("--dataset", metavar="PATH", help="the run's dataset, if it has moved")
+    parser.add_argument(
+        "--dataset", metavar="PATH", help="the run's dataset, if its copy is damaged"
+    )
     common.add_ray_flag(parser)
     common.add_json_flag(parser)
 

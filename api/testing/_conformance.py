@@ -9,7 +9,7 @@ import numpy as np
 
 import hookrl
 from hookrl.core.config.options import merge, nest_dotted
-from hookrl.core.policy.policy import Policy
+from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.testing._task import ACTION_SPACES, EPISODE_LENGTH, Follow, demonstrations, play
 
 # Each is used where the algorithm has the key.
@@ -75,10 +75,8 @@ class Conformance:
     @classmethod
     def _policy(cls, space: Any = None, execution: str = "auto", more: Any = ()) -> Policy:
         policy_class = hookrl.get_policy(cls.algorithm)
-        env, keys = (
-            Follow(cls._spaces()[0] if space is None else space),
-            policy_class.algorithm.Config(),
-        )
+        env = Follow(cls._spaces()[0] if space is None else space)
+        keys = policy_class.algorithm.Config()
         quick = {key: value for key, value in _QUICK.items() if key in keys}
         config = {**merge(quick, nest_dotted(cls.config)), "execution": execution}
         hooks = [*cls._hooks(), *more]
@@ -142,22 +140,21 @@ class Conformance:
     def test_every_variable_gets_a_gradient(self) -> None:
         """Each trainable variable of the model, of every objective, and of a loss term."""
         policy = self._policy(execution="eager")
-        grads, objectives = (
-            policy.compute_gradients(play(policy))[0],
-            policy._engine.learner.objectives,
-        )
-        grads = grads if isinstance(grads, dict) else {objectives[0].name: grads}
+        agent = internals_of(policy).agent
+        grads, _ = policy.compute_gradients(play(policy))
+        objectives = agent.learner.objectives
+        grads = grads if isinstance(grads, dict) else {objectives.primary.name: grads}
         pairs = [pair for o in objectives for pair in zip(o.variables, grads[o.name], strict=True)]
         wanted = {id(v) for v in policy.model.trainable_variables} | {id(v) for v, _ in pairs}
         wanted -= {id(variable) for variable, gradient in pairs if gradient is not None}
-        missing = [name for name, v in policy._engine.state.variables().items() if id(v) in wanted]
+        missing = [name for name, v in agent.state.variables().items() if id(v) in wanted]
         assert not missing, f"These get no gradient: {', '.join(missing)}."
-        dead = policy._engine.findings.used_untrained
+        dead = agent.findings.used_untrained
         assert not dead, f"These are in a loss, and no objective trains them: {', '.join(dead)}."
 
     def test_every_hook_has_an_effect(self) -> None:
         """Building it finds no term, variable, column or setting that does nothing."""
-        problems = self._policy()._engine.findings.problems
+        problems = internals_of(self._policy()).agent.findings.problems
         assert not problems, "\n".join(problems)
 
     def test_save_and_load(self) -> None:

@@ -45,7 +45,7 @@ def table(results: dict[str, Any]) -> str:
                 len(runs),
                 f"{np.mean(returns):.1f} ± {np.std(returns):.1f}",
                 f"{min(returns):.1f}",
-                f"{task.target or ''}{' (missed)' * bool(missed)}",
+                f"{task.target or ''}{' (missed)' if missed else ''}",
                 task.published,
                 f"{np.mean([each['seconds'] for each in runs]):.0f}",
             ]

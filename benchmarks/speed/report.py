@@ -33,11 +33,13 @@ def comparison(results: dict[str, Any]) -> str:
             ratio = median(libraries["hookrl"]) / median(runs)
             rows.append(
                 [
-                    WORK[name].title * (library == "hookrl"),
+                    WORK[name].title if library == "hookrl" else "",
                     NAMES.get(library, library),
                     runs[0]["threads"],
                     f"{median(runs):,.0f}",
-                    f"**{ratio:.{2 if ratio < 3 else 1}f}×**" * (library in WORK[name].peers),
+                    f"**{ratio:.{2 if ratio < 3 else 1}f}×**"
+                    if library in WORK[name].peers
+                    else "",
                     *(f"{median(runs, key):.1f}" for key in ("compile_seconds", "wall_seconds")),
                     f"{median(runs, 'peak_mb'):,.0f}",
                 ]

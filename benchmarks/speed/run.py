@@ -47,7 +47,7 @@ def measure(python: str, library: str, work: str, threads: int) -> dict[str, Any
 def measure_row(name: str, pythons: dict[str, str], earlier: dict[str, Any]) -> dict[str, Any]:
     """Each library tries one thread and two. Its better run is the first of its three."""
     work = WORK[name]
-    own = ["hookrl", *["hookrl+ShrinkQ", "command"] * (name == "long-dqn")]
+    own = ["hookrl", "hookrl+ShrinkQ", "command"] if name == "long-dqn" else ["hookrl"]
     runs: dict[str, list[dict[str, Any]]] = {library: [] for library in [*own, *work.peers]}
     # The peer's work in the long rows is the first row's, which has settled its thread count.
     short = (

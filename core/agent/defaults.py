@@ -4,14 +4,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.hooks.specs import hookimpl
+from hookrl.core.agent.networks import Networks
+from hookrl.core.batch.sample_batch import SampleBatch
+from hookrl.core.hooks.marks import hookimpl
 from hookrl.core.models.catalog import DIST_INPUTS
+from hookrl.core.models.exploration import Exploration
 from hookrl.core.ops.transforms import zero_logps_from_actions
 from hookrl.core.xla.adam import Adam
 
 
 class Defaults:
     """What happens where neither the user nor the algorithm says otherwise."""
+
+    def __init__(self, networks: Networks, exploration: Exploration) -> None:
+        self._networks, self._exploration = networks, exploration
 
     @hookimpl
     def make_model(self, policy: Any) -> Any:
@@ -22,19 +28,19 @@ class Defaults:
         return Adam(config.lr, epsilon=config.adam_epsilon)
 
     @hookimpl
-    def action_distribution_fn(self, policy: Any, model: Any, input_dict: Any) -> Any:
+    def action_distribution_fn(self, policy: Any, model: Any, input_dict: SampleBatch) -> Any:
         outputs = policy.forward(input_dict, model)
-        return outputs[DIST_INPUTS], policy._engine.dist_class, outputs["state_out"]
+        return outputs[DIST_INPUTS], self._networks.dist_class, outputs["state_out"]
 
     @hookimpl
     def action_sampler_fn(
-        self, policy: Any, input_dict: Any, explore: bool, timestep: Any, outputs: Any, seed: Any
+        self, input_dict: SampleBatch, explore: bool, timestep: Any, outputs: Any, seed: Any
     ) -> Any:
-        engine = policy._engine
-        dist, dist_class, state_out = engine.distribution(input_dict, engine.model, outputs)
+        networks = self._networks
+        dist, dist_class, state_out = networks.distribution(input_dict, networks.model, outputs)
         outputs["dist_class"] = dist_class
         if explore:
-            actions, logp, outputs["noise"] = engine.exploration.choose(
+            actions, logp, outputs["noise"] = self._exploration.choose(
                 dist, dist_class, timestep, seed, outputs["noise"]
             )
         else:

@@ -1,28 +1,31 @@
 """What the engine does with each hook's result, beside using it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from hookrl.core.agent.ledger import Ledger
-from hookrl.core.agent.runtime import Runtime
+from hookrl.core.agent.audit.ledger import Ledger
+from hookrl.core.agent.scopes import Scopes
 from hookrl.core.agent.state import State, attribute_variables
 from hookrl.core.batch import derived
-from hookrl.core.batch.sample_batch import SampleBatch
+from hookrl.core.batch.sample_batch import SampleBatch, adopt, contents_of
 from hookrl.core.batch.schema import Schema
-from hookrl.core.hooks.manager import Implementation
+from hookrl.core.hooks.implementation import Implementation
 from hookrl.core.xla.variables import variables_of
 
 
 class Observer:
     """Derives columns after each data hook, and in the dummy pass fills the `ledger`."""
 
-    def __init__(self, schema: Schema, state: State, runtime: Runtime, gamma: float) -> None:
-        self._schema, self._state, self._runtime, self._gamma = schema, state, runtime, gamma
+    def __init__(self, schema: Schema, state: State, scopes: Scopes, gamma: float) -> None:
+        self._schema, self._state, self._scopes, self._gamma = schema, state, scopes, gamma
         self.ledger: Ledger | None = None
+
+    def adopt(self, batch: SampleBatch, returned: Mapping[str, Any]) -> None:
+        adopt(batch, returned)
 
     def returned(self, implementation: Implementation, result: Any, inner: Any) -> None:
         if self.ledger is not None:
@@ -34,20 +37,20 @@ class Observer:
     ) -> Iterator[None]:
         before = derived.snapshot(batch)
         # A fragment's views are not stored, so a change to them would not reach the minibatches.
-        if batch._is_fragment or not derived.observation_views(self._schema, batch):
+        if contents_of(batch).is_fragment or not derived.observation_views(self._schema, batch):
             again = None
         repeated = _Repeated(again, lambda: self._bookmark(implementation)) if again else None
         yield
         derived.follow_terminations(before, batch, self._gamma)
         left = derived.follow_observations(self._schema, before, batch, repeated)
         if self.ledger is not None:
-            self.ledger.note_edits(implementation, before, batch, left)
+            self.ledger.note_edits(implementation, contents_of(before), contents_of(batch), left)
 
     def _bookmark(self, implementation: Implementation) -> "_Bookmark":
         own = list(attribute_variables(implementation.plugin).values())
         variables = variables_of([own, list(self._state.tracked().values())])
         changing = [v for v in variables if not (isinstance(v, keras.Variable) and v.trainable)]
-        return _Bookmark(changing, self._runtime.scope.calls)
+        return _Bookmark(changing, self._scopes.current.calls)
 
 
 class _Bookmark:

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.batch.sample_batch import SampleBatch
+from hookrl.core.batch.sample_batch import SampleBatch, contents_of
 from hookrl.core.ops.transforms import dimensions
 
 
@@ -30,27 +30,25 @@ class Shards:
                     parts = [tf.config.LogicalDeviceConfiguration()] * count
                     tf.config.set_logical_device_configuration(cpu, parts)
 
-    @functools.cached_property
     def devices(self) -> list[str]:
+        """Their names. This is where too few are refused."""
         gpus = tf.config.list_logical_devices("GPU")
         found = gpus or tf.config.list_logical_devices("CPU")
         if len(found) < self.count:
-            advice = (
-                " Logical CPUs stand in for GPUs only if this policy is built before anything else "
-                "uses TensorFlow, or after tf.config.set_logical_device_configuration."
-            )
-            raise ConfigError(
-                f"num_devices is {self.count}, and TensorFlow has {len(found)}."
-                + advice * (not gpus),
-                "num_devices",
-            )
+            message = f"num_devices is {self.count}, and TensorFlow has {len(found)}."
+            if not gpus:
+                message += (
+                    " Logical CPUs stand in for GPUs only if this policy is built before anything "
+                    "else uses TensorFlow, or after tf.config.set_logical_device_configuration."
+                )
+            raise ConfigError(message, "num_devices")
         return [device.name for device in found[: self.count]]
 
     @functools.cached_property
     def _strategy(self) -> Any:
         with tf.init_scope():
             return tf.distribute.MirroredStrategy(
-                self.devices, tf.distribute.ReductionToOneDevice()
+                self.devices(), tf.distribute.ReductionToOneDevice()
             )
 
     def deal(self, columns: Any, sequences: Any) -> list[Any]:
@@ -62,7 +60,7 @@ class Shards:
             tail = dimensions(x)[1:]
             dealt = tf.reshape(x, [sequences // self.count, self.count, -1, *tail])
             own = tf.reshape(dealt[:, index], [-1, *tail])
-            with tf.device(self.devices[index]):
+            with tf.device(self.devices()[index]):
                 return tf.identity(own)
 
         shares = [functools.partial(share, index=index) for index in range(self.count)]
@@ -92,13 +90,14 @@ class ShardedBatch:
 
     def __init__(self, shards: Shards, batch: SampleBatch) -> None:
         self._shards = shards
-        sequences = batch._rows() // batch._sequence_length
+        whole = contents_of(batch)
+        sequences = whole.rows() // whole.sequence_length
         self._sequences = sequences // shards.count
         self.batches = [batch.replace() for _ in range(shards.count)]
-        for name, column in batch._columns.items():
-            shares = batch._dealt.get(id(column)) or shards.deal(column, sequences)
+        for name, column in whole.columns.items():
+            shares = whole.dealt.get(id(column)) or shards.deal(column, sequences)
             for shard, share in zip(self.batches, shares, strict=True):
-                shard._columns[name] = share
+                contents_of(shard).columns[name] = share
         self.outputs: list[dict[str, Any]] = [{} for _ in self.batches]
         valid = [tf.reduce_sum(tf.cast(each["valid"], tf.float32)) for each in self.batches]
         self._weights = [tf.math.divide_no_nan(count, tf.add_n(valid)) for count in valid]
@@ -118,7 +117,7 @@ class ShardedBatch:
 
     def merged_outputs(self) -> dict[str, Any]:
         """`outputs` as one device would have left it: rows are joined, and the rest averaged."""
-        rows = self.batches[0]._rows()
+        rows = contents_of(self.batches[0]).rows()
         lengths = [n for n in (rows, self._sequences) if isinstance(n, int)]
 
         def merge(*parts: Any) -> Any:

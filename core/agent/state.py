@@ -1,16 +1,14 @@
 """Every variable that belongs to a policy, under a name that is the same in every process."""
 
-import contextlib
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from hookrl.core.base.errors import DataError, HookError, did_you_mean
-from hookrl.core.xla.variables import variables_of
+from hookrl.core.base.errors import HookError
+from hookrl.core.ops.values import under
+from hookrl.core.xla.variables import is_seed_state, role_of, variables_of
 
 
 def attribute_variables(plugin: object) -> dict[str, list[Any]]:
@@ -25,73 +23,62 @@ def attribute_variables(plugin: object) -> dict[str, list[Any]]:
 
 
 class State:
-    """Groups of variables: the models, what hooks track, the optimizers and the counters."""
+    """The weights, which are models and what hooks track; and the optimizers and counters.
+
+    Attributes:
+        things: whatever holds weights, by name.
+        in_setup: whether hooks may add to it now.
+    """
 
     def __init__(self) -> None:
         self.things: dict[str, Any] = {}
-        self._not_weights: set[str] = set()
+        self._others: dict[str, Mapping[str, Any]] = {}
+        self.in_setup = False
 
-    def add(self, name: str, thing: Any, is_weights: bool = True) -> None:
+    def add(self, name: str, thing: Any) -> None:
         if name in self.things:
             raise HookError(f"Something is already tracked as {name!r}. Choose another name.")
         self.things[name] = thing
-        if not is_weights:
-            self._not_weights.add(name)
+
+    def add_others(self, group: str, variables: Mapping[str, Any]) -> None:
+        """Variables that are saved, but are not weights."""
+        self._others[group] = variables
 
     def tracked(self) -> dict[str, Any]:
         """What hooks have handed to `policy.track`, by the names that they gave."""
-        prefix = "tracked/"
-        return {n.removeprefix(prefix): x for n, x in self.things.items() if n.startswith(prefix)}
+        return under("tracked/", self.things)
 
-    def variables(self) -> dict[str, Any]:
-        """All that a checkpoint holds."""
+    def _of_things(self) -> dict[str, Any]:
         named: dict[str, Any] = {}
         seen: set[int] = set()
         for group, thing in self.things.items():
             for index, variable in enumerate(variables_of(thing, seen)):
-                # Keras numbers its names by what else the process has built.
-                role = re.sub(r"(_\d+)?(:\d+)?$", "", variable.name)
-                plain = isinstance(thing, keras.Optimizer) or role.lower() == "variable"
-                named[f"{group}/{index}" + f"/{role}" * (not plain)] = variable
+                name, role = f"{group}/{index}", role_of(variable)
+                if role.lower() != "variable" and not isinstance(thing, keras.Optimizer):
+                    name += f"/{role}"
+                named[name] = variable
+        return named
+
+    def others(self) -> dict[str, dict[str, Any]]:
+        """By group and full name, the variables that are not weights, unless a hook tracks them."""
+        tracked = set(map(id, self._of_things().values()))
+        return {
+            group: {f"{group}/{n}": v for n, v in variables.items() if id(v) not in tracked}
+            for group, variables in self._others.items()
+        }
+
+    def variables(self) -> dict[str, Any]:
+        """All that a checkpoint holds."""
+        named = self._of_things()
+        for group in self.others().values():
+            named |= group
         return named
 
     def weights(self) -> dict[str, Any]:
         """`variables`, less optimizers, counters and random-seed state."""
-        skipped = {id(v) for name in self._not_weights for v in variables_of(self.things[name])}
+        others = {id(each) for group in self._others.values() for each in group.values()}
         return {
             name: variable
-            for name, variable in self.variables().items()
-            if id(variable) not in skipped and not name.endswith("seed_generator_state")
+            for name, variable in self._of_things().items()
+            if id(variable) not in others and not is_seed_state(variable)
         }
-
-
-def read_values(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of some variables' values."""
-    return {name: np.array(variable.numpy()) for name, variable in variables.items()}
-
-
-def assign_values(variables: Mapping[str, Any], values: Mapping[str, Any]) -> None:
-    """Give each variable the value of exactly its name; on any mismatch, change none."""
-    for name in values:
-        if name not in variables:
-            raise DataError(f"There is no variable {name!r}.{did_you_mean(name, variables)}")
-    for name, variable in variables.items():
-        if name not in values:
-            raise DataError(f"There is no value for the variable {name!r}.")
-        if np.shape(values[name]) != tuple(variable.shape):
-            raise DataError(
-                f"The variable {name!r} has shape {tuple(variable.shape)}, and its value has "
-                f"{np.shape(values[name])}."
-            )
-    for name, variable in variables.items():
-        variable.assign(np.asarray(values[name], tf.as_dtype(variable.dtype).as_numpy_dtype))
-
-
-@contextlib.contextmanager
-def preserved(variables: Mapping[str, Any]) -> Iterator[None]:
-    """Put some variables' values back afterwards."""
-    values = read_values(variables)
-    try:
-        yield
-    finally:
-        assign_values(variables, values)

@@ -6,16 +6,18 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+import urllib.parse
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from hookrl.core.base import upgrade
 from hookrl.core.base.errors import CheckpointError, DamagedCheckpointError
-from hookrl.core.base.npz_files import open_rows, write_arrays
+from hookrl.core.base.npz_files import Rows, open_rows, write_arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 _ARRAYS_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}\.npz")
 
@@ -68,6 +70,22 @@ def _json_checksum(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
+def write_array_file(folder: Path, group: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Write arrays under a new file name. Returns what a manifest must keep to read them."""
+    path = folder / f"{group}-{secrets.token_hex(8)}.npz"
+    # A name may hold a user's text, and a zip file cannot hold every character.
+    members = {name: urllib.parse.quote(name, errors="backslashreplace") for name in arrays}
+    with atomic_file(path) as file:
+        write_arrays(file, {members[name]: array for name, array in arrays.items()})
+    large = [name for name, array in arrays.items() if isinstance(array, Rows)]
+    return {"file": path.name, "sha256": _file_checksum(path), "members": members, "large": large}
+
+
+def array_files(folder: Path) -> list[Path]:
+    """The files in a folder that `write_array_file` wrote."""
+    return [path for path in folder.iterdir() if _ARRAYS_FILE.fullmatch(path.name)]
+
+
 def write_archive(
     folder: Path, manifest: Mapping[str, Any], groups: Mapping[str, Mapping[str, Any]]
 ) -> None:
@@ -77,11 +95,7 @@ def write_archive(
     files: dict[str, Any] = {}
     try:
         for group, arrays in groups.items():
-            path = folder / f"{group}-{secrets.token_hex(8)}.npz"
-            files[group] = {"file": path.name, "names": list(arrays)}
-            with atomic_file(path) as file:
-                write_arrays(file, {f"arr_{i}": x for i, x in enumerate(arrays.values())})
-            files[group]["sha256"] = _file_checksum(path)
+            files[group] = write_array_file(folder, group, arrays)
         content = json.loads(
             json.dumps({"format_version": FORMAT_VERSION, **manifest, "arrays": files})
         )
@@ -91,8 +105,8 @@ def write_archive(
             (folder / entry["file"]).unlink(missing_ok=True)
         raise
     current = {entry["file"] for entry in files.values()}
-    for path in folder.iterdir():
-        if _ARRAYS_FILE.fullmatch(path.name) and path.name not in current:
+    for path in array_files(folder):
+        if path.name not in current:
             path.unlink()
 
 
@@ -116,17 +130,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise _damaged(folder, f"{MANIFEST} cannot be read") from error
     if content.pop("sha256", None) != _json_checksum(content):
         raise _damaged(folder, f"{MANIFEST} does not match its checksum")
-    return content
+    return upgrade.manifest(content)
 
 
-def read_arrays(
-    folder: Path,
-    manifest: Mapping[str, Any],
-    group: str,
-    is_large: Callable[[str], bool] = lambda name: False,
-) -> dict[str, Any]:
-    """A group's arrays by name. Those that may be large come as `Rows`."""
-    entry = manifest["arrays"][group]
+def read_arrays(folder: Path, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays of one file by name. Those that were written as `Rows` come as such."""
     path = folder / entry["file"]
     if not _ARRAYS_FILE.fullmatch(entry["file"]) or not path.is_file():
         raise _damaged(folder, f"{entry['file']} is missing")
@@ -135,8 +143,8 @@ def read_arrays(
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return {
-                name: open_rows(path, f"arr_{i}") if is_large(name) else arrays[f"arr_{i}"]
-                for i, name in enumerate(entry["names"])
+                name: open_rows(path, member) if name in entry["large"] else arrays[member]
+                for name, member in entry["members"].items()
             }
     except (ValueError, KeyError, OSError) as error:
         raise _damaged(folder, f"{entry['file']} does not hold plain arrays") from error

@@ -2,13 +2,14 @@
 
 import difflib
 import importlib
+import inspect
 import os
 import shlex
 import subprocess
 import sys
 import warnings
 from collections.abc import Iterable
-from types import FrameType, ModuleType
+from types import ModuleType
 
 # A warning points at the first line outside these packages.
 _PASSED_THROUGH = ("hookrl", "pluggy", "tensorflow", "contextlib")
@@ -56,7 +57,7 @@ class HookRLWarning(RuntimeWarning):
 
 def warn(message: str) -> None:
     """Give a `HookRLWarning` at the user's own line."""
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSED_THROUGH:
         frame, level = frame.f_back, level + 1

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hookrl.core.base import upgrade
 from hookrl.core.base.archive import MANIFEST, refuse_newer
 from hookrl.core.base.errors import CheckpointError, DamagedCheckpointError, shell_word, warn
 
 RUN_FILE, CHECKPOINTS, BEST = "run.json", "checkpoints", "best"
 LOCK = ".lock"
+# The group of the array file in which a run keeps its dataset.
+DATASET = "dataset"
 _Opened = TypeVar("_Opened")
 
 
@@ -37,7 +40,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         problem = "it cannot be read" if isinstance(error, RecursionError) else repr(error)
         raise CheckpointError(f"{folder / RUN_FILE} is damaged: {problem}.") from error
-    return run
+    return upgrade.run(run)
 
 
 def checkpoints(folder: Path) -> list[Path]:

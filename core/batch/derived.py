@@ -6,8 +6,10 @@ from typing import Any
 import tensorflow as tf
 import tree
 
-from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch
+from hookrl.core.batch.contents import Contents
+from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch, contents_of
 from hookrl.core.batch.schema import Schema
+from hookrl.core.batch.views import is_stacked, join_steps, shifts_of
 from hookrl.core.ops.nests import where_rows
 
 Again = Callable[[SampleBatch], Any]
@@ -16,35 +18,36 @@ Again = Callable[[SampleBatch], Any]
 def snapshot(batch: SampleBatch) -> SampleBatch:
     """A copy that is also safe from a change inside a nested column."""
     copy = batch.replace()
-    copy._columns = tree.map_structure(lambda x: x, batch._columns)
+    contents_of(copy).columns = tree.map_structure(lambda x: x, contents_of(batch).columns)
     return copy
 
 
-def is_changed(name: str, before: SampleBatch, after: SampleBatch) -> bool:
-    if name not in after._columns:
+def is_changed(name: str, before: Contents, after: Contents) -> bool:
+    if name not in after.columns:
         return False
-    old, new = (tree.flatten(batch._columns.get(name)) for batch in (before, after))
+    old, new = tree.flatten(before.columns.get(name)), tree.flatten(after.columns[name])
     return list(map(id, old)) != list(map(id, new))
 
 
 def follow_terminations(before: SampleBatch, after: SampleBatch, gamma: float) -> None:
     """A hook that sets `discounts` as well has the last word."""
-    if not is_changed("terminateds", before, after) or "discounts" not in after._columns:
+    old, new = contents_of(before), contents_of(after)
+    if not is_changed("terminateds", old, new) or "discounts" not in new.columns:
         return
-    if is_changed("discounts", before, after):
+    if is_changed("discounts", old, new):
         return
-    ended, discounts = tf.cast(after._columns["terminateds"], tf.bool), after._columns["discounts"]
+    ended, discounts = tf.cast(new.columns["terminateds"], tf.bool), new.columns["discounts"]
     if not ended.shape.is_compatible_with(discounts.shape):
         return
     had_ended = tf.cast(before.get("terminateds", discounts == 0), tf.bool)
     unbroken = gamma ** tf.cast(before.get("n_steps", 1), discounts.dtype)
     discounts = tf.where(had_ended, unbroken, discounts)
-    after._derive("discounts", tf.where(ended, tf.zeros_like(discounts), discounts), "terminateds")
+    new.derive("discounts", tf.where(ended, tf.zeros_like(discounts), discounts), "terminateds")
 
 
 def observation_views(schema: Schema, batch: SampleBatch) -> list[str]:
     """The batch's columns that are views of `obs`."""
-    views = {name: schema.view_of(name) for name in batch._columns}
+    views = {name: schema.view_of(name) for name in batch}
     return [name for name, view in views.items() if view and view.data_col == "obs"]
 
 
@@ -52,54 +55,55 @@ def follow_observations(
     schema: Schema, before: SampleBatch, after: SampleBatch, again: Again | None
 ) -> list[str]:
     """Pass each other step of the views through the hook too. Returns the views that it can't."""
-    edited: dict[tuple[str, int], SampleBatch] = {}
+    old, new = contents_of(before), contents_of(after)
+    edited: dict[tuple[str, int], Contents] = {}
     left = []
     for name in observation_views(schema, before):
         base = name.removeprefix(NEXT)
-        source, view = NEXT + "obs" if name != base else "obs", schema.views[base]
-        if not is_changed(source, before, after) or is_changed(name, before, after):
+        view = schema.views[base]
+        source = "obs" if name == base else NEXT + "obs"
+        if not is_changed(source, old, new) or is_changed(name, old, new):
             continue
-        if again is None or not _same_shapes(
-            after._columns[source], _step(schema, before, name, 0)
-        ):
+        if again is None or not _same_shapes(new.columns[source], _step(schema, old, name, 0)):
             left.append(name)
             continue
-        for place, shift in enumerate(view._shifts):
+        steps = []
+        for place, shift in enumerate(shifts_of(view)):
             if (base, place) not in edited:
-                edited[base, place] = (
-                    _edited(schema, before, base, place, again) if shift else after
-                )
-        column = view._join([edited[base, i]._columns[source] for i in range(len(view._shifts))])
-        # An op such as a random crop may have forgotten the shape.
-        like = before._columns[name]
-        column = tree.map_structure(
-            lambda x, old: tf.ensure_shape(x, old.shape), column, like, check_types=False
-        )
-        if name + INSIDE in before._columns:
-            column = where_rows(before._columns[name + INSIDE], column)
-        after._derive(name, column, source)
+                edited[base, place] = _edited(schema, before, base, place, again) if shift else new
+            steps.append(edited[base, place].columns[source])
+        column = _shaped_like(join_steps(view, steps), old.columns[name])
+        if name + INSIDE in old.columns:
+            column = where_rows(old.columns[name + INSIDE], column)
+        new.derive(name, column, source)
     return left
 
 
-def _step(schema: Schema, batch: SampleBatch, name: str, place: int) -> Any:
-    is_stacked = schema.views[name.removeprefix(NEXT)]._stacked
-    return tree.map_structure(lambda x: x[:, place] if is_stacked else x, batch._columns[name])
+def _step(schema: Schema, batch: Contents, name: str, place: int) -> Any:
+    if not is_stacked(schema.views[name.removeprefix(NEXT)]):
+        return tree.map_structure(lambda x: x, batch.columns[name])
+    return tree.map_structure(lambda x: x[:, place], batch.columns[name])
 
 
-def _edited(
-    schema: Schema, before: SampleBatch, view: str, place: int, again: Again
-) -> SampleBatch:
+def _edited(schema: Schema, before: SampleBatch, view: str, place: int, again: Again) -> Contents:
     """What the hook makes of the batch with one step of a view in place of its observations."""
-    rows = snapshot(before)
+    rows, old = snapshot(before), contents_of(before)
     for prefix in ("", NEXT):
-        if prefix + view in before._columns:
-            rows._columns[prefix + "obs"] = _step(schema, before, prefix + view, place)
+        if prefix + view in old.columns:
+            contents_of(rows).columns[prefix + "obs"] = _step(schema, old, prefix + view, place)
     again(rows)
-    return rows
+    return contents_of(rows)
+
+
+def _shaped_like(column: Any, like: Any) -> Any:
+    """An op such as a random crop may have forgotten the shape."""
+    return tree.map_structure(
+        lambda x, old: tf.ensure_shape(x, old.shape), column, like, check_types=False
+    )
 
 
 def _same_shapes(one: Any, other: Any) -> bool:
-    ours, theirs = (dict(tree.flatten_with_path(column)) for column in (one, other))
+    ours, theirs = dict(tree.flatten_with_path(one)), dict(tree.flatten_with_path(other))
     return ours.keys() == theirs.keys() and all(
         tf.convert_to_tensor(ours[path]).shape.is_compatible_with(theirs[path].shape)
         for path in ours

@@ -1,16 +1,14 @@
 """Which columns exist, which the hooks read, and so which are stored."""
 
 import dataclasses
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
-import tree
 
 from hookrl.core.base.errors import HookError, did_you_mean
 from hookrl.core.batch.sample_batch import NEXT
-from hookrl.core.config.limits import VIEW_STEPS
+from hookrl.core.batch.views import ViewRequirement, is_stacked, shifts_of
 from hookrl.core.ops.nests import batch_specs
 
 FLOAT, INT, BOOL = (tf.TensorSpec([], dtype) for dtype in (tf.float32, tf.int32, tf.bool))
@@ -23,44 +21,6 @@ _ALWAYS_STORED = {
     "num_grad_updates": INT,
 }
 DERIVED = {"discounts": FLOAT, "weights": FLOAT, "valid": BOOL, "n_steps": INT, "seq_lens": INT}
-
-
-@dataclasses.dataclass(frozen=True)
-class ViewRequirement:
-    """The column `data_col` at other steps of the same episode, with zeros beyond its ends.
-
-    `shift` is a number of steps (-1 is the previous one), or several, as a list or an inclusive
-    range (`"-3:0"`), which adds an axis after the batch's. Views of the future exist in learning
-    only.
-    """
-
-    data_col: str
-    shift: int | str | Sequence[int] = 0
-
-    def __post_init__(self) -> None:
-        if not self._shifts:
-            raise HookError(
-                f"The shift of a view must be a number, a list of numbers or a rising range "
-                f'such as "-3:0"; got {self.shift!r}.'
-            )
-
-    @property
-    def _shifts(self) -> list[int]:
-        if isinstance(self.shift, str):
-            ends = re.fullmatch(r"(-?\d+):(-?\d+)", self.shift)
-            steps = range(int(ends[1]), int(ends[2]) + 1) if ends else range(0)
-            VIEW_STEPS.check(steps.stop - steps.start, f"The shift {self.shift}", HookError)
-            return list(steps)
-        shifts: Sequence[Any] = self.shift if isinstance(self.shift, Sequence) else [self.shift]
-        return list(shifts) if all(isinstance(shift, int) for shift in shifts) else []
-
-    @property
-    def _stacked(self) -> bool:
-        return not isinstance(self.shift, int)
-
-    def _join(self, parts: list[Any]) -> Any:
-        """The view's column, from a nest of rows for each of its shifts."""
-        return tree.map_structure(lambda *x: tf.stack(x, 1), *parts) if self._stacked else parts[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +74,7 @@ class Schema:
         return {
             name: view
             for name, view in self.views.items()
-            if view.data_col in latest and max(view._shifts) <= latest[view.data_col]
+            if view.data_col in latest and max(shifts_of(view)) <= latest[view.data_col]
         }
 
     def view_spec(self, name: str) -> Any:
@@ -125,7 +85,7 @@ class Schema:
                 + did_you_mean(view.data_col, specs)
             )
         spec = specs[view.data_col]
-        return batch_specs(spec, len(view._shifts)) if view._stacked else spec
+        return batch_specs(spec, len(shifts_of(view))) if is_stacked(view) else spec
 
     def acting_specs(self) -> dict[str, Any]:
         """Every column that acting may read, but for the recurrent state."""
@@ -160,7 +120,7 @@ class Schema:
         """How many steps back and ahead the views of learning look."""
         shifts = [0]
         for view in self._read_views(self.fragment_reads | self.train_reads):
-            shifts += view._shifts
+            shifts += shifts_of(view)
         return -min(shifts), max(shifts)
 
     def _read_views(self, names: Iterable[str]) -> list[ViewRequirement]:

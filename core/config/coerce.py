@@ -2,13 +2,25 @@
 
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from hookrl.core.base.errors import ConfigError, did_you_mean
 from hookrl.core.base.numbers import parse_number
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+Parser = Callable[[Any, str], Any]
+_PARSERS: dict[type, Parser] = {}
+
+
+def parser_of(kind: type) -> Callable[[Parser], Parser]:
+    """Mark the function that makes a `kind` from what a user wrote for a key."""
+
+    def register(parser: Parser) -> Parser:
+        _PARSERS[kind] = parser
+        return parser
+
+    return register
 
 
 def whole_number(value: object, name: str, minimum: int) -> int:
@@ -48,8 +60,8 @@ def coerce(value: Any, annotation: Any, key: str) -> Any:
             return annotation(number)
     elif annotation is Any or (annotation is str and isinstance(value, str)):
         return value
-    elif hasattr(annotation, "_parse"):
-        return annotation._parse(value, key)
+    elif annotation in _PARSERS:
+        return _PARSERS[annotation](value, key)
     raise ConfigError(f"{key} must be {describe(annotation)}, got {_shorten(value)}.", key)
 
 

@@ -65,21 +65,22 @@ class ExplorationConfig(Config):
         "OrnsteinUhlenbeckNoise": ("stddev", "ou_theta"),
     }
 
-    def _updated(self, changes: Any, path: str, validate: bool = True) -> Self:
-        updated = super()._updated(changes, path, validate)
-        read = ("type", "random_timesteps", *self._KEYS_BY_TYPE.get(updated.type, ()))
-        for key in updated:
-            if key not in read and updated[key] not in (self[key], self._options[key].default):
+    def _keys_in_use(self) -> tuple[str, ...]:
+        return ("type", "random_timesteps", *self._KEYS_BY_TYPE.get(self.type, ()))
+
+    def _check_changes(self, earlier: Self, path: str) -> None:
+        in_use = self._keys_in_use()
+        for key in self:
+            if key not in in_use and self[key] not in (earlier[key], self._options[key].default):
                 raise ConfigError(
-                    f"{path}.{key} has no effect with the type {updated.type}, which reads "
-                    f"{', '.join(read[1:])}.",
+                    f"{path}.{key} has no effect with the type {self.type}, which reads "
+                    f"{', '.join(in_use[1:])}.",
                     f"{path}.{key}",
                 )
-        return updated
 
     def to_dict(self) -> dict[str, Any]:
-        read = ("type", "random_timesteps", *self._KEYS_BY_TYPE.get(self.type, ()))
-        return {key: value for key, value in super().to_dict().items() if key in read}
+        in_use = self._keys_in_use()
+        return {key: value for key, value in super().to_dict().items() if key in in_use}
 
 
 class ReplayBufferConfig(Config):
@@ -139,8 +140,7 @@ class AlgorithmConfig(Config):
     )
     extensions: Mapping[str, Mapping[str, Any]] = option({}, "Each extension's config, by name.")
 
-    def _idle_keys(self, prefix: str = "") -> Iterator[str]:
-        yield from super()._idle_keys(prefix)
+    def _overridden_keys(self) -> Iterator[str]:
         if self.lr_schedule is not None and self.lr != self._options["lr"].default:
             yield "lr has no effect beside lr_schedule."
         if self.grad_clip is None and self.grad_clip_by != self._options["grad_clip_by"].default:

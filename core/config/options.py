@@ -4,12 +4,12 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from hookrl.core.base.errors import ConfigError, did_you_mean
 from hookrl.core.config.coerce import coerce
 from hookrl.core.config.foreign_keys import advice_for
-from hookrl.core.config.schedules import Schedule
+from hookrl.core.config.schedules import Schedule, plain_schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Option:
 
     def parse(self, value: Any, key: str) -> Any:
         if isinstance(self.default, Config):
-            return self.default._updated(value, key)
+            return updated(self.default, value, key)
         value = coerce(value, self.annotation, key)
         self._check_range(value, key)
         return value
@@ -89,63 +89,28 @@ class Config(Mapping[str, Any]):
         cls._options = {**options, **declared}
 
     def __init__(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        self._fill({name: item.default for name, item in self._options.items()})
-        self._fill(self._updated(values or {}, "", validate=False)._updated(more, "")._values)
+        defaults = {name: item.default for name, item in self._options.items()}
+        vars(self)["_values"] = defaults
+        given = updated(self, values or {}, "", validate=False)
+        vars(self)["_values"] = _values_of(updated(given, more, ""))
 
     def validate(self) -> None:
         """Override to check keys against each other; raise `hookrl.HookRLError` on a mistake."""
 
     def replace(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Self:
         """A copy with some keys changed. Keys may be dotted: `{"model.use_lstm": True}`."""
-        return self._updated({**(values or {}), **more}, "")
+        return updated(self, {**(values or {}), **more}, "")
 
     def to_dict(self) -> dict[str, Any]:
         """The keys as plain dicts, lists, numbers and text."""
         return {name: _plain(value) for name, value in self._values.items()}
 
-    def _fill(self, values: dict[str, Any]) -> None:
-        object.__setattr__(self, "_values", values)
+    def _check_changes(self, earlier: Self, path: str) -> None:
+        """Override to refuse a change, given the config before it."""
 
-    def _updated(self, changes: Any, path: str, validate: bool = True) -> Self:
-        if not isinstance(changes, Mapping):
-            raise ConfigError(f"{path or 'A config'} must be a mapping, got {changes!r}.", path)
-        values = dict(self._values)
-        for name, value in nest_dotted(changes).items():
-            key = f"{path}.{name}" if path else name
-            if name not in self._options:
-                raise ConfigError(f"There is no config key {key}.{self._hint(name, key)}", key)
-            if isinstance(values[name], Config):
-                values[name] = values[name]._updated(value, key)
-            else:
-                values[name] = self._options[name].parse(value, key)
-        updated = object.__new__(type(self))
-        updated._fill(values)
-        if validate:
-            updated.validate()
-        return updated
-
-    def _hint(self, name: str, key: str) -> str:
-        for outer, value in self._values.items():
-            if isinstance(value, Config) and name in value:
-                return f" Did you mean {outer}.{name}?"
-        return advice_for(key) or did_you_mean(name, self._options)
-
-    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Any, Option]]:
-        """Every leaf key, dotted, with its value and its declaration."""
-        for name, value in self._values.items():
-            if isinstance(value, Config):
-                yield from value._walk(f"{prefix}{name}.")
-            else:
-                yield prefix + name, _plain(value), self._options[name]
-
-    def _idle_keys(self, prefix: str = "") -> Iterator[str]:
-        """A sentence for each key that was changed while the switch that it needs was not."""
-        changed = {name for name, item in self._options.items() if self[name] != item.default}
-        for name, item in self._options.items():
-            if isinstance(self[name], Config):
-                yield from self[name]._idle_keys(f"{prefix}{name}.")
-            elif name in changed and item.needs and item.needs not in changed:
-                yield f"{prefix}{name} has no effect without {prefix}{item.needs}."
+    def _overridden_keys(self) -> Iterator[str]:
+        """Override to give a sentence for each key that another one leaves without effect."""
+        yield from ()
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self._values:
@@ -175,6 +140,68 @@ class Config(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.to_dict()})"
+
+
+_Config = TypeVar("_Config", bound=Config)
+
+
+def options_of(config: Config) -> dict[str, Option]:
+    """The declaration of each key."""
+    return config._options  # noqa: SLF001
+
+
+def updated(config: _Config, changes: Any, path: str, validate: bool = True) -> _Config:
+    """A copy with some keys changed. Errors name a key under `path`, the config's own."""
+    if not isinstance(changes, Mapping):
+        raise ConfigError(f"{path or 'A config'} must be a mapping, got {changes!r}.", path)
+    options = options_of(config)
+    values = _values_of(config)
+    for name, value in nest_dotted(changes).items():
+        key = f"{path}.{name}" if path else name
+        if name not in options:
+            raise ConfigError(f"There is no config key {key}.{_hint(config, name, key)}", key)
+        if isinstance(values[name], Config):
+            values[name] = updated(values[name], value, key)
+        else:
+            values[name] = options[name].parse(value, key)
+    copy = object.__new__(type(config))
+    vars(copy)["_values"] = values
+    if validate:
+        copy.validate()
+    copy._check_changes(config, path)
+    return copy
+
+
+def _values_of(config: Config) -> dict[str, Any]:
+    return {name: config[name] for name in config}
+
+
+def _hint(config: Config, name: str, key: str) -> str:
+    for outer in config:
+        if isinstance(config[outer], Config) and name in config[outer]:
+            return f" Did you mean {outer}.{name}?"
+    return advice_for(key) or did_you_mean(name, options_of(config))
+
+
+def leaf_keys(config: Config, prefix: str = "") -> Iterator[tuple[str, Any, Option]]:
+    """Every key that is no nested config, dotted, with its value and its declaration."""
+    for name, item in options_of(config).items():
+        if isinstance(config[name], Config):
+            yield from leaf_keys(config[name], f"{prefix}{name}.")
+        else:
+            yield prefix + name, _plain(config[name]), item
+
+
+def idle_keys(config: Config, prefix: str = "") -> Iterator[str]:
+    """A sentence for each key that was changed, and has no effect beside the others."""
+    options = options_of(config)
+    changed = {name for name, item in options.items() if config[name] != item.default}
+    for name, item in options.items():
+        if isinstance(config[name], Config):
+            yield from idle_keys(config[name], f"{prefix}{name}.")
+        elif name in changed and item.needs and item.needs not in changed:
+            yield f"{prefix}{name} has no effect without {prefix}{item.needs}."
+    yield from config._overridden_keys()  # noqa: SLF001
 
 
 def _declare(
@@ -218,7 +245,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Config):
         return value.to_dict()
     if isinstance(value, Schedule):
-        return value._to_plain()
+        return plain_schedule(value)
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, tuple | list) else value

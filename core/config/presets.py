@@ -7,8 +7,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.config.options import Config, nest_dotted
-from hookrl.core.config.schedules import Schedule
+from hookrl.core.config.options import Config, nest_dotted, options_of
+from hookrl.core.config.schedules import Schedule, plain_schedule, stretched
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,15 +28,15 @@ class Preset:
 
 
 def _stretched(given: dict[str, Any], defaults: Config, factor: float) -> dict[str, Any]:
-    stretched = dict(given)
+    changed = dict(given)
     for key, value in given.items():
         if key not in defaults:
             continue  # The policy's config names it.
         if isinstance(defaults[key], Config) and isinstance(value, dict):
-            stretched[key] = _stretched(value, defaults[key], factor)
-        elif isinstance(schedule := defaults._options[key].parse(value, key), Schedule):
-            stretched[key] = schedule._stretched(factor)._to_plain()
-    return stretched
+            changed[key] = _stretched(value, defaults[key], factor)
+        elif isinstance(schedule := options_of(defaults)[key].parse(value, key), Schedule):
+            changed[key] = plain_schedule(stretched(schedule, factor))
+    return changed
 
 
 def find_preset(file: Path | None, env_id: str) -> Preset | None:

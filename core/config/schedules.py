@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.numbers import parse_number
-from hookrl.core.config.coerce import coerce
+from hookrl.core.config.coerce import coerce, parser_of
 
 _KEYS = {"type", "initial", "final", "timesteps"}
+Points = tuple[tuple[int, float], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,47 +22,60 @@ class Schedule:
     keeps its last value after its last timestep.
     """
 
-    _points: tuple[tuple[int, float], ...]
+    _points: Points
     _exponential: bool = False
 
-    @classmethod
-    def _parse(cls, value: Any, key: str) -> "Schedule":
-        if isinstance(value, Schedule):
-            return value
-        if (constant := parse_number(value)) is not None:
-            return cls(((0, float(constant)),))
-        exponential = False
-        if isinstance(value, Mapping):
-            if set(value) != _KEYS:
-                raise ConfigError(f"{key} needs exactly the keys {sorted(_KEYS)}.", key)
-            kind = coerce(value["type"], Literal["linear", "exponential"], f"{key}.type")
-            exponential = kind == "exponential"
-            value = [[0, value["initial"]], [value["timesteps"], value["final"]]]
-        points = coerce(value, tuple[tuple[int, float], ...], key)
-        if not points or any(a[0] >= b[0] for a, b in itertools.pairwise(points)):
-            raise ConfigError(f"{key} needs [timestep, value] pairs with rising timesteps.", key)
-        if any(level < 0 or (exponential and level == 0) for _, level in points):
-            least = "above 0" if exponential else "at least 0"
-            raise ConfigError(f"The values of {key} must be {least}.", key)
-        return cls(points, exponential)
 
-    def _stretched(self, factor: float) -> "Schedule":
-        """The same course over `factor` times as many timesteps."""
-        points: list[tuple[int, float]] = []
-        for timestep, value in self._points:
-            earliest = points[-1][0] + 1 if points else 0
-            points.append((max(round(timestep * factor), earliest), value))
-        return dataclasses.replace(self, _points=tuple(points))
+def course_of(schedule: Schedule) -> tuple[Points, bool]:
+    """Its `(timestep, value)` points, and whether it moves exponentially between them."""
+    return schedule._points, schedule._exponential  # noqa: SLF001
 
-    @property
-    def _zero_from(self) -> int | None:
-        """The timestep from which it stays at 0, if it falls to that."""
-        above = [place for place, (_, value) in enumerate(self._points) if value > 0]
-        return self._points[above[-1] + 1][0] if above and self._points[-1][1] == 0 else None
 
-    def _to_plain(self) -> Any:
-        """The schedule as a config file would hold it."""
-        (start, initial), (end, final) = self._points[0], self._points[-1]
-        if self._exponential:
-            return {"type": "exponential", "initial": initial, "final": final, "timesteps": end}
-        return initial if start == end else [list(point) for point in self._points]
+@parser_of(Schedule)
+def parse_schedule(value: Any, key: str) -> Schedule:
+    if isinstance(value, Schedule):
+        return value
+    if (constant := parse_number(value)) is not None:
+        return Schedule(((0, float(constant)),))
+    exponential = False
+    if isinstance(value, Mapping):
+        if set(value) != _KEYS:
+            raise ConfigError(f"{key} needs exactly the keys {sorted(_KEYS)}.", key)
+        kind = coerce(value["type"], Literal["linear", "exponential"], f"{key}.type")
+        exponential = kind == "exponential"
+        value = [[0, value["initial"]], [value["timesteps"], value["final"]]]
+    points = coerce(value, tuple[tuple[int, float], ...], key)
+    if not points or any(a[0] >= b[0] for a, b in itertools.pairwise(points)):
+        raise ConfigError(f"{key} needs [timestep, value] pairs with rising timesteps.", key)
+    if any(level < 0 or (exponential and level == 0) for _, level in points):
+        least = "above 0" if exponential else "at least 0"
+        raise ConfigError(f"The values of {key} must be {least}.", key)
+    return Schedule(points, exponential)
+
+
+def stretched(schedule: Schedule, factor: float) -> Schedule:
+    """The same course over `factor` times as many timesteps."""
+    old, exponential = course_of(schedule)
+    points: list[tuple[int, float]] = []
+    for timestep, value in old:
+        earliest = points[-1][0] + 1 if points else 0
+        points.append((max(round(timestep * factor), earliest), value))
+    return Schedule(tuple(points), exponential)
+
+
+def zero_from(schedule: Schedule) -> int | None:
+    """The timestep from which a schedule stays at 0, if it falls to that."""
+    points, _ = course_of(schedule)
+    above = [place for place, (_, value) in enumerate(points) if value > 0]
+    if not above or points[-1][1] != 0:
+        return None
+    return points[above[-1] + 1][0]
+
+
+def plain_schedule(schedule: Schedule) -> Any:
+    """The schedule as a config file would hold it."""
+    points, exponential = course_of(schedule)
+    (start, initial), (end, final) = points[0], points[-1]
+    if exponential:
+        return {"type": "exponential", "initial": initial, "final": final, "timesteps": end}
+    return initial if start == end else [list(point) for point in points]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from hookrl.core.envs.tensor_env import TensorEnv
 from hookrl.core.ops.random import random_uniform
 
-Step = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+Transition = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
 
 def _wrapped(angle: tf.Tensor) -> tf.Tensor:
@@ -39,7 +39,7 @@ class CartPole(_Twin):
     id = "CartPole-v1"
     start = ([-0.05] * 4, [0.05] * 4)
 
-    def step(self, state: tf.Tensor, actions: tf.Tensor, seed: tf.Tensor) -> Step:
+    def step(self, state: tf.Tensor, actions: tf.Tensor, seed: tf.Tensor) -> Transition:
         _, speed, angle, spin = tf.unstack(state, axis=1)
         mass, pole_mass, half_length, gravity, seconds = 1.1, 0.1, 0.5, 9.8, 0.02
         sin, cos = tf.sin(angle), tf.cos(angle)
@@ -62,7 +62,7 @@ class Pendulum(_Twin):
     def observe(self, state: tf.Tensor) -> tf.Tensor:
         return tf.stack([tf.cos(state[:, 0]), tf.sin(state[:, 0]), state[:, 1]], 1)
 
-    def step(self, state: tf.Tensor, actions: tf.Tensor, seed: tf.Tensor) -> Step:
+    def step(self, state: tf.Tensor, actions: tf.Tensor, seed: tf.Tensor) -> Transition:
         (angle, spin), torque, seconds = tf.unstack(state, axis=1), actions[:, 0], 0.05
         cost = _wrapped(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
         spin = tf.clip_by_value(spin + seconds * (15 * tf.sin(angle) + 3 * torque), -8.0, 8.0)
@@ -75,7 +75,7 @@ class MountainCar(_Twin):
     id = "MountainCar-v0"
     start = ([-0.6, 0], [-0.4, 0])
 
-    def step(self, state: tf.Tensor, actions: tf.Tensor, seed: tf.Tensor) -> Step:
+    def step(self, state: tf.Tensor, actions: tf.Tensor, seed: tf.Tensor) -> Transition:
         position, speed = tf.unstack(state, axis=1)
         speed += 0.001 * tf.cast(actions - 1, tf.float32) - 0.0025 * tf.cos(3 * position)
         speed = tf.clip_by_value(speed, -0.07, 0.07)
@@ -111,7 +111,7 @@ class Acrobot(_Twin):
         upper_twist = -(coupling * lower_twist + upper_pull) / inertia
         return tf.stack([upper_spin, lower_spin, upper_twist, lower_twist], 1)
 
-    def step(self, state: tf.Tensor, actions: tf.Tensor, seed: tf.Tensor) -> Step:
+    def step(self, state: tf.Tensor, actions: tf.Tensor, seed: tf.Tensor) -> Transition:
         torque, seconds = tf.cast(actions - 1, tf.float32), 0.2
         rates = [self._rates(state, torque)]
         for share in (0.5, 0.5, 1.0):  # One Runge-Kutta step.

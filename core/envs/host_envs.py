@@ -79,5 +79,6 @@ class EnvList(HostEnvs):
                 self._reset(index)
 
     def close(self) -> None:
-        for env in self.envs if self.owned else ():
-            env.close()
+        if self.owned:
+            for env in self.envs:
+                env.close()

@@ -8,26 +8,27 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from hookrl.core.agent.engine import Engine
 from hookrl.core.base.env_ids import TENSOR_PREFIX, make_env, record_env
-from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean
+from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, WarnOnce, did_you_mean
+from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.envs.async_envs import AsyncEnvs
 from hookrl.core.envs.classic_control import TWINS
 from hookrl.core.envs.host_envs import EnvList, HostEnvs
 from hookrl.core.envs.tensor_env import TensorEnv, gymnasium_factory
 from hookrl.core.envs.vector_envs import VectorEnvs
 from hookrl.core.spaces.as_json import same_space
+from hookrl.core.spaces.codecs import Codecs
 
 # Where gymnasium's wrappers keep their statistics, and the config that does their work.
 _STATISTICS = {"obs_rms": 'observation_filter="MeanStdFilter"', "return_rms": "normalize_rewards"}
 
 
-def open_envs(engine: Engine, env: Any, copies: int, processes: bool = False) -> HostEnvs:
+def open_envs(env: Any, codecs: Codecs, copies: int, processes: bool = False) -> HostEnvs:
     """`copies` of an id or a factory, or the one object that was given."""
     env = gymnasium_factory(env) if isinstance(env, TensorEnv) else env
     if record := record_env(env):
         env = functools.partial(
-            make_env, record["id"], record["keywords"], engine.observations.space
+            make_env, record["id"], record["keywords"], codecs.observation_space
         )
     owned = callable(env) and not isinstance(env, gym.Env | gym.vector.VectorEnv)
     first = env() if owned else env
@@ -38,7 +39,7 @@ def open_envs(engine: Engine, env: Any, copies: int, processes: bool = False) ->
         )
     envs = _one(first, env if owned else None)
     with closed_on_failure(envs):
-        check_spaces(engine, envs.observation_space, envs.action_space)
+        _check_spaces(codecs, envs.observation_space, envs.action_space)
         if not (owned and isinstance(envs, EnvList)):
             return envs
         if not processes:
@@ -73,11 +74,12 @@ def closed_on_failure(envs: HostEnvs | None) -> Iterator[None]:
         raise
 
 
-def open_training_envs(engine: Engine, env: Any) -> HostEnvs:
+def open_training_envs(
+    env: Any, codecs: Codecs, config: AlgorithmConfig, warn_once: WarnOnce
+) -> HostEnvs:
     """`open_envs` as the config says. An object's own size wins over the algorithm's default."""
-    config = engine.config
     processes = config.gym_env_vectorize_mode == "async"
-    envs = open_envs(engine, env, config.num_envs, processes)
+    envs = open_envs(env, codecs, config.num_envs, processes)
     with closed_on_failure(envs):
         if config.num_envs not in (envs.num_envs, type(config)().num_envs):
             raise ConfigError(
@@ -89,8 +91,9 @@ def open_training_envs(engine: Engine, env: Any) -> HostEnvs:
             raise ConfigError(
                 "gym_env_vectorize_mode async needs an id or a factory, not an object."
             )
-        for problem in empty_statistics(envs) if envs.owned else ():
-            engine.warn_once(problem)
+        if envs.owned:
+            for problem in empty_statistics(envs):
+                warn_once(problem)
     return envs
 
 
@@ -115,7 +118,7 @@ def _wrapped(env: Any) -> Any:
     return env.env if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
 
 
-def tensor_env_for(engine: Engine, env: Any) -> TensorEnv | None:
+def tensor_env_for(env: Any, codecs: Codecs, config: AlgorithmConfig) -> TensorEnv | None:
     """The `TensorEnv` that `env` is or names, if it fits the policy; `None` for any other env."""
     record = record_env(env)
     if record is not None and record["id"].startswith(TENSOR_PREFIX):
@@ -128,16 +131,16 @@ def tensor_env_for(engine: Engine, env: Any) -> TensorEnv | None:
         env = TWINS[name]()
     if not isinstance(env, TensorEnv):
         return None
-    if engine.config.gym_env_vectorize_mode == "async":
+    if config.gym_env_vectorize_mode == "async":
         raise ConfigError("gym_env_vectorize_mode async is for gymnasium's environments only.")
-    check_spaces(engine, env.observation_space, env.action_space)
+    _check_spaces(codecs, env.observation_space, env.action_space)
     return env
 
 
-def check_spaces(engine: Engine, observation_space: Any, action_space: Any) -> None:
+def _check_spaces(codecs: Codecs, observation_space: Any, action_space: Any) -> None:
     for role, theirs, ours in (
-        ("observation", observation_space, engine.observations.space),
-        ("action", action_space, engine.actions.reader.space),
+        ("observation", observation_space, codecs.observation_space),
+        ("action", action_space, codecs.action_space),
     ):
         if not same_space(theirs, ours):
             raise SpaceError(

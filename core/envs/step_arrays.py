@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.packing import Packing
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import FLOAT, INT
-from hookrl.core.envs.step_check import FLAGS, NUMBERS, OBSERVATION, LeafCheck, step_check_for
+from hookrl.core.envs.lanes import LaneSpec
+from hookrl.core.envs.step_check import FLAGS, NUMBERS, OBSERVATION, LeafCheck, StepCheck
 from hookrl.core.ops.nests import path_name
 
 # The bits of the column `flags`. A filler is a step that an environment spent on its autoreset.
@@ -27,19 +27,19 @@ class StepArrays:
     action is chosen from wherever `flags` is not 0. `info` columns come in the same pairs.
     """
 
-    def __init__(self, engine: Engine, num_envs: int) -> None:
-        self._inputs, self._info = engine.schema.inputs, engine.schema.info
-        self._reader, self.check = engine.observations, step_check_for(engine)
-        specs = {**self._inputs, **{NEXT + name: spec for name, spec in self._inputs.items()}}
+    def __init__(self, spec: LaneSpec, num_envs: int, check: StepCheck) -> None:
+        self._inputs, self._info = spec.schema.inputs, spec.schema.info
+        self._reader, self.check = spec.codecs.observations, check
+        specs = {**self._inputs, **{NEXT + name: each for name, each in self._inputs.items()}}
         self.packing = Packing({**specs, "rewards": FLOAT, "flags": INT, "status": INT})
         self.matrices = self.packing.allocate(num_envs)
         self.views = self.packing.views(self.matrices)
-        self.rewards, self.flags, self.status = (
-            self.views[name][0] for name in ("rewards", "flags", "status")
-        )
+        self.rewards = self.views["rewards"][0]
+        self.flags = self.views["flags"][0]
+        self.status = self.views["status"][0]
         self._leaves = [
-            (check.path, view, check.shape, check)
-            for check, view in zip(self.check.leaves, self.views["new_obs"], strict=True)
+            (leaf.path, view, leaf.shape, leaf)
+            for leaf, view in zip(self.check.leaves, self.views["new_obs"], strict=True)
         ]
 
     @property
@@ -122,10 +122,10 @@ class StepArrays:
     def inputs(self, first: bool = False) -> dict[str, list[Any]]:
         """Copies of the leaves that the next actions are chosen from."""
         restarted = (self.flags != 0) | first
-        return {
-            name: [
-                np.where(restarted.reshape(-1, *[1] * (reset.ndim - 1)), reset, new)
-                for reset, new in zip(self.views[name], self.views[NEXT + name], strict=True)
-            ]
-            for name in self._inputs
-        }
+
+        def latest(of_reset: Any, of_step: Any) -> Any:
+            rows = np.expand_dims(restarted, tuple(range(1, of_reset.ndim)))
+            return np.where(rows, of_reset, of_step)
+
+        views = self.views
+        return {name: list(map(latest, views[name], views[NEXT + name])) for name in self._inputs}

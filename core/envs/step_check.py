@@ -7,9 +7,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl.core.agent.engine import Engine
 from hookrl.core.base.errors import DataError, WarnOnce, did_you_mean
-from hookrl.core.models.catalog import CatalogModel
 from hookrl.core.ops.nests import path_name
 from hookrl.core.spaces.reader import SpaceReader
 
@@ -144,11 +142,6 @@ class StepCheck:
                 f"the default.{did_you_mean(name, self._other_keys - {name})}"
             )
         return found
-
-
-def step_check_for(engine: Engine) -> StepCheck:
-    is_scaled = isinstance(engine.model, CatalogModel)
-    return StepCheck(engine.observations, list(engine.schema.info), is_scaled)
 
 
 def _one_value(value: Any, name: str) -> Any:

@@ -160,7 +160,7 @@ def _faithful_infos(root: Any, float_keys: list[str]) -> Iterator[None]:
     It gives all copies the dtype of the first, so that a 0 turns a later 0.7 into 0. And it keeps
     the last observation by reference, which a reset overwrites if the environment reuses it.
     """
-    add_info = root._add_info
+    add_info = root._add_info  # noqa: SLF001
 
     def add_faithfully(infos: Any, info: Any, index: int) -> Any:
         info = dict(info)
@@ -171,8 +171,8 @@ def _faithful_infos(root: Any, float_keys: list[str]) -> Iterator[None]:
             info["final_obs"] = copy.deepcopy(info["final_obs"])
         return add_info(infos, info, index)
 
-    root._add_info = add_faithfully
+    vars(root)["_add_info"] = add_faithfully
     try:
         yield
     finally:
-        del root._add_info
+        del vars(root)["_add_info"]

@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from hookrl.core.base.errors import HookError, PluginError, did_you_mean
+from hookrl.core.hooks.marks import HOOK_API_VERSION, PROJECT, Rules
 from hookrl.core.hooks.plugins import Algorithm
-from hookrl.core.hooks.specs import HOOK_API_VERSION, PROJECT, Rules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,11 @@ def read_specs(namespace: type) -> dict[str, Spec]:
                 arguments = tuple(dict.fromkeys(own + common))
                 specs[name] = Spec(function.rules, arguments, inspect.getdoc(function) or "")
     return specs
+
+
+def specs_for(engine_hooks: type, algorithm: type[Algorithm]) -> dict[str, Spec]:
+    """The hooks that an algorithm adds, and the engine's."""
+    return {**read_specs(algorithm.hookspecs or object), **read_specs(engine_hooks)}
 
 
 def plugin_label(plugin: object) -> str:

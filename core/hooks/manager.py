@@ -1,107 +1,67 @@
 """One policy's plugins, and the calling of their hooks."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import pluggy
 
 from hookrl.core.base.errors import HookError, WarnOnce, did_you_mean
-from hookrl.core.hooks.checks import Spec, check_plugin, plugin_label, read_specs
-from hookrl.core.hooks.plugins import Algorithm
-from hookrl.core.hooks.specs import PROJECT, EngineHooks
+from hookrl.core.hooks.checks import Spec, check_plugin, plugin_label
+from hookrl.core.hooks.implementation import Caller, Implementation, ResultObserver
+from hookrl.core.hooks.marks import PROJECT
 from hookrl.core.hooks.tenancy import Tenancy
 
 _ANSWERED = object()
-
-
-@dataclasses.dataclass(frozen=True)
-class Implementation:
-    """One plugin's function for one hook."""
-
-    hook: str
-    label: str
-    plugin: object
-    function: Callable[..., Any]
-    arguments: tuple[str, ...]
-    wrapper: bool
-    traced: bool
-
-
-class Runtime(Protocol):
-    """What the graph builder adds to each call of an implementation."""
-
-    def seed(self, name: str) -> Any:
-        """A seed that no other call gets."""
-
-    def running(self, implementation: Implementation) -> contextlib.AbstractContextManager[None]:
-        """A scope around the implementation's own code."""
-
-    def convert(self, implementation: Implementation) -> Callable[..., Any]:
-        """The function to call, which may be an AutoGraph rewrite."""
-
-    def serves(self, implementation: Implementation, objective: str) -> bool:
-        """Whether the implementation takes part in an objective."""
-
-
-class Observer(Protocol):
-    """What the graph builder does with the result of each implementation."""
-
-    def editing(
-        self, implementation: Implementation, batch: Any, again: Callable[[Any], Any] | None
-    ) -> contextlib.AbstractContextManager[None]:
-        """A scope around a chained hook's changes. `again` calls it on another batch."""
-
-    def returned(self, implementation: Implementation, result: Any, inner: Any) -> None:
-        """`inner` is what a wrapper got from the others."""
 
 
 class HookManager:
     """Registers plugins from the lowest precedence to the highest, and combines their results.
 
     pluggy orders and nests the calls. Each implementation is registered behind an adapter, which
-    gives it the arguments that it names, a seed of its own, and the runtime's scope.
+    gives it the arguments that it names, a seed of its own, and the caller's scope.
     """
 
     def __init__(
         self,
-        defaults: object,
-        algorithm: Algorithm,
-        extensions: Sequence[object],
-        tenancies: Mapping[int, Tenancy],
-        policy: object,
-        runtime: Runtime,
-        observer: Observer,
+        specs: Mapping[str, Spec],
+        caller: Caller,
+        observer: ResultObserver,
+        policy: Callable[[], object],
     ) -> None:
-        self.specs = read_specs(EngineHooks)
-        if algorithm.hookspecs is not None:
-            self.specs = {**read_specs(algorithm.hookspecs), **self.specs}
-        self.plugins = [defaults, algorithm, *extensions]
-        self._policy = policy
-        self._runtime, self._observer, self._tenancies = runtime, observer, tenancies
+        """`policy()` gives the argument of that name. A weak reference lets the policy be freed."""
+        self.specs, self._policy = specs, policy
+        self._caller, self._observer = caller, observer
+        self.plugins: list[object] = []
+        self._tenancies: Mapping[int, Tenancy] = {}
         self._warn_once = WarnOnce()
-        self._implementations: dict[str, list[Implementation]] = {name: [] for name in self.specs}
+        self._implementations: dict[str, list[Implementation]] = {name: [] for name in specs}
         self.called: set[str] = set()
         self._asked: set[Implementation] = set()
         self._answered: set[Implementation] = set()
         self._pluggy = pluggy.PluginManager(PROJECT)
-        self._pluggy.add_hookspecs(_adapt_specs(self.specs))
-        self._register({name: _combiner(spec) for name, spec in self.specs.items()}, wrappers=True)
-        adapters = []
-        for plugin in self.plugins:
-            if sum(plugin is other for other in self.plugins) > 1:
+        self._pluggy.add_hookspecs(_adapt_specs(specs))
+        self._register({name: _combiner(spec) for name, spec in specs.items()}, wrappers=True)
+
+    def add_plugins(
+        self, plugins: Sequence[object], algorithm: str, tenancies: Mapping[int, Tenancy]
+    ) -> None:
+        """Call once, with all plugins. `tenancies` has those that may be shared, by their ids."""
+        self.plugins, self._tenancies = list(plugins), tenancies
+        found = []
+        for plugin in plugins:
+            if sum(plugin is other for other in plugins) > 1:
                 raise HookError(f"{plugin_label(plugin)} is in hooks twice.")
-            check_plugin(plugin, self.specs, plugin_label(algorithm))
+            check_plugin(plugin, self.specs, algorithm)
             for implementation in self._find(plugin):
                 self._implementations[implementation.hook].insert(0, implementation)
-                adapters.append(implementation)
+                found.append(implementation)
         # pluggy calls the last one first, and setup must reach the algorithm before the others.
-        setups = self._implementations["setup"]
-        for implementation in [each for each in adapters if each.hook != "setup"] + setups:
+        others = [each for each in found if each.hook != "setup"]
+        for implementation in others + self._implementations["setup"]:
             adapt = self._wrapper if implementation.wrapper else self._plain
             self._register({implementation.hook: adapt(implementation)}, implementation.wrapper)
 
@@ -128,6 +88,10 @@ class HookManager:
         """The labels of those that have given, or wrapped, a result."""
         found = self._implementations[hook]
         return [each.label for each in found if each.wrapper or each in self._answered]
+
+    def blame(self, hook: str) -> str:
+        """Whom to name in an error about a hook's result."""
+        return " and ".join(self.answering(hook)) or hook
 
     def call(self, hook: str, /, **arguments: Any) -> Any:
         """Call a hook and return its combined result."""
@@ -162,19 +126,19 @@ class HookManager:
         ]
 
     def _arguments(self, implementation: Implementation, call: dict[str, Any]) -> list[Any]:
-        offered = {**call, "policy": self._policy}
+        offered = {**call, "policy": self._policy()}
         if "seed" in implementation.arguments:
-            offered["seed"] = self._runtime.seed(implementation.label)
+            offered["seed"] = self._caller.seed(implementation.label)
         return [offered[name] for name in implementation.arguments]
 
     def _skips(self, implementation: Implementation, call: dict[str, Any]) -> bool:
-        return "objective" in call and not self._runtime.serves(implementation, call["objective"])
+        return "objective" in call and not self._caller.serves(implementation, call["objective"])
 
     @contextlib.contextmanager
     def _running(self, implementation: Implementation) -> Iterator[None]:
         if tenancy := self._tenancies.get(id(implementation.plugin)):
             tenancy.enter()
-        with self._runtime.running(implementation):
+        with self._caller.running(implementation):
             yield
 
     def _editing(
@@ -195,7 +159,7 @@ class HookManager:
         def run(call: dict[str, Any]) -> Any:
             arguments, result = self._arguments(implementation, call), None
             with self._running(implementation):
-                result = self._runtime.convert(implementation)(*arguments)
+                result = self._caller.convert(implementation)(*arguments)
             self._asked.add(implementation)
             if result is not None or rules.none_answers:
                 self._answered.add(implementation)
@@ -256,7 +220,7 @@ class HookManager:
             raise HookError(f"{implementation.label} must return a dict, not {kind}.")
         if results == "chained":
             (batch,) = call.values()
-            batch._become(result)
+            self._observer.adopt(batch, result)
             return batch
         return result
 

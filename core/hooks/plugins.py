@@ -1,10 +1,12 @@
 """The base classes of algorithms and extensions."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from hookrl.core.config import options as configs
 from hookrl.core.config.engine_keys import AlgorithmConfig
+from hookrl.core.config.options import nest_dotted, updated
 
 
 class Algorithm:
@@ -50,8 +52,20 @@ class Extension:
     Config: ClassVar[type[configs.Config]] = configs.Config
     hook_api_version: ClassVar[int] = 1
     config: Any
-    # Its config before and after a policy's keys were laid over it.
-    _configs: tuple[Any, Any]
 
     def __init__(self, **config: Any) -> None:
         self.config = self.Config(config)
+
+
+# The attribute that keeps an extension's config before and after a policy's keys were laid over it.
+_CONFIGS = "_configs"
+
+
+def lay_keys_over(extension: Extension, keys: Mapping[str, Any], path: str) -> None:
+    """Give an extension one policy's keys, in place of those of any policy before it."""
+    config = getattr(extension, "config", None) or extension.Config()
+    own, laid_over = getattr(extension, _CONFIGS, (None, None))
+    if config is not laid_over:
+        own = config
+    extension.config = updated(cast(configs.Config, own), nest_dotted(keys), path)
+    setattr(extension, _CONFIGS, (own, extension.config))

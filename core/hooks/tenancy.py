@@ -15,8 +15,8 @@ class Tenancy:
         self._attributes: dict[str, Any] = getattr(plugin, "__dict__", {})
         # Those that any policy's construction has set. All the plugin's tenancies share this set.
         earlier = _latest.get(id(plugin))
-        self._names: set[str] = earlier._names if earlier else set()
-        self._left: dict[str, Any] = {}
+        self.names: set[str] = earlier.names if earlier else set()
+        self.left: dict[str, Any] = {}
         self.enter()
         self._found = dict(self._attributes)
 
@@ -24,7 +24,7 @@ class Tenancy:
         """Call once the policy is built."""
         for name, value in self._attributes.items():
             if name not in self._found or self._found[name] is not value:
-                self._names.add(name)
+                self.names.add(name)
         self._found = {}
 
     def enter(self) -> None:
@@ -33,8 +33,8 @@ class Tenancy:
         if other is self:
             return
         if other is not None:
-            other._left = dict(self._attributes)
-        for name in self._names & self._left.keys():
-            self._attributes[name] = self._left[name]
-        self._left = {}
+            other.left = dict(self._attributes)
+        for name in self.names & self.left.keys():
+            self._attributes[name] = self.left[name]
+        self.left = {}
         _latest[id(self._plugin)] = self

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from hookrl.core.batch.packing import Packing
 from hookrl.core.batch.schema import BOOL, Schema
+from hookrl.core.loop.schedule import Step
 
 
 class FragmentLayout(Packing):
@@ -19,7 +20,8 @@ class FragmentLayout(Packing):
         """NumPy matrices in which nothing is live."""
         return [x.reshape(length, num_envs, -1) for x in self.allocate(length * num_envs)]
 
-    def step(self, matrices: Sequence[tf.Tensor], time: tf.Tensor) -> tuple[Any, tf.Tensor]:
-        """The columns at one time, and which environments are live."""
-        step = self.unpack([tf.gather(matrix, time) for matrix in matrices])
-        return step, step.pop("live")
+    def step(self, matrices: Sequence[tf.Tensor], time: tf.Tensor) -> Step:
+        """The step at one time."""
+        columns = self.unpack([tf.gather(matrix, time) for matrix in matrices])
+        live = columns.pop("live")
+        return Step(columns, live)

@@ -1,13 +1,15 @@
 """Episode returns and learner stats, summed inside the graph until Python asks for them."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from hookrl.core.agent.engine import Engine
 from hookrl.core.agent.learner import Update
+from hookrl.core.loop.schedule import Step
+from hookrl.core.ops.nests import zero_variable
 
 _LOG_ROWS, _MOST_TICKS = 131_072, 16_384
 
@@ -29,38 +31,29 @@ class Episode:
     env_index: int
 
 
-def _variable(shape: list[int], dtype: tf.DType) -> tf.Variable:
-    return tf.Variable(tf.zeros(shape, dtype), trainable=False)
-
-
 class EpisodeLog:
-    """A row for each step of all environments, of which it holds `ticks` between two `take`s."""
+    """A row for each step of all lanes, of which it holds `ticks` between two `take`s.
 
-    def __init__(self, engine: Engine, num_envs: int) -> None:
-        self._engine = engine
-        self.ticks = min(max(64, _LOG_ROWS // num_envs), _MOST_TICKS)
-        self._returns = _variable([num_envs], tf.float64)
-        self._discounted = _variable([num_envs], tf.float32)
-        self._log = _variable([self.ticks, num_envs, 3], tf.float64)
-        self._written = _variable([], tf.int64)
-        self.variables = {"returns": self._returns, "discounted": self._discounted}
+    Attributes:
+        returns: each lane's sum of rewards in its open episode.
+    """
 
-    def add(self, step: dict[str, Any], live: tf.Tensor) -> None:
-        engine, first = self._engine, step["t"] == 0
-        total = tf.where(first, tf.zeros_like(self._returns), self._returns)
-        total = self._returns.assign(
-            tf.where(live, total + tf.cast(step["rewards"], tf.float64), self._returns)
-        )
-        ended = live & (step["terminateds"] | step["truncateds"])
-        length = tf.cast(tf.where(ended, step["t"] + 1, 0), tf.float64)
-        timestep = tf.fill(length.shape, tf.cast(engine.timestep, tf.float64))
+    def __init__(self, num_lanes: int) -> None:
+        self.ticks = min(max(64, _LOG_ROWS // num_lanes), _MOST_TICKS)
+        self.returns = zero_variable([num_lanes], tf.float64)
+        self._log = zero_variable([self.ticks, num_lanes, 3], tf.float64)
+        self._written = zero_variable([], tf.int64)
+
+    def add(self, step: Step, timestep: tf.Variable) -> None:
+        columns, live = step
+        earlier = tf.where(columns["t"] == 0, tf.zeros_like(self.returns), self.returns)
+        total = earlier + tf.cast(columns["rewards"], tf.float64)
+        total = self.returns.assign(tf.where(live, total, self.returns))
+        ended = live & (columns["terminateds"] | columns["truncateds"])
+        length = tf.cast(tf.where(ended, columns["t"] + 1, 0), tf.float64)
+        time = tf.fill(length.shape, tf.cast(timestep, tf.float64))
         place = (self._written.assign_add(1) - 1) % self.ticks
-        self._log.scatter_nd_update([[place]], tf.stack([total, length, timestep], 1)[None])
-        if engine.reward_filter.variables:
-            carried = tf.where(first, 0.0, engine.config.gamma * self._discounted)
-            discounted = carried + engine.reward_filter.clipped(step["rewards"])
-            engine.reward_filter.observe(discounted, live)
-            self._discounted.assign(tf.where(live, discounted, self._discounted))
+        self._log.scatter_nd_update([[place]], tf.stack([total, length, time], 1)[None])
 
     def take(self) -> list[Episode]:
         log = self._log.numpy()[: int(self._written)]
@@ -74,12 +67,12 @@ class StatSums:
     """The means of the learner's stats. A skipped update is counted and otherwise left out."""
 
     def __init__(self, names: list[str]) -> None:
-        self._names = names
-        self._sums = _variable([len(names) + 2], tf.float64)
-        self.variables = {"sums": self._sums}
+        self.names = names
+        self._sums = zero_variable([len(names) + 2], tf.float64)
+        self._labels = [*(f"sum/{name}" for name in names), "updates", "skipped"]
 
     def add(self, update: Update) -> None:
-        values = tf.stack([update.stats[name] for name in self._names] + [1.0])
+        values = tf.stack([update.stats[name] for name in self.names] + [1.0])
         row = tf.concat([tf.where(update.skipped > 0, 0.0, values), [update.skipped]], 0)
         self._sums.assign_add(tf.cast(row, tf.float64))
 
@@ -87,4 +80,13 @@ class StatSums:
         *sums, count, skipped = self._sums.numpy().tolist()
         self._sums.assign(np.zeros(self._sums.shape))
         means = [total / count if count else float("nan") for total in sums]
-        return {**dict(zip(self._names, means, strict=True)), "skipped_updates": int(skipped)}
+        return {**dict(zip(self.names, means, strict=True)), "skipped_updates": int(skipped)}
+
+    def values(self) -> dict[str, Any]:
+        """The sums so far, by name."""
+        return dict(zip(self._labels, self._sums.numpy(), strict=True))
+
+    def restore(self, values: Mapping[str, Any]) -> None:
+        """A stat that is new has no mean in the report that is under way."""
+        unknown = np.nan if values.get("updates") else 0.0
+        self._sums.assign(np.array([values.get(label, unknown) for label in self._labels], float))

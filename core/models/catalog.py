@@ -9,7 +9,7 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
-from hookrl.core.batch.schema import ViewRequirement
+from hookrl.core.batch.views import ViewRequirement
 from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.config.limits import WEIGHTS
 from hookrl.core.models.encoder import Encoder, initialised

@@ -119,7 +119,7 @@ class Nested(Distribution):
         sizes = [size for _, size in parts]
         masks = [None] * len(parts) if mask is None else tf.split(self.mask, sizes, -1)
         pieces = zip(parts, tf.split(self.inputs, sizes, -1), masks, strict=True)
-        self._parts = [make(x) if m is None else make(x, mask=m) for (make, _), x, m in pieces]
+        self.parts = [make(x) if m is None else make(x, mask=m) for (make, _), x, m in pieces]
 
     def _join(self, leaves: list[tf.Tensor]) -> Any:
         return tree.unflatten_as(self._structure, leaves)
@@ -131,20 +131,20 @@ class Nested(Distribution):
         return self.sample_with_logp(seed)[0]
 
     def sample_with_logp(self, seed: tf.Tensor) -> tuple[Any, tf.Tensor]:
-        drawn = [part.sample_with_logp(fold_seed(seed, i)) for i, part in enumerate(self._parts)]
+        drawn = [part.sample_with_logp(fold_seed(seed, i)) for i, part in enumerate(self.parts)]
         return self._join([x for x, _ in drawn]), tf.add_n([logp for _, logp in drawn])
 
     def deterministic_sample(self) -> Any:
-        return self._join([part.deterministic_sample() for part in self._parts])
+        return self._join([part.deterministic_sample() for part in self.parts])
 
     def logp(self, actions: Any) -> tf.Tensor:
-        return tf.add_n([p.logp(x) for p, x in zip(self._parts, self._split(actions), strict=True)])
+        return tf.add_n([p.logp(x) for p, x in zip(self.parts, self._split(actions), strict=True)])
 
     def entropy(self) -> tf.Tensor:
-        return tf.add_n([part.entropy() for part in self._parts])
+        return tf.add_n([part.entropy() for part in self.parts])
 
     def kl(self, other: "Nested") -> tf.Tensor:
-        return tf.add_n([p.kl(q) for p, q in zip(self._parts, other._parts, strict=True)])
+        return tf.add_n([p.kl(q) for p, q in zip(self.parts, other.parts, strict=True)])
 
 
 class MultiCategorical(Nested):
@@ -159,11 +159,11 @@ class MultiCategorical(Nested):
         return reshape_tail(tf.stack(leaves, -1), 1, self._shape)
 
     def _split(self, actions: Any) -> list[Any]:
-        flat = reshape_tail(tf.convert_to_tensor(actions), len(self._shape), [len(self._parts)])
+        flat = reshape_tail(tf.convert_to_tensor(actions), len(self._shape), [len(self.parts)])
         return list(tf.unstack(flat, axis=-1))
 
 
-class _Elementwise(Distribution):
+class Elementwise(Distribution):
     """Independent elements, flat in the inputs and of `shape` in an action."""
 
     def __init__(self, inputs: Any, *, shape: Sequence[int] | None = None) -> None:
@@ -178,7 +178,7 @@ class _Elementwise(Distribution):
         return reshape_tail(tf.cast(actions, tf.float32), len(self._shape), [self._size])
 
 
-class Bernoulli(_Elementwise):
+class Bernoulli(Elementwise):
     """Independent bits; the inputs are their logits."""
 
     def sample(self, seed: tf.Tensor) -> tf.Tensor:
@@ -188,21 +188,22 @@ class Bernoulli(_Elementwise):
     def deterministic_sample(self) -> tf.Tensor:
         return self._shaped(tf.cast(self.inputs > 0, tf.int32))
 
-    def _cross_entropy(self, ones: tf.Tensor) -> tf.Tensor:
-        on, off = tf.nn.softplus(-self.inputs), tf.nn.softplus(self.inputs)
-        return tf.reduce_sum(ones * on + (1.0 - ones) * off, -1)
-
     def logp(self, actions: Any) -> tf.Tensor:
-        return -self._cross_entropy(self._flat(actions))
+        return -_cross_entropy(self.inputs, self._flat(actions))
 
     def entropy(self) -> tf.Tensor:
-        return self._cross_entropy(tf.sigmoid(self.inputs))
+        return _cross_entropy(self.inputs, tf.sigmoid(self.inputs))
 
     def kl(self, other: "Bernoulli") -> tf.Tensor:
-        return other._cross_entropy(tf.sigmoid(self.inputs)) - self.entropy()
+        return _cross_entropy(other.inputs, tf.sigmoid(self.inputs)) - self.entropy()
 
 
-class DiagGaussian(_Elementwise):
+def _cross_entropy(logits: tf.Tensor, ones: tf.Tensor) -> tf.Tensor:
+    on, off = tf.nn.softplus(-logits), tf.nn.softplus(logits)
+    return tf.reduce_sum(ones * on + (1.0 - ones) * off, -1)
+
+
+class DiagGaussian(Elementwise):
     """Independent Gaussians. The inputs are their `mean`, and then their `log_std`."""
 
     mean: tf.Tensor
@@ -278,7 +279,7 @@ def _quadrature() -> tuple[Any, Any]:
     return nodes.astype(np.float32), (weights / weights.sum()).astype(np.float32)
 
 
-class Deterministic(_Elementwise):
+class Deterministic(Elementwise):
     """The inputs are the action: `logp` is 0 for it and `-inf` for any other."""
 
     def sample(self, seed: tf.Tensor) -> tf.Tensor:

@@ -26,13 +26,16 @@ class Exploration:
         self._config, self._structure = config, structure
         self._leaves = tree.flatten(structure)
         self._uniform_class, self._uniform_size = uniform_for(structure)
-        boxes = [isinstance(leaf, spaces.Box) for leaf in self._leaves]
-        if config.type in ("EpsilonGreedy", "SoftQ") and any(boxes):
-            raise self._misfit("discrete", "GaussianNoise")
-        if config.type in _NOISES and not all(boxes):
-            raise self._misfit("Box", "EpsilonGreedy")
         remembers = config.type == "OrnsteinUhlenbeckNoise"
         self.state_specs = [tf.TensorSpec(leaf.shape) for leaf in self._leaves if remembers]
+
+    def check_fit(self) -> None:
+        """Refuse a type of exploration that is not for these actions."""
+        boxes = [isinstance(leaf, spaces.Box) for leaf in self._leaves]
+        if self._config.type in ("EpsilonGreedy", "SoftQ") and any(boxes):
+            raise self._misfit("discrete", "GaussianNoise")
+        if self._config.type in _NOISES and not all(boxes):
+            raise self._misfit("Box", "EpsilonGreedy")
 
     def _misfit(self, needed: str, other: str) -> ConfigError:
         return ConfigError(

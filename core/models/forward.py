@@ -1,13 +1,13 @@
 """Calls a model on a batch: gathers its inputs, and unrolls it if it is recurrent."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError
-from hookrl.core.batch.sample_batch import SampleBatch
+from hookrl.core.batch.sample_batch import SampleBatch, contents_of
 from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
 from hookrl.core.ops.transforms import dimensions
@@ -19,15 +19,15 @@ def initial_state(model: Any) -> list[tf.Tensor]:
     return [tf.cast(part, tf.float32) for part in state]
 
 
-def model_inputs(model: Any, batch: Mapping[str, Any]) -> Any:
+def model_inputs(model: Any, read: Callable[[str], Any]) -> Any:
     """The observation, or a dict of it and the model's `view_requirements` if it has any."""
     views = getattr(model, "view_requirements", None)
-    return {name: batch[name] for name in ("obs", *views)} if views else batch["obs"]
+    return {name: read(name) for name in ("obs", *views)} if views else read("obs")
 
 
 def run_model(model: Any, batch: SampleBatch, training: bool) -> dict[str, Any]:
     """The model's outputs by name, one row for each of the batch's, and its `state_out`."""
-    inputs, state = model_inputs(model, batch), []
+    inputs, state = model_inputs(model, contents_of(batch).read), []
     if initial_state(model):
         features = _encode(model, inputs, training)
         before = _states_before(model, batch, features, training)
@@ -60,34 +60,35 @@ def _encode(model: Any, inputs: Any, training: bool) -> Any:
 
 def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool) -> list[Any]:
     """The recurrent state that goes into each row."""
-    steps = batch._previous or batch
-    state, length = list(steps["state_in"]), steps._sequence_length
-    if "t" not in steps._columns:
+    previous = contents_of(batch).previous
+    steps = previous or contents_of(batch)
+    state, length = list(steps.read("state_in")), steps.sequence_length
+    if "t" not in steps.columns:
         return state
     sequences = dimensions(state[0])[0]
-    if "burn_in" in steps._columns:
-        burnt = _unroll(model, _context(model, steps._columns["burn_in"]), state, False)[1]
+    if "burn_in" in steps.columns:
+        burnt = _unroll(model, _context(model, steps.columns["burn_in"]), state, False)[1]
         state = [tf.stop_gradient(part[:, -1]) for part in burnt]
-    if batch._previous is not None:
-        features = _encode(model, model_inputs(model, steps), False)
-    timeline = reshape_head((features, steps["t"]), 1, [sequences, length])
-    if batch._previous is None:
+    if previous is not None:
+        features = _encode(model, model_inputs(model, steps.read), False)
+    timeline = reshape_head((features, steps.read("t")), 1, [sequences, length])
+    if previous is None:
         before = _unroll(model, timeline, state, training)[0]
         return list(reshape_head(before, 2, [sequences * length]))
     # A next observation follows the last of its n steps, which may lie beyond the sequence.
-    if "lookahead" in steps._columns:
-        ahead = _context(model, steps._columns["lookahead"])
+    if "lookahead" in steps.columns:
+        ahead = _context(model, steps.columns["lookahead"])
         timeline = tree.map_structure(lambda *x: tf.concat(x, 1), timeline, ahead)
     after = _unroll(model, timeline, state, False)[1]
-    if "lookahead" in steps._columns:
-        last = tf.range(length) + tf.reshape(steps["n_steps"], [sequences, length]) - 1
+    if "lookahead" in steps.columns:
+        last = tf.range(length) + tf.reshape(steps.read("n_steps"), [sequences, length]) - 1
         after = [tf.gather(part, last, batch_dims=1) for part in after]
     return list(reshape_head(after, 2, [sequences * length]))
 
 
 def _context(model: Any, columns: dict[str, Any]) -> tuple[Any, tf.Tensor]:
     sequences, length = dimensions(columns["t"])
-    rows = reshape_head(model_inputs(model, columns), 2, [sequences * length])
+    rows = reshape_head(model_inputs(model, columns.__getitem__), 2, [sequences * length])
     return reshape_head(_encode(model, rows, False), 1, [sequences, length]), columns["t"]
 
 

@@ -52,7 +52,8 @@ class ObservationNormalizer:
     def __init__(self, space: spaces.Space[Any], enabled: bool, integers: bool) -> None:
         self._moments: dict[int, RunningMoments] = {}
         self._integers: list[int] = []
-        for i, leaf in enumerate(leaf_spaces(space) if enabled else ()):
+        leaves = leaf_spaces(space) if enabled else []
+        for i, leaf in enumerate(leaves):
             if not isinstance(leaf, spaces.Box) or (leaf.low.min() >= 0 and leaf.high.max() <= 1):
                 continue
             dtype = observation_spec(leaf).dtype

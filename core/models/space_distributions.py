@@ -14,9 +14,9 @@ from hookrl.core.models.distributions import (
     Bernoulli,
     Categorical,
     Distribution,
+    Elementwise,
     MultiCategorical,
     Nested,
-    _Elementwise,
 )
 from hookrl.core.ops.random import random_normal, random_uniform
 from hookrl.core.ops.transforms import dimensions
@@ -50,7 +50,7 @@ def _build(structure: Any, for_box: Callable[[Any], Any]) -> tuple[DistributionC
     return functools.partial(Nested, structure=structure, parts=parts), sum(n for _, n in parts)
 
 
-class _UniformBox(_Elementwise):
+class _UniformBox(Elementwise):
     """Uniform in the bounded elements of a `Box`, and standard normal in the others."""
 
     def __init__(self, inputs: Any, box: spaces.Box) -> None:

@@ -1,5 +1,7 @@
 """Small helpers for nests of tensors whose first axis is the batch."""
 
+import urllib.parse
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,11 @@ from hookrl.core.ops.transforms import dimensions
 def zeros(specs: Any, *leading: Any) -> Any:
     """Zeros for a nest of per-row specs."""
     return tree.map_structure(lambda spec: tf.zeros([*leading, *spec.shape], spec.dtype), specs)
+
+
+def zero_variable(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
+    """A variable of zeros that is never trained."""
+    return tf.Variable(tf.zeros(shape, dtype), trainable=False)
 
 
 def row_specs(values: Any, leading: int = 1) -> Any:
@@ -30,8 +37,8 @@ def where_rows(condition: tf.Tensor, chosen: Any, otherwise: Any = None) -> Any:
     """Row by row, `chosen` where the condition holds, else `otherwise` or zeros."""
 
     def pick(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-        spread = (..., *[None] * (a.shape.rank - condition.shape.rank))
-        return tf.where(condition[spread] if len(spread) > 1 else condition, a, b)
+        new_axes = [None] * (a.shape.rank - condition.shape.rank)
+        return tf.where(condition[(..., *new_axes)] if new_axes else condition, a, b)
 
     if otherwise is None:
         return tree.map_structure(lambda a: pick(a, tf.zeros([], a.dtype)), chosen)
@@ -56,3 +63,11 @@ def to_numpy(values: Any) -> Any:
 def path_name(root: str, path: tuple[Any, ...]) -> str:
     """`obs['position'][0]`."""
     return root + "".join(f"[{part!r}]" for part in path)
+
+
+def by_path(root: str, nest: Any) -> dict[str, Any]:
+    """The leaves of a nest, in order, under names such as `obs/position/0`."""
+    return {
+        "/".join([root, *(urllib.parse.quote(str(key), safe="") for key in path)]): leaf
+        for path, leaf in tree.flatten_with_path(nest)
+    }

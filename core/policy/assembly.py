@@ -1,6 +1,5 @@
 """Resolves what a user gave to `Policy` into plugins and one complete config."""
 
-import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,19 +10,12 @@ from hookrl.core.base.errors import ConfigError, HookError, SpaceError, did_you_
 from hookrl.core.base.parcels import Parcel
 from hookrl.core.config import limits
 from hookrl.core.config.engine_keys import AlgorithmConfig
-from hookrl.core.config.options import nest_dotted
+from hookrl.core.config.options import idle_keys
 from hookrl.core.hooks.checks import plugin_label
-from hookrl.core.hooks.plugins import Algorithm, Extension
+from hookrl.core.hooks.plugins import Algorithm, Extension, lay_keys_over
+from hookrl.core.policy.provenance import HookRecord
 from hookrl.core.replay.sources import Source
 from hookrl.core.spaces.reader import check_space
-
-
-@dataclasses.dataclass(frozen=True)
-class HookRecord:
-    """How a checkpoint knows a hook: by its entry point if it is installed, else by its label."""
-
-    name: str
-    distribution: str | None = None
 
 
 def check_algorithm(algorithm: type[Algorithm]) -> None:
@@ -75,10 +67,11 @@ def pack_hooks(
     plugins: list[object], records: list[HookRecord], config: AlgorithmConfig
 ) -> list[HookRecord | Parcel]:
     """The hooks for runners: by name if installed, and else as they are before their `setup`."""
-    pairs = zip(plugins, records, strict=True) if config.num_env_runners else ()
+    if not config.num_env_runners:
+        return []
     return [
         record if record.distribution else Parcel.of(f"The hook {record.name}", plugin)
-        for plugin, record in pairs
+        for plugin, record in zip(plugins, records, strict=True)
     ]
 
 
@@ -108,22 +101,12 @@ def resolve_config(
             )
     resolved: dict[str, Mapping[str, Any]] = {}
     for name, extension in extensions.items():
-        own = _own_config(extension)
-        changes = nest_dotted(config.extensions.get(name, {}))
-        extension.config = own._updated(changes, f"extensions.{name}")
-        extension._configs = own, extension.config
+        lay_keys_over(extension, config.extensions.get(name, {}), f"extensions.{name}")
         resolved[name] = extension.config.to_dict()
-    idle = list(config._idle_keys())
+    idle = list(idle_keys(config))
     for name, extension in extensions.items():
-        idle += extension.config._idle_keys(f"extensions.{name}.")
+        idle += idle_keys(extension.config, f"extensions.{name}.")
     for sentence in idle:
         warn(sentence)
     seed = secrets.randbits(31) if config.seed is None else config.seed
     return config.replace(seed=seed, extensions=resolved)
-
-
-def _own_config(extension: Extension) -> Any:
-    """The extension's config without the keys that another policy has laid over it."""
-    config = getattr(extension, "config", None) or extension.Config()
-    own, laid_over = getattr(extension, "_configs", (None, None))
-    return own if config is laid_over else config

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hookrl.core.agent.engine import Engine
-from hookrl.core.agent.state import preserved
+from hookrl.core.agent.parts import Agent
 from hookrl.core.base.archive import writing
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, warn
+from hookrl.core.ops.values import preserved
 from hookrl.core.policy.export_graph import ExportGraph
 
 Runner = Callable[[dict[str, Any]], dict[str, Any]]
@@ -69,7 +69,7 @@ FORMATS = {"saved_model": _saved_model, "onnx": _onnx, "litert": _litert}
 _FORMAT_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".litert": "litert"}
 
 
-def export(engine: Engine, path: Path, format: str) -> dict[str, tf.TensorSpec]:
+def export(agent: Agent, path: Path, format: str) -> dict[str, tf.TensorSpec]:
     """Returns the inputs' specs."""
     if format not in FORMATS:
         raise HookRLError(f"There is no export format {format!r}.{did_you_mean(format, FORMATS)}")
@@ -82,12 +82,14 @@ def export(engine: Engine, path: Path, format: str) -> dict[str, tf.TensorSpec]:
             f"{path} is written as {format}, whatever its name says. For {meant}, add "
             f'--format {meant}, or format="{meant}".'
         )
-    graph = ExportGraph(engine)
+    graph = ExportGraph(
+        agent.actor, agent.schema, agent.codecs, agent.faults, int(agent.counters.timestep)
+    )
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
     try:
-        with writing(path), preserved(engine.state.variables()):
+        with writing(path), preserved(agent.state.variables()):
             try:
                 _check(graph, FORMATS[format](graph, scratch / "export"), format)
             except (HookRLError, OSError):
@@ -111,7 +113,8 @@ def _check(graph: ExportGraph, run: Runner, format: str) -> None:
         for name, value in expected.items():
             wanted, got = np.asarray(value, float), np.asarray(actual[name], float)
             same = wanted.shape == got.shape and np.isclose(got, wanted, rtol=1e-3, atol=1e-4)
-            if np.mean(same) < (_AGREEMENT if value.dtype.is_integer else 1):
+            needed = _AGREEMENT if value.dtype.is_integer else 1
+            if np.mean(same) < needed:
                 raise HookRLError(
                     f"The {format} export's {name} differs from the policy's. Nothing was written."
                 )

@@ -8,12 +8,15 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
-from hookrl.core.agent.engine import Engine
-from hookrl.core.agent.runtime import Scope
+from hookrl.core.agent.actor import Actor
+from hookrl.core.agent.scopes import Scope
 from hookrl.core.base.errors import HookRLError
+from hookrl.core.batch.schema import Schema
 from hookrl.core.ops.nests import zeros
 from hookrl.core.ops.transforms import index_counts
+from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.spaces.reader import leaf_spaces
+from hookrl.core.xla.faults import Faults
 from hookrl.core.xla.hook_names import hook_named_in
 
 
@@ -31,13 +34,15 @@ def _names(root: str, paths: list[tuple[Any, ...]]) -> list[str]:
 class ExportGraph:
     """Its state is kept relative to the initial state, so that an episode starts from zeros."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, schema = engine, engine.schema
-        self._noise = len(engine.exploration.state_specs)
-        initial = engine.actor.initial_state()
-        self._initial = [np.array(part) for part in initial[: len(initial) - self._noise]]
-        names = _names("obs", engine.observations.paths)
-        self._spaces = dict(zip(names, leaf_spaces(engine.observations.space), strict=True))
+    def __init__(
+        self, actor: Actor, schema: Schema, codecs: Codecs, faults: Faults, timestep: int
+    ) -> None:
+        self._actor, self._codecs, self._timestep = actor, codecs, timestep
+        # Greedy actions have no noise to remember.
+        memory = actor.history.initial_memory()
+        self._initial = [np.array(part) for part in tree.flatten(memory._replace(noise=[]))]
+        names = _names("obs", self._codecs.observations.paths)
+        self._spaces = dict(zip(names, leaf_spaces(self._codecs.observations.space), strict=True))
         read = {view.data_col if (view := schema.view_of(n)) else n for n in schema.acting_reads}
         keys = [key for key in schema.info if key in read]
         self._info = dict(zip(_names("info", [(key,) for key in keys]), keys, strict=True))
@@ -47,7 +52,6 @@ class ExportGraph:
         parts |= {f"state_{i}": part for i, part in enumerate(self._initial)}
         self.specs = [tf.TensorSpec([None, *x.shape], x.dtype, name) for name, x in parts.items()]
         self.function = tf.function(self._act, input_signature=self.specs, autograph=False)
-        faults = engine.runtime.faults
         faults.enabled = False
         try:
             self.concrete = self.function.get_concrete_function()
@@ -56,27 +60,24 @@ class ExportGraph:
         self._refuse_python()
 
     def _act(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        engine = self._engine
         given = {spec.name: tensor for spec, tensor in zip(self.specs, tensors, strict=True)}
         rows = tf.shape(tensors[0])[0]
-        inputs = zeros(engine.actor.input_specs(), rows)
-        specs = zip(self._spaces, tree.flatten(engine.observations.specs), strict=True)
-        inputs["obs"] = engine.observations.nest([tf.cast(given[n], s.dtype) for n, s in specs])
+        inputs = zeros(self._actor.history.input_specs(), rows)
+        specs = zip(self._spaces, tree.flatten(self._codecs.observations.specs), strict=True)
+        inputs["obs"] = self._codecs.observations.nest(
+            [tf.cast(given[n], s.dtype) for n, s in specs]
+        )
         inputs |= {key: given[name] for name, key in self._info.items()}
         inputs["prev_rewards"] = given.get("prev_reward", inputs["prev_rewards"])
         state = [_shifted(given[f"state_{i}"], part) for i, part in enumerate(self._initial)]
-        state += zeros(engine.exploration.state_specs, rows)
-        timestep = tf.constant(self._timestep(), tf.int64)
-        decision = engine.actor.act(inputs, state, Scope("act", timestep, timestep))
-        names = _names("action", engine.actions.reader.paths)
+        state += zeros(self._actor.history.noise_specs, rows)
+        timestep = tf.constant(self._timestep, tf.int64)
+        decision = self._actor.act(inputs, state, Scope("act", timestep, timestep))
+        names = _names("action", self._codecs.actions.reader.paths)
         outputs = dict(zip(names, tree.flatten(decision.env_actions), strict=True))
         for i, part in enumerate(self._initial):
             outputs[f"state_out_{i}"] = _shifted(decision.state[i], -part if part.any() else part)
         return outputs
-
-    def _timestep(self) -> int:
-        with tf.init_scope():
-            return int(self._engine.timestep)
 
     def _refuse_python(self) -> None:
         graph = self.concrete.graph.as_graph_def()

@@ -1,66 +1,71 @@
 """Remembers which policy made each model, so that one which shares it can be built again."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tree
 
-from hookrl.core.agent.state import preserved
+from hookrl.core.agent.networks import Networks
+from hookrl.core.agent.parts import Agent
 from hookrl.core.base.errors import warn
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.models.forward import run_model
+from hookrl.core.ops.values import preserved
 from hookrl.core.policy.assembly import extension_key
-from hookrl.core.policy.description import describe
-
-if TYPE_CHECKING:
-    from hookrl.core.policy.policy import Policy
+from hookrl.core.policy.provenance import Provenance, describe_policy
 
 _ORIGINS: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 _FILTERED: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _OUTPUTS_KEPT = 16
 
 
-def note_model(policy: "Policy") -> None:
+def note_model(agent: Agent, provenance: Provenance) -> None:
     """Call for each new policy."""
-    if not policy._shares_model:
-        _ORIGINS.setdefault(policy.model, _maker(policy))
-    elif policy.model in _FILTERED:
+    model = agent.networks.model
+    if not provenance.shares_model:
+        _ORIGINS.setdefault(model, _maker(agent, provenance))
+    elif model in _FILTERED:
         warn(
             "existing_model comes from a policy with observation_filter, whose statistics stay "
             "behind, so the model gets other inputs here. Give this policy the filter too, and "
             "copy the weights named observation_filter/... with get_weights and set_weights."
         )
-    if policy._engine.observation_filter.variables:
-        _FILTERED.add(policy.model)
+    if agent.normalizer.observations.variables:
+        _FILTERED.add(model)
 
 
-def _maker(policy: "Policy") -> dict[str, Any]:
+def model_makers(agent: Agent) -> list[object]:
+    """The user's plugins that have a say in the model."""
+    makers = {id(each.plugin) for each in agent.hooks.implementations("make_model")}
+    return [plugin for plugin in agent.extensions if id(plugin) in makers]
+
+
+def _maker(agent: Agent, provenance: Provenance) -> dict[str, Any]:
     """The policy's description, with only the hooks that have a say in its model."""
-    engine, description = policy._engine, describe(policy)
-    makers = {id(each.plugin) for each in engine.hooks.implementations("make_model")}
-    pairs = zip(engine.extensions, description["hooks"], strict=True)
-    description["hooks"] = [record for plugin, record in pairs if id(plugin) in makers]
-    kept = {extension_key(plugin) for plugin in engine.extensions if id(plugin) in makers}
+    description, makers = describe_policy(agent, provenance), model_makers(agent)
+    pairs = zip(agent.extensions, description["hooks"], strict=True)
+    description["hooks"] = [record for plugin, record in pairs if id(plugin) in map(id, makers)]
+    kept = {extension_key(plugin) for plugin in makers}
     configs = description["config"]["extensions"]
     description["config"]["extensions"] = {key: configs[key] for key in configs if key in kept}
     return description
 
 
-def origin_of_shared_model(policy: "Policy") -> dict[str, Any] | None:
-    """What makes the policy's `existing_model`, unless that takes code which it doesn't have."""
-    origin = _ORIGINS.get(policy.model)
-    own = {record.name for record in policy._hook_records}
+def origin_of_shared_model(model: Any, provenance: Provenance) -> dict[str, Any] | None:
+    """What makes a policy's `existing_model`, unless that takes code which it doesn't have."""
+    origin = _ORIGINS.get(model)
+    own = {record.name for record in provenance.hooks}
     if origin is None or any(
         hook["distribution"] is None and hook["name"] not in own for hook in origin["hooks"]
     ):
         return None
-    return {**origin, "trainable": [weight.trainable for weight in policy.model.weights]}
+    return {**origin, "trainable": [weight.trainable for weight in model.weights]}
 
 
-def fingerprint(policy: "Policy") -> list[float]:
+def sample_outputs(networks: Networks) -> list[float]:
     """Some of the model's outputs on a fixed input, which tell models of one shape apart."""
 
     def varied(zeros: tf.Tensor) -> tf.Tensor:
@@ -69,8 +74,8 @@ def fingerprint(policy: "Policy") -> list[float]:
         waves = np.sin(np.arange(1, zeros.shape.num_elements() + 1)).reshape(zeros.shape)
         return tf.cast(waves if zeros.dtype.is_floating else np.abs(waves) * 2, zeros.dtype)
 
-    model = policy.model
-    columns = tree.map_structure(varied, policy._engine.zero_batch(model, rows=2)._columns)
+    model = networks.model
+    columns = tree.map_structure(varied, dict(networks.zero_batch(model, rows=2)))
     with preserved({str(i): v for i, v in enumerate(model.non_trainable_variables)}):
         outputs = run_model(model, SampleBatch(columns), training=False)
     values = np.ravel(tree.flatten(outputs.get(DIST_INPUTS, outputs))[0])[:_OUTPUTS_KEPT]

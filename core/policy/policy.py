@@ -1,34 +1,50 @@
 """`Policy`: an algorithm with its hooks, built for one pair of spaces."""
 
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl.core.agent.engine import Engine
-from hookrl.core.agent.state import assign_values, read_values
+from hookrl.core.agent.audit.dummy_pass import refuse_kept_tensors
+from hookrl.core.agent.build import add_target, build, set_up
+from hookrl.core.agent.parts import Agent
 from hookrl.core.base import keras_settings
 from hookrl.core.base.errors import DataError, HookError, HookRLError
 from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.base.run_layout import is_run
 from hookrl.core.batch.sample_batch import SampleBatch
-from hookrl.core.batch.schema import ViewRequirement
-from hookrl.core.hooks.checks import read_specs
+from hookrl.core.batch.schema import InfoColumn
+from hookrl.core.batch.views import ViewRequirement
+from hookrl.core.config import limits
+from hookrl.core.config.coerce import whole_number
+from hookrl.core.config.schedules import Schedule
+from hookrl.core.hooks.checks import specs_for
+from hookrl.core.hooks.manager import HookRelay
 from hookrl.core.hooks.plugins import Algorithm
-from hookrl.core.hooks.specs import EngineHooks
 from hookrl.core.hooks.tenancy import Tenancy
-from hookrl.core.policy import assembly, checkpoint, model_origins
-from hookrl.core.policy.acting import Acting
-from hookrl.core.policy.authoring import Authoring
+from hookrl.core.models.distributions import Distribution
+from hookrl.core.ops.transforms import schedule_value
+from hookrl.core.ops.values import assign_values, read_values
+from hookrl.core.policy import assembly
 from hookrl.core.policy.export import export
-from hookrl.core.policy.learning import Learning
+from hookrl.core.policy.internals import Internals
+from hookrl.core.policy.model_origins import note_model
+from hookrl.core.policy.provenance import Provenance
+from hookrl.core.policy.saving import save_checkpoint
+from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.xla.variables import variables_of
+
+_Thing = TypeVar("_Thing")
+_plain_python = tf.autograph.experimental.do_not_convert
 
 
-class Policy(Authoring):
+class Policy:
     """An algorithm with its hooks, built for one pair of spaces. `get_policy` gives its class.
 
     Args:
@@ -47,11 +63,13 @@ class Policy(Authoring):
     _resolver: ClassVar[Any]
 
     def __init_subclass__(cls) -> None:
-        hooks = read_specs(EngineHooks)
-        if getattr(cls, "algorithm", None) and cls.algorithm.hookspecs:
-            hooks |= read_specs(cls.algorithm.hookspecs)
+        if not hasattr(cls, "_resolver"):
+            return  # It has no algorithm yet. A subclass that has one checks this class too.
+        hooks = specs_for(cls._resolver.engine_hooks, cls.algorithm)
         for base in cls.__mro__:
-            for name in set(vars(base)) & set(hooks) if base is not Policy else ():
+            if base is Policy:
+                continue
+            for name in vars(base).keys() & hooks.keys():
                 raise HookError(
                     f"{base.__name__}.{name} would never be called: a Policy is not customised by "
                     f"subclassing. Write a class with `@hookimpl def {name}(self, ...)`, and pass "
@@ -73,35 +91,210 @@ class Policy(Authoring):
         keras_settings.check_backend()
         assembly.check_algorithm(algorithm)
         assembly.check_spaces(algorithm, self._origin[0], observation_space, action_space, resolver)
-        plugins, self._hook_records = assembly.resolve_hooks(hooks, resolver)
+        plugins, records = assembly.resolve_hooks(hooks, resolver)
         tenancies = {id(plugin): Tenancy(plugin) for plugin in plugins}
         resolved = assembly.resolve_config(algorithm, config, plugins)
-        self._hooks_to_send = assembly.pack_hooks(plugins, self._hook_records, resolved)
-        self._in_fused_program = False
-        self._training: Any = None
-        self._checkpoint_id: str | None = None
-        self._engine = Engine(
-            self, algorithm(), plugins, tenancies, observation_space, action_space, resolved
+        to_send = assembly.pack_hooks(plugins, records, resolved)
+        provenance = Provenance(*self._origin, records, to_send, existing_model is not None)
+        codecs = Codecs.of(observation_space, action_space, resolved.normalize_actions)
+        specs = specs_for(resolver.engine_hooks, algorithm)
+        self._agent = build(
+            algorithm(), plugins, codecs, resolved, specs, tenancies, weakref.ref(self)
         )
+        self._internals = Internals(self._agent, provenance, resolver)
         with keras_settings.naming_precision():
-            self._engine.build(existing_model)
+            set_up(self._agent, existing_model)
+        refuse_kept_tensors([self])
         for tenancy in tenancies.values():
             tenancy.settle()
-        self._shares_model = existing_model is not None
-        model_origins.note_model(self)
-        self._acting, self._learning = Acting(self._engine), Learning(self._engine)
+        note_model(self._agent, provenance)
+        self._internals.finish()
 
-    def _idle(self) -> Engine:
-        """The engine, unless the caller is an environment inside this policy's own program."""
-        if self._in_fused_program:
-            raise HookRLError(
-                "The policy was used while its fused training program was running, which would "
-                'deadlock. Give the environment a policy of its own, or set execution="stepwise".'
-            )
-        return self._engine
+    def _idle(self) -> Internals:
+        return self._internals.idle()
 
     def _counter(self, variable: tf.Variable) -> Any:
-        return variable.read_value() if self._idle().runtime.in_graph_call else int(variable)
+        return variable.read_value() if self._idle().agent.scopes.is_active else int(variable)
+
+    # What hooks use.
+
+    @property
+    def config(self) -> Any:
+        """The complete, immutable config."""
+        return self._agent.config
+
+    @property
+    def observation_space(self) -> spaces.Space[Any]:
+        """The space of one observation."""
+        return self._agent.codecs.observation_space
+
+    @property
+    def action_space(self) -> spaces.Space[Any]:
+        """The space of one action."""
+        return self._agent.codecs.action_space
+
+    @property
+    def model(self) -> Any:
+        """The Keras model from observations to the action distribution's inputs."""
+        return self._agent.networks.model
+
+    @property
+    def target_model(self) -> Any:
+        """The model's slow copy, or `None` if the algorithm has none."""
+        return self._agent.networks.target_model
+
+    @property
+    def num_outputs(self) -> int:
+        """How many inputs the action space's distribution takes: the width of a model's output."""
+        return self._agent.networks.num_outputs
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """The names of the model's outputs, as `forward` gives them."""
+        return self._agent.networks.output_names
+
+    @property
+    def hook(self) -> Any:
+        """Calls a hook by name, through every plugin: `policy.hook.td_target(train_batch=...)`."""
+        return HookRelay(self._agent.hooks)
+
+    @property
+    def tracked(self) -> dict[str, Any]:
+        """What was handed to `track`, by name."""
+        advice = "To replace a part, change it in place, or override the hook that makes it."
+        return ReadOnlyCopy(self._agent.state.tracked(), "policy.tracked", advice)
+
+    def _in_setup(self, method: str) -> Agent:
+        if not self._agent.state.in_setup:
+            raise HookError(
+                f"policy.{method} can be called only in the setup and make_model hooks."
+            )
+        return self._agent
+
+    def build_model(
+        self,
+        heads: int | keras.Layer | Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+        *,
+        shared: bool = False,
+        with_actions: bool = False,
+        recurrent: bool = True,
+    ) -> Any:
+        """A new, built model from the catalog, for this policy's observations.
+
+        Args:
+            heads: an output width, a Keras layer, or a dict of those by output name. The default
+                is `num_outputs`. The policy's own model needs the output `"action_dist_inputs"`.
+            config: changes to the policy's `model` config.
+            shared: whether the heads share one encoder, rather than each having its own.
+            with_actions: whether the batch's `actions` are an input too, as for a critic.
+            recurrent: false leaves out the LSTM, which only the policy's own model can have.
+        """
+        agent = self._in_setup("build_model")
+        model = self.config.model.replace(config)
+        limits.check_config({"model": model})
+        if not recurrent:
+            model = type(model)({key: value for key, value in model.items() if "lstm" not in key})
+        version = self.config.defaults_version
+        return agent.networks.from_catalog(heads, model, shared, with_actions, version)
+
+    def track(self, name: str, thing: _Thing, *, target_of: Any = None) -> _Thing:
+        """Save and restore a variable, a built model, or a list or dict of them; return it.
+
+        A model with `target_of` becomes a target network of that model: it starts as its copy,
+        and follows it by `tau` and `target_network_update_freq`.
+        """
+        agent = self._in_setup("track")
+        if isinstance(thing, keras.Model) and hasattr(thing, "view_requirements"):
+            agent.networks.prepare(thing)
+        if not variables_of(thing):
+            raise HookError(
+                f"policy.track({name!r}, ...) found no variables in {thing!r}. Pass a tf.Variable, "
+                "or a Keras model that has been built."
+            )
+        agent.state.add(f"tracked/{name}", thing)
+        if target_of is not None:
+            add_target(agent, target_of, thing)
+        return thing
+
+    def add_objective(self, name: str, variables: Any, every: int = 1) -> None:
+        """Add a loss with an optimizer of its own, which steps once in `every` updates.
+
+        `variables` are tracked ones, or a model. The `loss` hook is asked with `objective=name`.
+        """
+        every = whole_number(every, "every", 1)
+        agent = self._in_setup("add_objective")
+        is_algorithms = agent.caller.running_plugin is agent.algorithm
+        if not is_algorithms:
+            agent.learner.objectives.ensure_primary(self.model)
+        agent.learner.objectives.add(name, variables, every, is_algorithms)
+
+    def add_view(self, name: str, data_col: str, shift: int | str | Sequence[int]) -> None:
+        """Add a column that shows `data_col` at other steps: see `ViewRequirement`."""
+        self._in_setup("add_view").schema.add_view(name, ViewRequirement(data_col, shift))
+
+    def add_info_column(
+        self,
+        key: str,
+        shape: Sequence[int] = (),
+        dtype: Any = "float32",
+        *,
+        default: Any = None,
+        method: str | None = None,
+    ) -> None:
+        """Bring `info[key]` into batches: as `key` beside `obs`, and `new_<key>` beside `new_obs`.
+
+        Where `info` lacks the key, the environment's `method` of that name is called if it has
+        one; else the value is `default`, and without one that is an error.
+        """
+        kind = tf.as_dtype(dtype)
+        if not kind.is_bool:
+            kind = tf.float32 if kind.is_floating else tf.int32
+        schema = self._in_setup("add_info_column").schema
+        schema.add_info(key, tf.TensorSpec(shape, kind), InfoColumn(default, method))
+
+    def offer_column(self, name: str) -> None:
+        """Say that a hook sets this column only for others, so that nothing has to read it."""
+        self._in_setup("offer_column").schema.offered.add(name)
+
+    @_plain_python
+    def forward(
+        self, batch: SampleBatch, model: Any = None, *, training: bool | None = None
+    ) -> dict[str, Any]:
+        """A model's outputs on a batch, by name, with its views and recurrent state supplied.
+
+        A plain output is named `"action_dist_inputs"`, and `"state_out"` is always there.
+        `training` is by default true in a loss, but for target networks and `batch.next()`.
+        Calls with the same inputs and weights share one pass, and so one dropout mask. With
+        `training=True`, each call is a pass of its own.
+        """
+        return self._agent.networks.forward(batch, self.model if model is None else model, training)
+
+    @_plain_python
+    def distribution(
+        self, batch: SampleBatch, model: Any = None, next: bool = False
+    ) -> Distribution:
+        """The action distribution at each row, or at its next observation, as the hooks give it."""
+        model = self.model if model is None else model
+        return self._agent.networks.distribution(batch.next() if next else batch, model, {})[0]
+
+    @_plain_python
+    def scheduled(self, schedule: Schedule) -> tf.Tensor:
+        """The value that a `Schedule` of the config has now."""
+        return schedule_value(schedule, self._agent.counters.timestep)
+
+    @_plain_python
+    def check(self, condition: Any, message: str) -> None:
+        """In a traced hook, stop with an error unless a tensor is true everywhere.
+
+        Unlike `tf.debugging`, this works under XLA. No action is taken and no weight changes after
+        a check has failed.
+        """
+        self._agent.faults.check(condition, message)
+
+    def request_stop(self) -> None:
+        """End the `train` call that is running, at this report."""
+        self._internals.activity.stop_requested = True
 
     @property
     def global_timestep(self) -> Any:
@@ -109,22 +302,24 @@ class Policy(Authoring):
 
         Evaluation doesn't count, nor do actions that an environment or hook asks for in `train`.
         """
-        return self._counter(self._engine.timestep)
+        return self._counter(self._agent.counters.timestep)
 
     @property
     def num_grad_updates(self) -> Any:
         """Minibatches learnt from so far: an int, or in a traced hook a tensor."""
-        return self._counter(self._engine.num_grad_updates)
+        return self._counter(self._agent.counters.num_grad_updates)
 
     @property
     def view_requirements(self) -> dict[str, ViewRequirement]:
         """The columns that are stored, and the views of them that hooks read."""
         advice = "Call policy.add_view in setup."
-        return ReadOnlyCopy(self._engine.schema.requirements(), "policy.view_requirements", advice)
+        return ReadOnlyCopy(self._agent.schema.requirements(), "policy.view_requirements", advice)
+
+    # Acting.
 
     def get_initial_state(self) -> list[Any]:
         """The `state` at an episode's start: the model's, then that of views and noise."""
-        return [part.copy() for part in self._acting.initial_state]
+        return [part.copy() for part in self._internals.acting.initial_state]
 
     def compute_single_action(
         self,
@@ -142,13 +337,13 @@ class Policy(Authoring):
         previous action; `prev_reward` and `info` are needed only if a hook or model reads them.
         `explore` is by default true.
         """
-        self._idle()
+        acting = self._idle().acting
         given = {"obs": obs, "state_in": state, "infos": info}
         given.update(prev_actions=prev_action, prev_rewards=prev_reward)
-        columns = self._acting.columns(given, batched=False)
+        columns = acting.columns.read(given, batched=False)
         explore = explore is None or bool(explore)
-        action, state_out, extra = self._acting.act(columns, explore, batched=False)
-        return self._engine.actions.value(action), state_out, extra
+        action, state_out, extra = acting.act(columns, explore, batched=False)
+        return self._agent.codecs.actions.value(action), state_out, extra
 
     def compute_actions(
         self,
@@ -169,9 +364,9 @@ class Policy(Authoring):
         self, input_dict: Mapping[str, Any], *, explore: bool | None = None
     ) -> tuple[Any, list[Any], dict[str, Any]]:
         """`compute_actions` for columns: `obs`, and any of `state_in`, views and `info` columns."""
-        self._idle()
-        columns = self._acting.columns(input_dict, batched=True)
-        return self._acting.act(columns, explore is None or bool(explore))
+        acting = self._idle().acting
+        columns = acting.columns.read(input_dict, batched=True)
+        return acting.act(columns, explore is None or bool(explore))
 
     def compute_log_likelihoods(
         self,
@@ -187,15 +382,16 @@ class Policy(Authoring):
 
         Actions are in the environment's units; a density is that of the policy's units.
         """
-        self._idle()
+        acting = self._idle().acting
         given = {"obs": obs_batch, "state_in": state_batches, "infos": info_batch}
         given.update(prev_actions=prev_action_batch, prev_rewards=prev_reward_batch)
-        return self._acting.log_likelihoods(actions, self._acting.columns(given, batched=True))
+        return acting.log_likelihoods(actions, acting.columns.read(given, batched=True))
+
+    # Learning.
 
     def postprocess_trajectory(self, batch: Mapping[str, Any]) -> SampleBatch:
         """One episode's batch, with its views and with what the hooks of that name add."""
-        self._idle()
-        return self._learning.postprocess(batch)
+        return self._idle().learning.postprocess(batch)
 
     def learn_on_batch(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Make one update, and return `learner_stats` and what `extra_learn_fetches_fn` adds.
@@ -203,8 +399,7 @@ class Policy(Authoring):
         `actions` are in the environment's units; the column `policy_actions` from `extra`, if it
         is there, gives them as they were before clipping. Target networks are left alone.
         """
-        self._idle()
-        return self._learning.learn(batch)
+        return self._idle().learning.learn(batch)
 
     def compute_gradients(self, batch: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The clipped gradients, and what `learn_on_batch` would return.
@@ -212,42 +407,41 @@ class Policy(Authoring):
         They are a list in the order of the objective's variables; with several objectives, a dict
         of lists by name, all at the current weights.
         """
-        self._idle()
-        return self._learning.gradients(batch)
+        return self._idle().learning.gradients(batch)
 
     def apply_gradients(self, grads: Any) -> None:
         """Make one update with gradients like those that `compute_gradients` returns."""
-        self._idle()
-        self._learning.apply(grads)
+        self._idle().learning.apply(grads)
 
     def load_batch_into_buffer(self, batch: Mapping[str, Any], buffer_index: int = 0) -> int:
         """Check a batch and put it on the devices once. Returns its rows, padding included."""
-        return self._learning.load(batch, buffer_index)
+        return self._internals.learning.load(batch, buffer_index)
 
     def get_num_samples_loaded_into_buffer(self, buffer_index: int = 0) -> int:
         """The rows of the loaded batch, padding included."""
-        return self._learning.loaded(buffer_index)
+        return self._internals.learning.loaded(buffer_index)
 
     def learn_on_loaded_batch(
         self, offset: int = 0, buffer_index: int = 0, *, size: int | None = None
     ) -> dict[str, Any]:
         """`learn_on_batch` for `size` loaded rows, by default the config's batch size."""
-        self._idle()
-        return self._learning.learn_loaded(offset, size, buffer_index)
+        return self._idle().learning.learn_loaded(offset, size, buffer_index)
 
     def update_target(self, tau: float | None = None) -> None:
         """Move every target network towards its model, by default by the config's `tau`."""
-        learner = self._idle().learner
-        if not learner.targets:
+        targets = self._idle().agent.networks.targets
+        if not targets.pairs:
             raise HookRLError(f"{self._origin[0]} has no target network.")
-        learner.update_targets(self.config.replace({} if tau is None else {"tau": tau}).tau)
+        targets.update(self.config.replace({} if tau is None else {"tau": tau}).tau)
+
+    # Weights and files.
 
     def get_weights(self, *, flat: bool = False) -> Any:
         """Copies of the models, targets, tracked state and normalisers, as a dict by name.
 
         With `flat`, their floating-point values as one float64 vector.
         """
-        values = read_values(self._idle().state.weights())
+        values = read_values(self._idle().agent.state.weights())
         if not flat:
             return values
         return np.concatenate(
@@ -256,7 +450,7 @@ class Policy(Authoring):
 
     def set_weights(self, weights: Any) -> None:
         """Take what `get_weights` gave, as a dict or flat. On a mismatch, nothing changes."""
-        variables = self._idle().state.weights()
+        variables = self._idle().agent.state.weights()
         if not isinstance(weights, Mapping):
             variables = {n: v for n, v in variables.items() if tf.as_dtype(v.dtype).is_floating}
             ends = np.cumsum([int(np.prod(v.shape)) for v in variables.values()])
@@ -268,10 +462,10 @@ class Policy(Authoring):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `hookrl.load` opens, replacing an earlier save there atomically."""
-        self._idle()
+        internals = self._idle()
         if is_run(Path(path)):
             raise HookRLError(f"{path} is a run folder, which keeps its own checkpoints.")
-        checkpoint.save(self, Path(path))
+        save_checkpoint(internals.agent, internals.provenance, Path(path))
 
     def export(
         self, path: str | os.PathLike[str], format: str = "saved_model"
@@ -280,7 +474,12 @@ class Policy(Authoring):
 
         It is run and compared with the policy first. Returns the specs of its inputs, by name.
         """
-        return export(self._idle(), Path(path), format)
+        return export(self._idle().agent, Path(path), format)
+
+
+def internals_of(policy: Policy) -> Internals:
+    """The way into a policy, for the packages that train it."""
+    return policy._internals  # noqa: SLF001
 
 
 def check_policy(policy: Any) -> None:

@@ -6,10 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.batch.sample_batch import INSIDE, NEXT, PER_SEQUENCE, SampleBatch
-from hookrl.core.batch.schema import Schema, ViewRequirement
+from hookrl.core.batch.contents import PER_SEQUENCE
+from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch, as_fragment
+from hookrl.core.batch.schema import Schema
+from hookrl.core.batch.views import ViewRequirement, join_steps, shifts_of
 from hookrl.core.ops.nests import reshape_head, where_rows
 from hookrl.core.ops.transforms import dimensions
+from hookrl.core.replay.sources import Selection
+from hookrl.core.replay.timeline import Timeline
 
 _OF_LAST_STEP = ("terminateds", "truncateds")
 
@@ -17,7 +21,9 @@ _OF_LAST_STEP = ("terminateds", "truncateds")
 class _Steps:
     """Some steps of a timeline, and their neighbours in time."""
 
-    def __init__(self, timeline: Any, schema: Schema, times: tf.Tensor, envs: tf.Tensor) -> None:
+    def __init__(
+        self, timeline: Timeline, schema: Schema, times: tf.Tensor, envs: tf.Tensor
+    ) -> None:
         self._timeline, self._schema, self._envs = timeline, schema, envs
         self._ends = timeline.ends(envs)
         self._times = times
@@ -45,28 +51,32 @@ class _Steps:
         if view is None:
             return self.at(0).column(name)
         following = name.startswith(NEXT)
-        return view._join([self._shifted(view, shift, following) for shift in view._shifts])
+        return join_steps(
+            view, [self._shifted(view, shift, following) for shift in shifts_of(view)]
+        )
 
     def with_inside(self, name: str) -> dict[str, Any]:
         """A column and, for a view of observations, which of its steps lie inside the episode."""
         columns, view = {name: self.column(name)}, self._schema.view_of(name)
         if view is not None and self._schema.shows_observations(name):
             # The next observation itself always exists.
-            shifts = [shift and shift + name.startswith(NEXT) for shift in view._shifts]
-            columns[name + INSIDE] = view._join([self.in_episode(shift) for shift in shifts])
+            later = int(name.startswith(NEXT))
+            shifts = [shift + later if shift else 0 for shift in shifts_of(view)]
+            columns[name + INSIDE] = join_steps(view, [self.in_episode(shift) for shift in shifts])
         return columns
 
     def _shifted(self, view: ViewRequirement, shift: int, following: bool) -> Any:
         if following and shift == 0:
             return self.at(0).column(NEXT + view.data_col)
-        shift += following
+        if following:
+            shift += 1
         return where_rows(self.in_episode(shift), self.at(shift).column(view.data_col))
 
 
 class BatchReader:
     """Reads the columns that a policy needs from a timeline: a `Store`, or `ArrayRows`."""
 
-    def __init__(self, timeline: Any, schema: Schema, gamma: float) -> None:
+    def __init__(self, timeline: Timeline, schema: Schema, gamma: float) -> None:
         self._steps = functools.partial(_Steps, timeline, schema)
         self._schema, self._gamma = schema, gamma
 
@@ -83,12 +93,10 @@ class BatchReader:
         columns.update(valid=valid, seq_lens=tf.fill([num_envs], length))
         if "state_in" in names:
             columns["state_in"] = self._steps(starts, envs).column("state_in")
-        batch = SampleBatch(columns)
-        batch._is_fragment = True
-        return batch
+        return as_fragment(columns)
 
     def minibatch(
-        self, selection: Any, n_step: int, burn_in: int, reward_filter: Callable[[Any], Any]
+        self, selection: Selection, n_step: int, burn_in: int, reward_filter: Callable[[Any], Any]
     ) -> dict[str, Any]:
         """The selected sequences' columns. Raw rewards are filtered before they are summed."""
         names, length = self._schema.train_reads | {"num_grad_updates"}, selection.valid.shape[1]
@@ -110,12 +118,12 @@ class BatchReader:
                 columns["lookahead"] = self._context(selection, length, n_step - 1)
         return columns
 
-    def _sequences(self, selection: Any, offset: int, length: int) -> _Steps:
+    def _sequences(self, selection: Selection, offset: int, length: int) -> _Steps:
         times = selection.times[:, None] + list(range(offset, offset + length))
         envs = tf.broadcast_to(selection.envs[:, None], times.shape)
         return self._steps(tf.reshape(times, [-1]), tf.reshape(envs, [-1]))
 
-    def _context(self, selection: Any, offset: int, length: int) -> dict[str, Any]:
+    def _context(self, selection: Selection, offset: int, length: int) -> dict[str, Any]:
         """What a recurrent model needs of the steps just outside the sequences."""
         steps = self._sequences(selection, offset, length)
         names = {"t", *(self._schema.train_reads & set(self._schema.acting_specs()))}

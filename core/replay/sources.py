@@ -57,9 +57,6 @@ class Source:
     num_envs: int
     sequence_length: int
     variables: dict[str, tf.Variable]
-    _capacity_key: ClassVar[str] = "num_envs or rollout_fragment_length"
-    _replayed: ClassVar[bool] = False
-    _batch_key: ClassVar[str] = "the batch size"
 
     def __init__(self, config: Any, num_envs: int, sequence_length: int) -> None:
         self.config = config
@@ -94,9 +91,6 @@ class Replay(Source):
     """
 
     Config = ReplayConfig
-    _capacity_key = "replay_buffer_config.capacity"
-    _batch_key = "train_batch_size"
-    _replayed = True
 
     def __init__(self, config: Any, num_envs: int, sequence_length: int) -> None:
         super().__init__(config, num_envs, sequence_length)
@@ -109,7 +103,7 @@ class Replay(Source):
         self.n_step, self.burn_in = config.n_step, self._buffer.replay_burn_in
         self._tree: SumTree | None = None
         if self._buffer.prioritized_replay:
-            refuse_if_too_large(5 * self.capacity * num_envs, self._capacity_key)
+            refuse_if_too_large(5 * self.capacity * num_envs, capacity_key(self))
             self._tree = SumTree(self.capacity * num_envs)
             self._highest = tf.Variable(1.0, trainable=False)
             self.variables = {f"tree/{i}": level for i, level in enumerate(self._tree.levels)}
@@ -166,7 +160,6 @@ class Rollouts(Source):
     """Learns on exactly the steps of this iteration, in shuffled minibatches, for some epochs."""
 
     Config = RolloutConfig
-    _batch_key = "minibatch_size"
 
     def __init__(self, config: Any, num_envs: int, sequence_length: int) -> None:
         self.capacity = config.rollout_fragment_length
@@ -181,7 +174,7 @@ class Rollouts(Source):
         self.updates = self._per_epoch * config.num_epochs
         if self._per_epoch > 1:
             refuse_if_too_large(
-                8 * config.num_epochs * self._total, f"num_epochs, {self._capacity_key}"
+                8 * config.num_epochs * self._total, f"num_epochs, {capacity_key(self)}"
             )
             order = tf.zeros([config.num_epochs * self._total], tf.int64)
             self.variables["order"] = tf.Variable(order, trainable=False)
@@ -202,3 +195,17 @@ class Rollouts(Source):
         times = tf.gather(span.fresh, envs) + chosen // self.num_envs * self.sequence_length
         valid = self._inside(span, times, envs) & (places < self._total)[:, None]
         return Selection(times, envs, tf.ones([self._sequences]), valid)
+
+
+def capacity_key(source: Source) -> str:
+    """The config keys that set a source's capacity, for errors."""
+    if isinstance(source, Replay):
+        return "replay_buffer_config.capacity"
+    return "num_envs or rollout_fragment_length"
+
+
+def batch_size_key(source: Source) -> str:
+    """The config key that sets a source's batch size, for errors."""
+    if isinstance(source, Replay):
+        return "train_batch_size"
+    return "minibatch_size" if isinstance(source, Rollouts) else "the batch size"

@@ -1,15 +1,18 @@
-"""Keeps the latest steps of each environment in variables."""
+"""Keeps the latest steps of each lane in variables."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-import tree
 
+from hookrl.core.base.errors import DataError
+from hookrl.core.base.npz_files import Rows
 from hookrl.core.batch.packing import Packing
 from hookrl.core.batch.schema import INT, Schema
-from hookrl.core.ops.nests import where_rows
+from hookrl.core.ops.nests import where_rows, zero_variable
 from hookrl.core.replay.memory_limit import refuse_if_too_large
+from hookrl.core.replay.ring import Ring
 
 # Large observations are kept once when a second copy would take more than this.
 _SHARE_FRAMES_ABOVE = 64 * 2**20
@@ -31,51 +34,10 @@ class Span(NamedTuple):
     end: tf.Tensor
 
 
-class _Ring:
-    """Packed columns for `length` steps of each environment, and a last row for unwanted writes."""
-
-    def __init__(self, specs: dict[str, Any], length: int, num_envs: int) -> None:
-        self.packing = Packing(specs)
-        self.length, self.num_envs = length, num_envs
-        self.bytes = self.packing.row_bytes * length * num_envs
-        self.variables: list[tf.Variable] = []
-
-    def allocate(self) -> None:
-        for spec in self.packing.matrices:
-            shape = [self.length * self.num_envs + 1, *spec.shape]
-            self.variables.append(tf.Variable(tf.zeros(shape, spec.dtype), trainable=False))
-
-    def _index(self, times: tf.Tensor, envs: tf.Tensor) -> tf.Tensor:
-        return times % self.length * self.num_envs + envs
-
-    def write(self, times: tf.Tensor, envs: tf.Tensor, columns: Any, wanted: tf.Tensor) -> None:
-        unwanted = tf.constant(self.length * self.num_envs, tf.int64)
-        index = tf.where(wanted, self._index(times, envs), unwanted)[:, None]
-        for variable, rows in zip(self.variables, self.packing.pack(columns), strict=True):
-            variable.scatter_nd_update(index, rows)
-
-    def read(self, times: tf.Tensor, envs: tf.Tensor) -> "_Gathered":
-        return _Gathered(self, self._index(times, envs))
-
-
-class _Gathered(dict[int, tf.Tensor]):
-    """Rows of a ring. Each matrix is gathered when a column first needs it."""
-
-    def __init__(self, ring: _Ring, index: tf.Tensor) -> None:
-        self._ring, self._index = ring, index
-
-    def __missing__(self, matrix: int) -> tf.Tensor:
-        self[matrix] = tf.gather(self._ring.variables[matrix], self._index)
-        return self[matrix]
-
-    def column(self, name: str) -> Any:
-        return self._ring.packing.column(name, self)
-
-
 class Store:
-    """A ring of the stored columns, in which each environment has its own write position.
+    """A ring of the stored columns, in which each lane has its own write position.
 
-    Positions differ only where an environment spends steps on autoresets, which are not stored.
+    Positions differ only where a lane spends steps on autoresets, which are not stored.
     Steps that are `replayed` can wait for their views of the future, and can share their frames:
     `obs` is then read from the previous step's `new_obs`.
     """
@@ -86,7 +48,7 @@ class Store:
         self.num_envs, self.capacity = num_envs, capacity
         self._ahead = schema.reach()[1] if replayed else 0
         specs, length = schema.stored_specs(), capacity + history + schema.reach()[0] + 1
-        self._first_frames: _Ring | None = None
+        self._first_frames: Ring | None = None
         frame = Packing({"obs": schema.inputs["obs"]}).row_bytes
         if (
             {"obs", "new_obs"} <= set(specs)
@@ -95,11 +57,13 @@ class Store:
             and replayed
         ):
             first = {"obs": specs.pop("obs"), "time": tf.TensorSpec([], tf.int64)}
-            self._first_frames = _Ring(first, math.ceil(length * _FIRST_FRAMES), num_envs)
+            self._first_frames = Ring(first, math.ceil(length * _FIRST_FRAMES), num_envs)
             specs["episode"] = INT
-        self._steps = _Ring(specs, length, num_envs)
-        self._postprocessed = _Ring(schema.postprocessed, length, num_envs)
-        self._rings = rings = {"steps": self._steps, "postprocessed": self._postprocessed}
+        self._steps = Ring(specs, length, num_envs)
+        self._postprocessed = Ring(schema.postprocessed, length, num_envs)
+        self.rings = rings = {"steps": self._steps}
+        if schema.postprocessed:
+            rings["postprocessed"] = self._postprocessed
         if self._first_frames is not None:
             rings["first_frames"] = self._first_frames
         self.bytes = sum(ring.bytes for ring in rings.values())
@@ -108,19 +72,18 @@ class Store:
             # oneDNN's pool never gives a region back, and makes each as large as the one before.
             # Without this one, a small tensor would open a second large region for later stores.
             tf.raw_ops.Empty(shape=[_SMALL_REGION // 4], dtype=tf.float32)
-        self.count, self._fresh, self._episodes = (
-            tf.Variable(tf.zeros([num_envs], tf.int64), trainable=False) for _ in range(3)
-        )
+        self.count = zero_variable([num_envs], tf.int64)
+        self._fresh = zero_variable([num_envs], tf.int64)
+        self._episodes = zero_variable([num_envs], tf.int64)
         self.variables = {"count": self.count, "fresh": self._fresh, "episodes": self._episodes}
-        for name, ring in rings.items():
+        for ring in rings.values():
             ring.allocate()
-            self.variables.update({f"{name}/{i}": each for i, each in enumerate(ring.variables)})
 
     def _envs(self) -> tf.Tensor:
         return tf.range(self.num_envs, dtype=tf.int64)
 
     def add(self, step: dict[str, Any], live: tf.Tensor) -> None:
-        """Append one step of each environment that is `live`."""
+        """Append one step of each lane that is `live`."""
         count = self.count.read_value()
         if self._first_frames is not None:
             starts = live & (step["t"] == 0)
@@ -132,9 +95,9 @@ class Store:
         self.count.assign(count + tf.cast(live, tf.int64))
 
     def cut_episodes(self, which: tf.Tensor) -> None:
-        """Mark the last step of some environments as truncated: their next one starts anew."""
+        """Mark the last step of some lanes as truncated: their next one starts anew."""
         last = tf.maximum(self.count - 1, 0)
-        step = self._steps.packing.unpack(self._steps.read(last, self._envs()))  # type: ignore[arg-type]
+        step = self._steps.read(last, self._envs()).columns()
         step["truncateds"] |= ~step["terminateds"]
         self._steps.write(last, self._envs(), step, which & (self.count > 0))
 
@@ -155,54 +118,42 @@ class Store:
             end = tf.maximum(end - self._ahead, tf.minimum(first + 1, end))
         return Span(first, self._fresh.read_value(), end)
 
-    def used_rows(self) -> dict[str, int]:
-        """For each ring's variables, how many of the first rows have been written."""
-        steps, episodes = (int(tf.reduce_max(each)) for each in (self.count, self._episodes))
+    def tables(self) -> dict[str, Rows]:
+        """What each ring holds so far. The rows are read only when they are asked for."""
+        steps, episodes = int(tf.reduce_max(self.count)), int(tf.reduce_max(self._episodes))
         return {
-            f"{name}/{i}": min(episodes if ring is self._first_frames else steps, ring.length)
-            * self.num_envs
-            for name, ring in self._rings.items()
-            for i in range(len(ring.variables))
+            name: ring.table(episodes if ring is self._first_frames else steps)
+            for name, ring in self.rings.items()
         }
+
+    def fill(self, tables: Mapping[str, Rows]) -> None:
+        """Take what `tables` gave."""
+        for name, ring in self.rings.items():
+            if name not in tables:
+                raise DataError(f"They have no table {name!r}.")
+            ring.fill(tables[name])
 
     def ends(self, envs: tf.Tensor) -> tf.Tensor:
         return tf.gather(self.count, envs)
 
     def rows(self, times: tf.Tensor, envs: tf.Tensor) -> "StoredRows":
-        return StoredRows(self, times, envs)
+        return StoredRows(self.rings, times, envs)
 
 
 class StoredRows:
-    """The steps at some times of some environments."""
+    """The steps at some times of some lanes."""
 
-    def __init__(self, store: Store, times: tf.Tensor, envs: tf.Tensor) -> None:
-        self._store, self._times, self._envs = store, times, envs
-        self._steps = store._steps.read(times, envs)
+    def __init__(self, rings: Mapping[str, Ring], times: tf.Tensor, envs: tf.Tensor) -> None:
+        self._rings, self._times, self._envs = rings, times, envs
+        self._steps = rings["steps"].read(times, envs)
 
     def column(self, name: str) -> Any:
-        first_frames = self._store._first_frames
-        if name != "obs" or first_frames is None:
+        if name != "obs" or "first_frames" not in self._rings:
             return self._steps.column(name)
         episode = tf.cast(self._steps.column("episode"), tf.int64)
-        first = first_frames.read(episode, self._envs).column("obs")
-        later = self._store._steps.read(self._times - 1, self._envs).column("new_obs")
+        first = self._rings["first_frames"].read(episode, self._envs).column("obs")
+        later = self._rings["steps"].read(self._times - 1, self._envs).column("new_obs")
         return where_rows(self._steps.column("t") == 0, first, later)
 
     def postprocessed(self, name: str) -> Any:
-        return self._store._postprocessed.read(self._times, self._envs).column(name)
-
-
-class ArrayRows:
-    """The rows of a user's columns as a timeline of one environment, to be read like a `Store`."""
-
-    def __init__(self, columns: dict[str, Any], times: tf.Tensor | None = None) -> None:
-        self._columns, self._times = columns, times
-
-    def ends(self, envs: tf.Tensor) -> tf.Tensor:
-        return tf.zeros_like(envs) + tf.shape(self._columns["t"], tf.int64)[0]
-
-    def rows(self, times: tf.Tensor, envs: tf.Tensor) -> "ArrayRows":
-        return ArrayRows(self._columns, times)
-
-    def column(self, name: str) -> Any:
-        return tree.map_structure(lambda x: tf.gather(x, self._times), self._columns[name])
+        return self._rings["postprocessed"].read(self._times, self._envs).column(name)

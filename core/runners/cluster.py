@@ -1,17 +1,24 @@
 """Starts or joins Ray, and holds the actor that a runner lives in. Imports no TensorFlow."""
 
-import importlib
+import contextlib
 import logging
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from hookrl.core.base.errors import HookRLError, import_extra
+from hookrl.core.base.errors import HookRLError, import_extra, warn
 from hookrl.core.base.quiet_import import start_tensorflow
 
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_PRIVATE_SETTINGS = {
+    # Ray swaps 127.0.0.1 for the machine's public address unless clusters are off.
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+    # With the dashboard and usage statistics off, this server still asks cloud metadata services.
+    "ray._private.node.Node.start_api_server": lambda *arguments, **keywords: None,
+}
 
 
 def connect(address: str | None = None) -> Any:
@@ -25,16 +32,8 @@ def connect(address: str | None = None) -> Any:
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise HookRLError(f"Cannot join Ray at {address}: {error}") from error
         return ray
-    constants, node = (
-        importlib.import_module(f"ray._private.{n}") for n in ("ray_constants", "node")
-    )
     os.environ.update(_LOCAL)
-    # Ray swaps 127.0.0.1 for the machine's public address unless clusters are off. And with the
-    # dashboard and usage statistics off, its API server still asks cloud metadata services.
-    with (
-        mock.patch.object(constants, "ENABLE_RAY_CLUSTER", False, create=True),
-        mock.patch.object(node.Node, "start_api_server", create=True),
-    ):
+    with _kept_on_this_machine():
         ray.init(
             "local",
             include_dashboard=False,
@@ -42,6 +41,20 @@ def connect(address: str | None = None) -> Any:
             _node_ip_address="127.0.0.1",
         )
     return ray
+
+
+@contextlib.contextmanager
+def _kept_on_this_machine() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, value in _PRIVATE_SETTINGS.items():
+            try:
+                stack.enter_context(mock.patch(name, value))
+            except (ImportError, AttributeError):
+                warn(
+                    f"This Ray has no {name}, so it may open ports to other machines, or contact "
+                    "them. To decide that yourself, call ray.init first."
+                )
+        yield
 
 
 class RunnerActor:

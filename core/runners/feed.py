@@ -1,33 +1,49 @@
 """Feeds a loop from runners. Each runner's environments have their own places in the store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from hookrl.core.agent.engine import Engine
-from hookrl.core.agent.state import read_values
-from hookrl.core.loop.feeds import Feed
+from hookrl.core.base.errors import WarnOnce
+from hookrl.core.loop.feed import Feed
 from hookrl.core.loop.fragments import FragmentLayout
-from hookrl.core.loop.loop import COLLECT, HALT, Compile, Loop, Piece
+from hookrl.core.loop.loop import Loop
+from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
+from hookrl.core.ops.values import read_values
+from hookrl.core.runners.messages import Order
 from hookrl.core.runners.pool import RunnerPool
-from hookrl.core.runners.runner import Order
 from hookrl.core.xla.control_flow import repeat
+from hookrl.core.xla.faults import Faults
 
 
 class RunnerFeed(Feed):
-    """An iteration takes a fragment from every runner, or with `async_env_runners` those ready."""
+    """An iteration takes a fragment from every runner; or, if they run ahead, from those ready.
+
+    `weights` are the variables whose values the runners act with.
+    """
 
     unfusable = "the learner waits for its runners in Python"
 
-    def __init__(self, engine: Engine, loop: Loop, pool: RunnerPool) -> None:
-        super().__init__(engine)
-        self._loop, self.pool = loop, pool
+    def __init__(
+        self,
+        loop: Loop,
+        pool: RunnerPool,
+        weights: Mapping[str, Any],
+        faults: Faults,
+        warn_once: WarnOnce,
+        runs_ahead: bool,
+    ) -> None:
+        super().__init__(loop.clock.timestep, faults)
+        self._loop, self.pool, self._weights = loop, pool, weights
+        self._warn_once, self._runs_ahead = warn_once, runs_ahead
+        (self._group,) = loop.groups
         self._own(pool.close)
-        self._layout, self._weights = FragmentLayout(engine.schema), engine.state.weights()
-        self._episodes = tf.Variable(tf.range(loop.num_envs) - loop.num_envs, trainable=False)
-        self.variables = {"runners/episodes": self._episodes}
+        self._layout = FragmentLayout(self._group.experience.normalizer.schema)
+        lanes = self._group.num_lanes
+        self._episodes = tf.Variable(tf.range(lanes) - lanes, trainable=False)
+        self.variables = {"eps_id": self._episodes}
         self._should_stop: Callable[[], bool] = lambda: False
         self._received: list[tf.Tensor] = []
         self._has_heard_all = False
@@ -41,6 +57,9 @@ class RunnerFeed(Feed):
         each = list(self._doubts.values())
         first = each[0] if each else {}
         return {topic: doubt for topic, doubt in first.items() if all(topic in x for x in each)}
+
+    def reopen_episodes(self, episodes: list[Any] | None, arrays: dict[str, Any]) -> str | None:
+        return "the episodes of runners cannot be replayed"
 
     def piece(self, compiled: Compile) -> Piece:
         record = compiled(self._record)
@@ -57,13 +76,12 @@ class RunnerFeed(Feed):
         return collect
 
     def _order(self, first: int) -> None:
-        engine = self._engine
-        counters = int(engine.timestep), int(engine.num_grad_updates)
-        self.pool.order(lambda: Order(read_values(self._weights), *counters, first))
+        timestep, updates = int(self._timestep), int(self._group.counters.num_grad_updates)
+        self.pool.order(lambda: Order(read_values(self._weights), timestep, updates, first))
 
     def _receive(self) -> list[tf.Tensor]:
-        loop, pool, runs_ahead = self._loop, self.pool, self._engine.config.async_env_runners
-        self._order(int(loop.position))
+        group, pool, runs_ahead = self._group, self.pool, self._runs_ahead
+        self._order(int(group.position))
         # Padding repeats stored steps, so the first iteration needs some from every runner.
         enough = 1 if runs_ahead and self._has_heard_all else pool.count
         fragments = pool.gather(enough, self._should_stop)
@@ -72,25 +90,26 @@ class RunnerFeed(Feed):
         self._has_heard_all = True
         if runs_ahead:
             self._order(0)
-        matrices = self._layout.zeros(loop.fragment_length, loop.num_envs)
-        restarted, width = np.zeros(loop.num_envs, bool), loop.num_envs // pool.count
+        matrices = self._layout.zeros(group.experience.fragment_length, group.num_lanes)
+        restarted, width = np.zeros(group.num_lanes, bool), group.num_lanes // pool.count
         for index, fragment in fragments.items():
             own = slice(index * width, (index + 1) * width)
             restarted[own], self._doubts[index] = fragment.restarted, fragment.doubts
             for message in fragment.warnings:
-                self._engine.warn_once(message)
+                self._warn_once(message)
             for matrix, part in zip(matrices, fragment.matrices, strict=True):
                 matrix[:, own] = part
         if restarted.any():
-            loop.cut_episodes(tf.constant(restarted))
+            self._loop.cut_episodes([tf.constant(restarted)])
         return [tf.constant(matrix) for matrix in matrices]
 
     def _record(self, *matrices: tf.Tensor) -> tf.Tensor:
-        loop = self._loop
+        group = self._group
 
         def record_one(_: Any) -> tf.Tensor:
-            step, live = self._layout.step(matrices, loop.position.read_value())
-            new = tf.where(live & (step["t"] == 0), loop.num_envs, 0)
-            return loop.record({**step, "eps_id": self._episodes.assign_add(new)}, live)
+            columns, live = self._layout.step(matrices, group.position.read_value())
+            new = tf.where(live & (columns["t"] == 0), group.num_lanes, 0)
+            columns["eps_id"] = self._episodes.assign_add(new)
+            return self._loop.record([Step(columns, live)])
 
         return repeat(lambda due: due == COLLECT, record_one, tf.constant(COLLECT, tf.int64))

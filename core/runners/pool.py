@@ -10,7 +10,7 @@ from typing import Any
 from hookrl.core.base.errors import HookRLError, warn
 from hookrl.core.base.parcels import Parcel
 from hookrl.core.runners.cluster import RunnerActor, connect
-from hookrl.core.runners.runner import Order
+from hookrl.core.runners.messages import Order
 
 _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 2.0

@@ -9,10 +9,10 @@ import gymnasium as gym
 from hookrl.core.base.env_ids import record_env
 from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.base.parcels import Parcel
-from hookrl.core.policy.assembly import HookRecord
-from hookrl.core.policy.checkpoint import remake_model
+from hookrl.core.policy.loading import remake_model
 from hookrl.core.policy.model_origins import origin_of_shared_model
-from hookrl.core.policy.policy import Policy
+from hookrl.core.policy.policy import Policy, internals_of
+from hookrl.core.policy.provenance import HookRecord
 from hookrl.core.runners.runner import Runner
 
 
@@ -26,18 +26,22 @@ class RunnerRecipe:
                 "environments, and not an environment object.",
                 "num_env_runners",
             )
-        self._resolver, self._origin = policy._resolver, policy._origin
+        internals = internals_of(policy)
+        provenance, self._resolver = internals.provenance, internals.resolver
+        self._origin = provenance.algorithm, provenance.distribution
         self._algorithm = None
         if not self._resolver.is_installed(*self._origin):
             label = f"The algorithm {self._origin[0]}"
             self._algorithm = Parcel.of(label, policy.algorithm).checked()
         self._hooks = [
-            each.checked() if isinstance(each, Parcel) else each for each in policy._hooks_to_send
+            each.checked() if isinstance(each, Parcel) else each
+            for each in provenance.hooks_to_send
         ]
-        self._origin_of_model = origin_of_shared_model(policy) if policy._shares_model else None
-        self._model = None
-        if policy._shares_model and self._origin_of_model is None:
-            self._model = _pack_model(policy.model)
+        self._origin_of_model = self._model = None
+        if provenance.shares_model:
+            self._origin_of_model = origin_of_shared_model(policy.model, provenance)
+            if self._origin_of_model is None:
+                self._model = _pack_model(policy.model)
         self._spaces = policy.observation_space, policy.action_space
         self._config = {**policy.config.to_dict(), "num_devices": 1}
         # A worker doesn't know the ids that were registered in this process.
@@ -46,7 +50,7 @@ class RunnerRecipe:
         self._env = Parcel.of("The environment", (env, spec), parts).checked()
         # AutoGraph reads a hook's source, which a notebook keeps only in memory.
         self._sources = {
-            file: linecache.getlines(file) for file in policy._engine.runtime.rewritten_files()
+            file: linecache.getlines(file) for file in internals.agent.caller.rewritten_files()
         }
 
     def build(self, index: int) -> Runner:
@@ -69,7 +73,7 @@ class RunnerRecipe:
         env, spec = self._env.open()
         if spec is not None:
             gym.registry.setdefault(spec.id, spec)
-        return Runner(policy._engine, env, index)
+        return Runner(policy, env, index)
 
 
 def _pack_model(model: Any) -> Parcel | None:

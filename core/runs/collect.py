@@ -11,8 +11,8 @@ from hookrl.core.base.env_ids import TENSOR_PREFIX, record_env
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.datasets.files import check_destination, write_dataset
-from hookrl.core.policy.policy import Policy, check_policy
-from hookrl.core.runs.evaluate import MAX_EPISODE_STEPS, play
+from hookrl.core.policy.policy import Policy, check_policy, internals_of
+from hookrl.core.runs.player import MAX_EPISODE_STEPS, play
 from hookrl.core.spaces.reader import leaf_spaces
 
 
@@ -38,15 +38,16 @@ def collect(
     played = play(policy, env, episodes, explore, seed, max_episode_steps, keeps_steps=True)
     steps = [step for episode in played for step in episode.steps]
     leaves = tree.map_structure(lambda *rows: np.stack(rows), *steps)
-    engine, columns = policy._engine, {name: each[0] for name, each in leaves.items()}
+    agent = internals_of(policy).agent
+    columns = {name: each[0] for name, each in leaves.items()}
     dtypes = [leaf.dtype for leaf in leaf_spaces(policy.observation_space)]
     for prefix in ("", NEXT):
         arrays = [x.astype(dtype) for x, dtype in zip(leaves[f"{prefix}obs"], dtypes, strict=True)]
-        columns[f"{prefix}obs"] = engine.observations.nest(arrays)
-        for name in engine.schema.info:
-            dtype = engine.schema.inputs[name].dtype.as_numpy_dtype
+        columns[f"{prefix}obs"] = agent.codecs.observations.nest(arrays)
+        for name in agent.schema.info:
+            dtype = agent.schema.inputs[name].dtype.as_numpy_dtype
             columns[prefix + name] = columns[prefix + name].astype(dtype)
-    columns["actions"] = engine.actions.batch(leaves["actions"])
+    columns["actions"] = agent.codecs.actions.batch(leaves["actions"])
     if out is not None:
         record = record_env(env)
         record = record and {**record, "id": record["id"].removeprefix(TENSOR_PREFIX)}

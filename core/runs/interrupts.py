@@ -1,6 +1,7 @@
 """Holds back Ctrl-C and SIGTERM until training can be saved, but not for ever."""
 
 import ctypes
+import dataclasses
 import os
 import signal
 import socket
@@ -40,10 +41,20 @@ def _waiting_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def _current_wait() -> _Wait | None:
-    for thread, innermost in sys._current_frames().items():
+    for thread, innermost in sys._current_frames().items():  # noqa: SLF001
         if frame := _waiting_frame(innermost):
             return _Wait(thread, frame)
     return None
+
+
+@dataclasses.dataclass
+class _FirstSignal:
+    """An object of its own, so that a feed which asks for it holds on to nothing else."""
+
+    number: int | None = None
+
+    def has_come(self) -> bool:
+        return self.number is not None
 
 
 class Interrupts:
@@ -54,12 +65,14 @@ class Interrupts:
     that hangs. `last_saved` gives a sentence on what is safe.
 
     Attributes:
+        pending: tells whether a signal has come.
         was_forced: whether a third Ctrl-C raised, wherever the program was.
     """
 
     def __init__(self, last_saved: Callable[[], str]) -> None:
         self._last_saved = last_saved
-        self._received: int | None = None
+        self._first = _FirstSignal()
+        self.pending = self._first.has_come
         self._handlers: dict[int, Any] = {}
         self._handled = 0
         self._abandoned: _Wait | None = None
@@ -81,15 +94,12 @@ class Interrupts:
             self._watcher.start()
         return self
 
-    def pending(self) -> bool:
-        """Whether a signal has come."""
-        return self._received is not None
-
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self._received = self._received or number
+        self._first.number = self._first.number or number
         if self._abandoned and self._abandoned.frame is _waiting_frame(frame):
             raise Abandoned
-        self._handled += number == signal.SIGINT
+        if number == signal.SIGINT:
+            self._handled += 1
         # Inside the callback's own frames, ctypes would swallow the exception.
         is_own = frame is not None and frame.f_globals.get("__package__") in _IN_THE_CALLBACK
         if self._handled > 2 and not is_own:
@@ -101,7 +111,7 @@ class Interrupts:
         wait, since = None, 0.0
         while (caught := self._next_signals(block=not signals)) is not None:
             signals += caught
-            self._received = self._received or next(iter(signals), None)
+            self._first.number = self._first.number or next(iter(signals), None)
             if (current := _current_wait() if signals else None) != wait:
                 wait, since = current, time.monotonic()
             if wait is None or signals == [signal.SIGINT]:
@@ -128,14 +138,14 @@ class Interrupts:
     def _abandon(self, wait: _Wait) -> None:
         self._abandoned, self._culprit = wait, MAY_HANG[wait.frame.f_code][0]
         if wait.thread == threading.main_thread().ident and hasattr(signal, "pthread_kill"):
-            signal.pthread_kill(wait.thread, self._received or 0)  # This ends a sleep too.
+            signal.pthread_kill(wait.thread, self._first.number or 0)  # This ends a sleep too.
         else:
             raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
             raise_in(ctypes.c_ulong(wait.thread), ctypes.py_object(Abandoned))
 
     def _exit(self) -> None:
         """Unless the program has a handler of its own, and so may not want to end."""
-        number = self._received or signal.SIGTERM
+        number = self._first.number or signal.SIGTERM
         if self._handlers[number] in _DEFAULT_HANDLERS:
             self._say_what_is_saved()
             os._exit(128 + number)
@@ -156,6 +166,6 @@ class Interrupts:
         self._abandoned = None
         if self._culprit or self.was_forced:
             self._say_what_is_saved()
-        if self._received is not None and kind in (None, Abandoned):
-            signal.raise_signal(self._received)
+        if self._first.number is not None and kind in (None, Abandoned):
+            signal.raise_signal(self._first.number)
         return kind is Abandoned

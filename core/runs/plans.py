@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from hookrl.core.base.env_ids import TENSOR_PREFIX, is_env_record, record_env
-from hookrl.core.base.env_names import name_env, name_record
+from hookrl.core.base.env_names import name_env
 from hookrl.core.base.errors import CheckpointError, ConfigError, warn
 from hookrl.core.config.coerce import coerce, whole_number
 
 # What a checkpoint decides, whatever `run.json` says.
 _DESCRIBED = ("algorithm", "hooks", "config", "observation_space", "action_space")
-_ADDED_LATER = ("dataset", "env_name", "eval_env", "eval_env_name")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Plan:
 def read_plan(run: Mapping[str, Any], path: Path) -> Plan:
     """A value of the wrong type is named. The run goes on without it where it can."""
     fields = [field.name for field in dataclasses.fields(Plan)]
-    if missing := [name for name in fields if name not in {*run, *_ADDED_LATER}]:
+    if missing := [name for name in fields if name not in run]:
         raise CheckpointError(f"{path} is damaged: it lacks {missing[0]!r}.")
     stand_ins = {"until": 0, "report_every": 10_000, "eval_every": 0, "eval_episodes": 5}
     values = {}
@@ -68,8 +67,6 @@ def read_plan(run: Mapping[str, Any], path: Path) -> Plan:
         except ConfigError as error:
             values[name] = stand_ins.get(name)
             warn(f"In {path}: {error} It is taken to be {values[name]}.")
-    if values["env"] and not values["env_name"]:
-        values["env_name"] = name_record(values["env"])
     return Plan(**values)
 
 
@@ -102,11 +99,10 @@ def warn_of_edits(run: Mapping[str, Any], manifest: Mapping[str, Any], path: Pat
 
 def _differences(name: str, given: Any, saved: Any) -> Iterator[str]:
     if isinstance(given, dict) and isinstance(saved, dict):
-        # A later release may have added keys to one of the two.
         for key in given:
             if key in saved:
                 yield from _differences(f"{name}.{key}", given[key], saved[key])
-            elif key != "defaults_version":
+            else:
                 yield f"{name}.{key} is not among the run's keys"
     elif given != saved:
         yield f"{name} is {given!r}, and the run has {saved!r}"

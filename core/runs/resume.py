@@ -2,26 +2,27 @@
 
 import dataclasses
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.agent.state import preserved
 from hookrl.core.base import run_layout as layout
 from hookrl.core.base.archive import read_arrays, read_manifest, writing
 from hookrl.core.base.env_ids import record_env, recorded_env
-from hookrl.core.base.errors import CheckpointError, ConfigError, warn
+from hookrl.core.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.datasets.files import open_dataset
-from hookrl.core.policy.policy import Policy
-from hookrl.core.runs.feed_choice import open_session
+from hookrl.core.ops.values import preserved
+from hookrl.core.policy.policy import Policy, internals_of
+from hookrl.core.runs.feed_choice import open_empty_dataset_session, open_session
+from hookrl.core.runs.lock import locked
 from hookrl.core.runs.plans import Plan, read_plan, warn_of_edits
-from hookrl.core.runs.run_folder import RunFolder, lock
-from hookrl.core.runs.snapshot import is_stored_steps, restore_snapshot
-from hookrl.core.runs.train_call import Running, TrainResult
+from hookrl.core.runs.run_folder import RunFolder
+from hookrl.core.runs.snapshot import dataset_rows, restore_snapshot
+from hookrl.core.runs.train_call import TrainCall, TrainResult
 
 
-def resume(
+def resume_run(
     folder: Path,
     steps: int | None,
     env: Any,
@@ -36,12 +37,13 @@ def resume(
 
     def load(path: Path) -> Any:
         manifest = read_manifest(path)
-        arrays = read_arrays(path, manifest, "session", is_stored_steps)
+        arrays = read_arrays(path, manifest["arrays"]["session"])
         return path, manifest, arrays, load_policy(path)
 
-    with lock(folder):
+    with locked(folder):
         path, manifest, arrays, policy = layout.open_checkpoint(folder, load)
-        if len(policy._hook_records) != len(manifest["hooks"]):
+        internals = internals_of(policy)
+        if len(internals.provenance.hooks) != len(manifest["hooks"]):
             raise CheckpointError(
                 "A run is resumed with the hooks that it had. To add one, use hookrl.load and "
                 "train into a new folder."
@@ -52,29 +54,52 @@ def resume(
                 f"to reach, so it cannot be {until:,}."
             )
         warn_of_edits(run, manifest, folder / layout.RUN_FILE)
-        with preserved(policy._engine.state.variables()):  # Storing a dataset moves normalisers.
-            session = open_session(policy, env)
-        with policy._acting.uncounted():
-            restore_snapshot(policy._engine, session, manifest["session"], arrays)
+        dataset = manifest["session"]["dataset"]
+        arrays |= _kept_steps(folder, dataset, env)
+        if dataset and env is None:
+            session = open_empty_dataset_session(
+                policy, dataset["fingerprint"], dataset_rows(arrays)
+            )
+        else:
+            with preserved(internals.agent.state.variables()):  # A dataset moves the normalisers.
+                session = open_session(policy, env)
+        with internals.acting.uncounted():
+            restore_snapshot(session, manifest, arrays, internals.agent.codecs.actions.specs)
         _set_later_ones_aside(folder, path)
         plan = _in_environments(saved, env, eval_env, session.example_env)
         plan = dataclasses.replace(plan, until=until)
-        continued = RunFolder(folder, policy, plan).continued()
+        continued = RunFolder(folder, policy, session, plan).continued()
         if eval_env is None and (plan.eval_env_name or not session.makes_copies):
             plan = dataclasses.replace(plan, eval_every=0)
-        was_due = saved.reports_at(policy.global_timestep, session.loop.num_envs)
-        running = Running(policy, plan, env if eval_env is None else eval_env, progress)
-        return running.run(continued, may_owe_report=was_due and int(path.name) > 0)
+        was_due = saved.reports_at(policy.global_timestep, session.group.num_lanes)
+        call = TrainCall(policy, session, plan, env if eval_env is None else eval_env, progress)
+        return call.run(continued, may_owe_report=was_due and int(path.name) > 0)
+
+
+def _kept_steps(folder: Path, dataset: Mapping[str, Any] | None, given: Any) -> dict[str, Any]:
+    """The run's copy of its dataset, unless that is damaged and the dataset is given again."""
+    if not (dataset and dataset["steps"]):
+        return {}
+    try:
+        return read_arrays(folder, dataset["steps"])
+    except DamagedCheckpointError as error:
+        if given is None:
+            raise CheckpointError(
+                f"{error} Give the dataset again, with --dataset or env=."
+            ) from None
+        warn(f"{error} The dataset that was given takes its place.")
+        return {}
 
 
 def _environments(plan: Plan, folder: Path, env: Any, eval_env: Any) -> tuple[Any, Any]:
-    """What to train on and where to evaluate: as given, or else as the run records it."""
+    """What to train on and where to evaluate: as given, or else as the run records it.
+
+    A run on a dataset has its own copy, and so needs nothing to train on.
+    """
     if plan.dataset is None:
         env = recorded_env(plan.env, folder) if env is None else env
-    elif env is None and plan.dataset["path"] is None:
-        raise ConfigError(f"{folder} was trained on arrays in memory. Pass them again as env=.")
     else:
-        env = open_dataset(plan.dataset["path"] if env is None else env)
+        env = None if env is None else open_dataset(env)
         if eval_env is None and plan.env is not None:
             eval_env = recorded_env(plan.env, folder)
     if eval_env is None and plan.eval_env and ":" not in plan.eval_env["id"]:
@@ -91,7 +116,8 @@ def _in_environments(saved: Plan, env: Any, eval_env: Any, made: Any) -> Plan:
     """The plan with the environments that the run has now."""
     plan = saved.in_environments(env, eval_env, made)
     if plan.dataset is not None:
-        return dataclasses.replace(plan, dataset=env.record(), env=record_env(eval_env))
+        dataset = plan.dataset if env is None else env.record()
+        return dataclasses.replace(plan, dataset=dataset, env=record_env(eval_env))
     if saved.env_name not in (None, plan.env_name):
         warn(
             f"The run was trained in {saved.env_name}, and goes on in {plan.env_name}. If that is "

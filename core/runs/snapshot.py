@@ -1,151 +1,111 @@
 """A session as JSON and arrays: all that an exact resume needs beside the policy."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-import tensorflow as tf
-import tree
-
-from hookrl.core.agent.engine import Engine
-from hookrl.core.agent.state import assign_values
+from hookrl.core.base import upgrade
+from hookrl.core.base.archive import write_array_file
 from hookrl.core.base.errors import CheckpointError, DataError, warn
-from hookrl.core.base.npz_files import Rows, chunk_ranges
-from hookrl.core.envs.host_envs import EnvList
-from hookrl.core.envs.journal import Journal
+from hookrl.core.base.npz_files import Rows
+from hookrl.core.base.run_layout import DATASET
 from hookrl.core.loop.dataset_feed import DatasetFeed
-from hookrl.core.loop.feeds import EnvFeed
-from hookrl.core.runners.feed import RunnerFeed
+from hookrl.core.ops.nests import by_path
+from hookrl.core.ops.values import assign_values, prefixed, read_values, under
 from hookrl.core.runs.session import Session
+
+_GROUP, _FEED, _EPISODES = "groups/main/", "feed/", "episodes/"
+_STATS, _TABLES = f"{_GROUP}stats/", f"{_GROUP}tables/"
+
+
+class Snapshot(NamedTuple):
+    """`data` is the `session` of a checkpoint's manifest."""
+
+    data: dict[str, Any]
+    arrays: dict[str, Any]
 
 
 def _variables(session: Session) -> dict[str, Any]:
-    return {**session.loop.variables, **session.feed.variables}
+    return prefixed(_GROUP, session.group.variables) | prefixed(_FEED, session.feed.variables)
 
 
-def _fingerprint(session: Session) -> str | None:
-    return session.feed.fingerprint if isinstance(session.feed, DatasetFeed) else None
-
-
-def is_stored_steps(name: str) -> bool:
-    """Whether an array is one of the store's rings, which may take most of the memory."""
-    return name.startswith("store/") and name.count("/") == 2
-
-
-def _rows_of(variable: tf.Variable, count: int) -> Rows:
-    shape, dtype = (count, *variable.shape[1:]), np.dtype(variable.dtype.as_numpy_dtype)
-
-    def chunks() -> Iterator[Any]:
-        for rows in chunk_ranges(shape, dtype):
-            yield tf.gather(variable, tf.range(rows.start, rows.stop, dtype=tf.int64)).numpy()
-
-    return Rows(shape, dtype, chunks)
-
-
-def _fill(variables: dict[str, Any], values: dict[str, Rows]) -> None:
-    """The first rows of each ring, in place."""
-    if set(variables) != set(values):
-        raise DataError(f"It has {sorted(values)}, and they need {sorted(variables)}.")
-    for name, variable in variables.items():
-        shape, first = values[name].shape, 0
-        if shape[0] > variable.shape[0] or shape[1:] != variable.shape[1:]:
-            raise DataError(f"{name!r} has shape {shape}, and they need {variable.shape}.")
-        for chunk in values[name].chunks():
-            rows = tf.range(first, first + len(chunk), dtype=tf.int64)
-            variable.scatter_nd_update(rows[:, None], chunk)
-            first += len(chunk)
-
-
-def take_snapshot(engine: Engine, session: Session) -> tuple[dict[str, Any], dict[str, Any]]:
-    used = {f"store/{name}": rows for name, rows in session.loop.store.used_rows().items()}
-    arrays: dict[str, Any] = {
-        name: _rows_of(variable, used[name]) if name in used else np.asarray(variable.numpy())
-        for name, variable in _variables(session).items()
+def take_snapshot(session: Session, run_folder: Path) -> Snapshot:
+    """The steps of a dataset are written to the run's folder instead, unless they are there."""
+    group, feed = session.group, session.feed
+    episodes, actions = feed.open_episodes()
+    arrays = {
+        **read_values(_variables(session)),
+        **prefixed(_STATS, group.stats.values()),
+        **prefixed(_EPISODES, actions),
     }
-    feed, episodes = session.feed, []
-    failed = isinstance(feed, EnvFeed) and feed.needs_reset
-    if isinstance(feed, EnvFeed) and isinstance(feed.envs, EnvList) and not failed:
-        for index, journal in enumerate(feed.envs.journals):
-            steps = None if journal.actions is None else len(journal.actions)
-            random_state = tree.map_structure(
-                lambda x: np.asarray(x).tolist(), journal.random_state
-            )
-            episodes.append({"seed": journal.seed, "random_state": random_state, "steps": steps})
-            for i, leaves in enumerate(zip(*map(tree.flatten, journal.actions or []), strict=True)):
-                arrays[f"actions/{index}/{i}"] = np.array(leaves)
+    tables, dataset = prefixed(_TABLES, group.experience.store.tables()), None
+    if isinstance(feed, DatasetFeed):
+        if feed.saved_as is None or not (run_folder / feed.saved_as["file"]).is_file():
+            feed.saved_as = write_array_file(run_folder, DATASET, tables)
+        dataset = {"fingerprint": feed.fingerprint, "steps": feed.saved_as}
+    else:
+        arrays |= tables
     data = {
-        "timestep": int(engine.timestep),
-        "num_envs": session.loop.num_envs,
+        "timestep": int(group.counters.timestep),
+        "num_envs": group.num_lanes,
         "episode_count": session.episode_count,
         "recent_episodes": list(session.recent),
-        "open_episodes": None if failed else episodes,
-        "dataset": _fingerprint(session),
+        "open_episodes": episodes,
+        "dataset": dataset,
     }
-    return data, arrays
+    return Snapshot(data, arrays)
+
+
+def dataset_rows(arrays: Mapping[str, Any]) -> int:
+    """How many steps a run on a dataset has stored: the length of its longest table."""
+    return max(array.shape[0] for array in arrays.values() if isinstance(array, Rows))
 
 
 def restore_snapshot(
-    engine: Engine, session: Session, data: dict[str, Any], arrays: dict[str, Any]
+    session: Session, manifest: Mapping[str, Any], arrays: dict[str, Any], action_specs: Any
 ) -> None:
-    if data["num_envs"] != session.loop.num_envs:
-        raise CheckpointError(
-            f"The run had {data['num_envs']} environments, and this is {session.loop.num_envs}. "
-            "Pass the same kind of env as it was trained on."
-        )
-    if data.get("dataset") != _fingerprint(session):
-        had = "another dataset" if data.get("dataset") else "an environment"
-        raise CheckpointError(f"The run was trained on {had}. Pass the same again.")
-    variables = _variables(session)
-    values = {name: array for name, array in arrays.items() if not name.startswith("actions/")}
-    rings = {name: variables.pop(name) for name in list(variables) if is_stored_steps(name)}
-    steps = {name: values.pop(name) for name in list(values) if is_stored_steps(name)}
+    """Take the arrays as they were read from the checkpoint that has that manifest."""
+    data, group, feed = manifest["session"], session.group, session.feed
+    _check_fit(session, data)
+    rings = group.experience.store.rings
+    layout = upgrade.Layout(
+        {name: ring.table_dtype for name, ring in rings.items()},
+        group.stats.names,
+        list(feed.variables),
+        list(by_path("actions", action_specs)),
+    )
     try:
-        assign_values(variables, values)
-        _fill(rings, steps)
+        arrays = upgrade.session_arrays(manifest, arrays, layout)
+        others = (_STATS, _TABLES, _EPISODES)
+        values = {name: array for name, array in arrays.items() if not name.startswith(others)}
+        assign_values(_variables(session), values)
+        tables = under(_TABLES, arrays)
+        # A dataset whose copy is damaged has been stored anew, and brings no tables.
+        if tables or not data["dataset"]:
+            group.experience.store.fill(tables)
     except DataError as error:
         raise CheckpointError(f"The run's stored steps don't fit its hooks. {error}") from error
-    session.has_updated = bool(engine.num_grad_updates)
+    group.stats.restore(under(_STATS, arrays))
+    session.has_updated = bool(group.counters.num_grad_updates)
     session.episode_count = data["episode_count"]
     session.recent.extend(map(tuple, data["recent_episodes"]))
-    feed = session.feed
-    obstacle = (
-        "the episodes of runners cannot be replayed" if isinstance(feed, RunnerFeed) else None
-    )
-    if isinstance(feed, EnvFeed):
-        obstacle = _reopen_episodes(engine, feed, data["open_episodes"], arrays)
-        feed.needs_reset = obstacle is not None
-    if obstacle:
+    if isinstance(feed, DatasetFeed) and tables:
+        feed.saved_as = data["dataset"]["steps"]
+    if obstacle := feed.reopen_episodes(data["open_episodes"], under(_EPISODES, arrays)):
         warn(
             f"New episodes start here, so the run is not exactly as if it had never stopped: "
             f"{obstacle}."
         )
 
 
-def _reopen_episodes(
-    engine: Engine, feed: EnvFeed, episodes: list[Any] | None, arrays: dict[str, Any]
-) -> str | None:
-    """Replay each open episode. Returns why that failed, if it did."""
-    if episodes is None:
-        return "the environment had failed"
-    if (envs := feed.envs) is None:
-        return None  # A TensorEnv's state is among the variables.
-    if not (isinstance(envs, EnvList) and episodes):
-        return "the episodes of a VectorEnv or of async copies cannot be replayed"
-    expected = feed.collector.observations()
-    for index, episode in enumerate(episodes):
-        if episode["steps"] is None:
-            return "an episode was too long to record"
-        leaves = [
-            arrays.get(f"actions/{index}/{i}") for i in range(len(engine.actions.reader.paths))
-        ]
-        actions = [envs.action(leaves, step) for step in range(episode["steps"])]
-        journal = Journal(episode["seed"], episode["random_state"], actions)
-        try:
-            obs = journal.replay(envs.envs[index])
-        except Exception as error:  # In another state, the old actions may well be illegal.
-            return f"replaying an episode's actions raised {error!r}"
-        seen = [] if obs is None else engine.observations.arrays(obs, batched=False)
-        if not seen or any((a != b[index]).any() for a, b in zip(seen, expected, strict=True)):
-            return "replaying an episode's actions gave other observations"
-        envs.journals[index] = journal
-    return None
+def _check_fit(session: Session, data: Mapping[str, Any]) -> None:
+    if data["num_envs"] != session.group.num_lanes:
+        raise CheckpointError(
+            f"The run had {data['num_envs']} environments, and this is {session.group.num_lanes}. "
+            "Pass the same kind of env as it was trained on."
+        )
+    saved = data["dataset"] and data["dataset"]["fingerprint"]
+    given = session.feed.fingerprint if isinstance(session.feed, DatasetFeed) else None
+    if saved != given:
+        had = "another dataset" if saved else "an environment"
+        raise CheckpointError(f"The run was trained on {had}. Pass the same again.")

@@ -15,7 +15,8 @@ from hookrl.core.policy.policy import Policy, check_policy
 from hookrl.core.runs.feed_choice import open_session
 from hookrl.core.runs.plans import Plan
 from hookrl.core.runs.run_folder import RunFolder
-from hookrl.core.runs.train_call import Running, TrainResult
+from hookrl.core.runs.session import slot_of
+from hookrl.core.runs.train_call import TrainCall, TrainResult
 
 _REPORTS, _LONGEST_REPORT, _EVALUATIONS = 50, 10_000, 10
 
@@ -61,7 +62,7 @@ def train(
     checkpoint_seconds = coerce(checkpoint_seconds, float | None, "checkpoint_seconds")
     if checkpoint_seconds is not None and (out is None or checkpoint_seconds < 0):
         raise ConfigError("checkpoint_seconds must be at least 0, and needs a run folder (out).")
-    if out is not None and policy._checkpoint_id is None:
+    if out is not None and slot_of(policy).checkpoint_id is None:
         run_layout.refuse_used(Path(out))
     dataset = open_dataset(env) if is_dataset(env) else None
     session = open_session(policy, dataset or env)
@@ -82,5 +83,7 @@ def train(
     folder: Any = contextlib.nullcontext()
     if out is not None:
         plan = plan.in_environments(env, eval_env, session.example_env)
-        folder = RunFolder.opened(Path(out), policy, plan)
-    return Running(policy, plan, env if eval_env is None else eval_env, progress).run(folder)
+        folder = RunFolder.opened(Path(out), policy, session, plan)
+    return TrainCall(policy, session, plan, env if eval_env is None else eval_env, progress).run(
+        folder
+    )

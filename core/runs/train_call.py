@@ -12,11 +12,12 @@ import numpy as np
 
 from hookrl.core.base.errors import CheckpointError
 from hookrl.core.base.hanging import may_hang
+from hookrl.core.config.schedules import zero_from
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
-from hookrl.core.policy.policy import Policy
-from hookrl.core.runs.evaluate import play
+from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.runs.interrupts import Interrupts
 from hookrl.core.runs.plans import Plan
+from hookrl.core.runs.player import play
 from hookrl.core.runs.progress import Progress
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.session import Session
@@ -48,12 +49,17 @@ class TrainResult:
     execution_reason: str
 
 
-class Running:
+class TrainCall:
     """One call of `train` or `resume`, on a session that is open."""
 
-    def __init__(self, policy: Policy, plan: Plan, eval_env: Any, progress: bool) -> None:
+    def __init__(
+        self, policy: Policy, session: Session, plan: Plan, eval_env: Any, progress: bool
+    ) -> None:
         self._policy, self._plan, self._eval_env = policy, plan, eval_env
-        self._session: Session = policy._training
+        self._session, self._group = session, session.group
+        internals = internals_of(policy)
+        self._hooks, self._warn_once = internals.agent.hooks, internals.agent.warn_once
+        self._acting, self._activity = internals.acting, internals.activity
         self._first = policy.global_timestep
         self._progress = Progress(self._first, plan.until, progress)
         self._interrupts = Interrupts(self._last_saved)
@@ -67,21 +73,27 @@ class Running:
         may_owe_report: bool = False,
     ) -> TrainResult:
         """`may_owe_report` says that a report was due at the checkpoint that this starts from."""
-        policy, driver = self._policy, self._session.driver
-        policy._stop_requested = False
+        policy, program = self._policy, self._session.program
+        self._activity.stop_requested = False
         self._warn_of_zero_rate()
-        with self._interrupts, contextlib.closing(self._progress), policy._acting.uncounted():
+        with self._interrupts, contextlib.closing(self._progress), self._acting.uncounted():
             self._session.feed.prepare(self._interrupts.pending)
             with folder as self._folder:
-                self._progress.say(f"execution: {driver.mode} ({driver.reason})")
+                self._progress.say(f"execution: {program.mode} ({program.reason})")
                 self._train_and_save(may_owe_report)
-        compile_seconds, driver.compile_seconds = driver.compile_seconds, 0.0
+        compile_seconds, program.compile_seconds = program.compile_seconds, 0.0
         steps = policy.global_timestep - self._first
         self._warn_of_doubts()
-        if steps and not (self._session.has_updated or policy._stop_requested):
+        if steps and not (self._session.has_updated or self._activity.stop_requested):
             self._warn_of_no_update()
         return TrainResult(
-            policy, self._metrics, steps, self._seconds, compile_seconds, driver.mode, driver.reason
+            policy,
+            self._metrics,
+            steps,
+            self._seconds,
+            compile_seconds,
+            program.mode,
+            program.reason,
         )
 
     def _train_and_save(self, may_owe_report: bool) -> None:
@@ -114,15 +126,15 @@ class Running:
 
     @may_hang("A hook", patience=20.0)  # It may be saving something of its own.
     def _call(self, hook: str, **arguments: Any) -> None:
-        self._policy._engine.hooks.call(hook, **arguments)
+        self._hooks.call(hook, **arguments)
 
     def _until_done(self, may_owe_report: bool) -> None:
         policy, plan, session = self._policy, self._plan, self._session
         self._call("on_train_start")
         between = self._folder.save_if_due if self._folder else lambda: None
         if may_owe_report and self._folder and self._folder.logs.last < self._first:
-            self._advance(self._first, self._first - session.loop.num_envs, between)
-        while not (policy._stop_requested or self._interrupts.pending()):
+            self._advance(self._first, self._first - self._group.num_lanes, between)
+        while not (self._activity.stop_requested or self._interrupts.pending()):
             before = policy.global_timestep
             if before >= plan.until and session.loop.between_steps:
                 break
@@ -142,13 +154,14 @@ class Running:
         elapsed = time.perf_counter() - started
         self._seconds += elapsed
         metrics = self._report(before, elapsed)
-        timestep, hooks = metrics["timestep"], self._policy._engine.hooks
-        for episode in episodes if hooks.implementations("on_episode_end") else ():
-            self._call("on_episode_end", episode=episode)
+        timestep = metrics["timestep"]
+        if self._hooks.implementations("on_episode_end"):
+            for episode in episodes:
+                self._call("on_episode_end", episode=episode)
         self._call("on_train_result", result=metrics)
         metrics.update({name: _plain(value) for name, value in metrics.items()})
         if metrics.get("timestep") != timestep:
-            self._policy._engine.warn_once("on_train_result cannot change the metric timestep.")
+            self._warn_once("on_train_result cannot change the metric timestep.")
             metrics["timestep"] = timestep
         if self._folder is not None:
             self._folder.logs.add(metrics)
@@ -157,25 +170,25 @@ class Running:
     def _warn_of_doubts(self) -> None:
         if self._policy.global_timestep > self._first:
             for topic, doubt in self._session.feed.doubts().items():
-                self._policy._engine.warn_once(doubt, topic)
+                self._warn_once(doubt, topic)
 
     def _warn_of_zero_rate(self) -> None:
         schedule, until = self._policy.config.lr_schedule, self._plan.until
-        zero_from = schedule and schedule._zero_from
-        if zero_from is not None and until > max(zero_from, self._first):
-            idle = until - max(zero_from, self._first)
-            self._policy._engine.warn_once(
-                f"lr_schedule is 0 from step {zero_from:,} on, so {idle:,} of the steps up to "
+        start = None if schedule is None else zero_from(schedule)
+        if start is not None and until > max(start, self._first):
+            idle = until - max(start, self._first)
+            self._warn_once(
+                f"lr_schedule is 0 from step {start:,} on, so {idle:,} of the steps up to "
                 f"{until:,} will train at a learning rate of 0. Start a run whose schedule is as "
                 "long as its steps, or one with a constant lr.",
                 topic="lr_schedule",
             )
 
     def _warn_of_no_update(self) -> None:
-        loop = self._session.loop
-        iteration = max(1, loop.fragment_length * loop.num_envs)
-        needed = (loop.source.learning_starts // iteration + 1) * iteration
-        self._policy._engine.warn_once(
+        experience = self._group.experience
+        iteration = max(1, experience.fragment_length * self._group.num_lanes)
+        needed = (experience.source.learning_starts // iteration + 1) * iteration
+        self._warn_once(
             f"There has been no update yet, so training has changed no weight. The first comes "
             f"after {needed:,} steps. Train for longer, or lower num_envs, rollout_fragment_length "
             "or any num_steps_sampled_before_learning_starts.",
@@ -186,7 +199,7 @@ class Running:
         policy, session, timestep = self._policy, self._session, self._policy.global_timestep
         taken = timestep - max(before, self._first)
         recent = session.recent or [(math.nan, math.nan)]
-        stats = session.loop.stats.take()
+        stats = self._group.stats.take()
         if math.isinf(stats.get("kl", 0.0)):
             warn_if_infinite_kl_divergence(stats["kl"])
         metrics = {

@@ -123,7 +123,8 @@ class SpaceReader:
             array = np.asarray(None)
         if array.dtype.kind not in "biuf":
             raise DataError(f"{path_name(name, path)} is missing or not numeric: see {self.space}.")
-        if array.shape[batched:] != shape or array.ndim != len(shape) + batched:
+        leading = 1 if batched else 0
+        if array.shape[leading:] != shape or array.ndim != leading + len(shape):
             raise DataError(_shape_message(path_name(name, path), array.shape, shape, batched))
         if array.dtype.kind == "f":
             if dtype.kind == "f" and array.dtype != dtype:
@@ -159,4 +160,5 @@ def _shape_message(name: str, got: tuple[int, ...], shape: tuple[int, ...], batc
             f"{name} has shape {got}: it is one value, where a batch belongs. "
             "Add a first axis, or use compute_single_action."
         )
-    return f"{name} has shape {got}, and its space needs {shape}{' in each row' * batched}."
+    needed = f"{shape} in each row" if batched else shape
+    return f"{name} has shape {got}, and its space needs {needed}."

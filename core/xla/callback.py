@@ -99,10 +99,8 @@ def unavailable() -> str | None:
         doubled[:], halved[:] = given * 2, given / 2
 
     try:
-        one, two = (
-            Callback(answer, [given], [doubled]),
-            Callback(answer, [given], [doubled, halved]),
-        )
+        one = Callback(answer, [given], [doubled])
+        two = Callback(answer, [given], [doubled, halved])
         test = tf.function(lambda x: two(one([x])), autograph=False, jit_compile=True)
         with tf.device("CPU:0"):
             results = [result.numpy().tolist() for result in test(tf.constant([1, 3]))]

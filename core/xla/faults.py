@@ -8,7 +8,7 @@ from hookrl.core.base.errors import DataError
 
 
 class Faults:
-    """Checks inside a graph. XLA drops assertions, so a failed check is noted in a variable."""
+    """`code` is 0 while all is well, and else tells the first check that failed."""
 
     ENVIRONMENT = -1
 
@@ -26,6 +26,13 @@ class Faults:
         if self.enabled:
             earlier = self.code.read_value()
             self.code.assign(tf.where(fine | (earlier != 0), earlier, code))
+
+    def are_none(self) -> tf.Tensor:
+        """Whether every check so far has passed."""
+        return self.code.read_value() == 0
+
+    def raise_any(self) -> None:
+        self.raise_for(int(self.code))
 
     def raise_for(self, code: int, when: str = "") -> None:
         if code:

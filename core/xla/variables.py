@@ -1,5 +1,6 @@
 """Finds the variables and layers that something holds."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -32,9 +33,19 @@ def _walk(thing: Any, seen: set[int] | None) -> Iterator[Any]:
     elif isinstance(thing, list | tuple):
         parts = list(thing)
     elif isinstance(thing, tf.Module):
-        # Its own `variables` would miss Keras 3 layers.
+        # Its own `variables` would miss Keras 3 layers. TensorFlow's attributes start with _self.
         parts = [value for key, value in sorted(vars(thing).items()) if not key.startswith("_self")]
     else:
         parts = []
     for part in parts:
         yield from _walk(part, seen)
+
+
+def role_of(variable: Any) -> str:
+    """A variable's name, such as `kernel`, without the number that Keras gives it by process."""
+    return re.sub(r"(_\d+)?(:\d+)?$", "", variable.name)
+
+
+def is_seed_state(variable: Any) -> bool:
+    """Whether a layer such as `Dropout` draws its random numbers from this variable."""
+    return role_of(variable).endswith("seed_generator_state")

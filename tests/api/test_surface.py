@@ -5,8 +5,9 @@ import re
 
 import hookrl
 from hookrl._cli.main import build_parser
+from hookrl.core.config.options import leaf_keys
 from support import BUILT_IN, ROOT
-from support.surface import public_objects, surface
+from support.surface import ALIASES, public_objects, surface
 
 RECORDED = set((ROOT / "tests/api/surface.txt").read_text().splitlines())
 
@@ -22,7 +23,7 @@ def test_nothing_becomes_public_unnoticed():
 
 
 def test_every_public_name_is_documented():
-    objects = dict(public_objects())
+    objects = {path: thing for path, thing in public_objects() if path not in ALIASES}
     for path, thing in objects.items():
         owner, _, name = path.rpartition(".")
         is_member = inspect.isclass(objects.get(owner))
@@ -36,7 +37,7 @@ def test_every_public_name_is_documented():
 
 def test_every_key_and_flag_is_documented():
     for name in BUILT_IN["hookrl.algorithms"]:
-        keys = hookrl.get_policy(name).algorithm.Config()._walk()
+        keys = leaf_keys(hookrl.get_policy(name).algorithm.Config())
         assert not [key for key, _, option in keys if not option.doc]
     for command, parser in build_parser()[1].items():
         assert not [(command, action.dest) for action in parser._actions if not action.help]

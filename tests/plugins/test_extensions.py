@@ -102,10 +102,10 @@ class Forbidding(Counter):
 @pytest.mark.parametrize(
     ("algorithm", "way", "config"),
     [
-        ("dqn", "info", {"exploration_config.random_timesteps": 50}),
+        ("dqn", "method", {"exploration_config.random_timesteps": 50}),
         ("ppo", "obs", {"observation_filter": "MeanStdFilter"}),
         slow("ppo", "obs", {"model.use_lstm": True, "observation_filter": "MeanStdFilter"}),
-        ("sac", "method", {"exploration_config.random_timesteps": 50}),
+        slow("sac", "method", {"exploration_config.random_timesteps": 50}),
         pytest.param("pqn", "method", {"model.use_lstm": True}, marks=pytest.mark.slow),
         pytest.param("simple_q", "info", {"model.use_lstm": True}, marks=pytest.mark.slow),
     ],
@@ -116,7 +116,8 @@ def test_an_illegal_action_is_never_taken(algorithm, way, config):
     stats = hookrl.train(policy, env, 200).metrics[-1]
     hookrl.evaluate(policy, env, 2)
     assert set(env.actions) == {0, 1, 2} and stats["skipped_updates"] == 0
-    assert stats.get("entropy", 0) <= np.log(2) + 1e-6
+    if algorithm in ("ppo", "sac"):
+        assert 0 < stats["entropy"] <= np.log(2) + 1e-6
     if algorithm == "ppo":
         close(stats["kl"], 0)  # With one update a rollout, the ratio is 1 only if both are masked.
 

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
-from support import AT_ONCE, close, make, slow
+from support import AT_ONCE, EAGER, close, make, slow
 from support.envs import Bandit, Recall
 
 
@@ -80,8 +80,8 @@ def test_each_switch_of_dqn(switch):
     ("algorithm", "config", "steps"),
     [
         ("pqn", {**ROLLOUTS, "exploration_config.epsilon_timesteps": 2000}, 4000),
-        ("a2c", {**ROLLOUTS, "entropy_coeff": 0.1}, 10_000),
-        ("ppo", {**ROLLOUTS, "entropy_coeff": 0.1, "lr": 1e-3}, 4000),
+        slow("a2c", {**ROLLOUTS, "entropy_coeff": 0.1}, 10_000),
+        slow("ppo", {**ROLLOUTS, "entropy_coeff": 0.1, "lr": 1e-3}, 4000),
         ("sac", {**REPLAY, "tau": 0.05}, 1500),
     ],
 )
@@ -127,7 +127,7 @@ def test_recurrent_ppo_remembers():
 
 
 def test_the_kl_stop_ends_a_rollouts_updates():
-    config = {**ROLLOUTS, "lr": 0.1, "target_kl": 1e-4}
+    config = {**ROLLOUTS, **EAGER, "lr": 0.1, "target_kl": 1e-4}
     policy = make(config, algorithm="ppo", env=Detour())
     hookrl.train(policy, Detour, 64)
     # The first update has no divergence yet, and the second is the first to see one.
@@ -136,7 +136,7 @@ def test_the_kl_stop_ends_a_rollouts_updates():
 
 def test_td3_delays_its_actor_and_its_targets():
     env = Bandit(spaces.Box(-1, 1, (1,)), np.sum)
-    policy = make({**REPLAY, "policy_delay": 3}, algorithm="td3", env=env)
+    policy = make({**REPLAY, **EAGER, "policy_delay": 3}, algorithm="td3", env=env)
     before = policy.get_weights()
     for steps, expected in [
         (2, ["tracked/critic"]),
@@ -147,9 +147,8 @@ def test_td3_delays_its_actor_and_its_targets():
         assert sorted({name.rsplit("/", 2)[0] for name in changed}) == expected
 
 
-@pytest.mark.parametrize(
-    ("frames", "low", "high"), [(2, 0.99, 1), pytest.param(1, 0.35, 0.65, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("frames", "low", "high"), [(2, 0.99, 1), (1, 0.35, 0.65)])
 def test_a_cnn_needs_stacked_frames_to_see_motion(frames, low, high):
     config = {**Q, "model.framestack": frames, "num_envs": 4, "lr_schedule": 0.003}
     policy = make(config, algorithm="dqn", env=Ball())

@@ -11,6 +11,7 @@ import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
 from hookrl.core.base.env_ids import make_env
+from hookrl.core.config.schedules import zero_from
 from support import BUILT_IN, ROOT, make, slow, without_updates
 
 ALGORITHMS = list(BUILT_IN["hookrl.algorithms"])
@@ -48,14 +49,18 @@ def test_no_preset_gives_a_warning(name):
     for table in tomllib.loads(algorithm.presets.read_text()).values():
         policy = make({**table["config"], "execution": "eager"}, actions=actions, algorithm=name)
         schedule = policy.config.lr_schedule
-        assert schedule is None or schedule._zero_from in (None, table["steps"])
+        assert schedule is None or zero_from(schedule) in (None, table["steps"])
 
 
 @pytest.mark.parametrize(
     ("flags", "preset", "updates"),
     [
         slow([], "CartPole-v1", 20),
-        (["--set", "num_epochs=3"], "CartPole-v1", 3),
+        (
+            ["--set", "num_epochs=3", "--set", "execution=eager", "--eval-every", "0"],
+            "CartPole-v1",
+            3,
+        ),
         slow(["--no-preset"], "none", 0),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
-from support import AT_ONCE, close, make, reference
+from support import AT_ONCE, EAGER, close, make, reference
 from support.envs import Bandit, Counter
 
 
@@ -66,7 +66,7 @@ def test_hard_target_updates_come_at_their_period():
 
 def test_tau_moves_the_target_after_each_update():
     policy = make(
-        {**AT_ONCE, "target_network_update_freq": 0, "tau": 0.25, "lr": 0.1}, env=Counter()
+        {**AT_ONCE, **EAGER, "target_network_update_freq": 0, "tau": 0.25, "lr": 0.1}, env=Counter()
     )
     start = policy.model.get_weights()[-1]
     hookrl.train(policy, Counter, 1)

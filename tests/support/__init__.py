@@ -115,7 +115,8 @@ class Spy:
         import tensorflow as tf
 
         self.kept = {n: tf.Variable(tf.zeros([self.rows, *s])) for n, s in self.shapes.items()}
-        policy.track("spy", self.kept)
+        self.has_seen = tf.Variable(False)
+        policy.track("spy", {**self.kept, "has_seen": self.has_seen})
 
     @hookrl.hookimpl
     def stats_fn(self, train_batch):
@@ -125,8 +126,10 @@ class Spy:
             # The dummy pass has another number of rows.
             if train_batch[name].shape[0] == self.rows:
                 variable.assign(tf.cast(train_batch[name], tf.float32))
+                self.has_seen.assign(True)
 
     def __getitem__(self, name):
+        assert self.has_seen, f"No batch had {self.rows} rows, so these are only zeros."
         return self.kept[name].numpy()
 
 

@@ -9,11 +9,14 @@ import typing
 
 import hookrl
 from hookrl._cli.main import build_parser
+from hookrl.core.config.options import leaf_keys
 from hookrl.core.hooks.checks import read_specs
-from hookrl.core.hooks.specs import EngineHooks
 from hookrl.registry.discovery import find, installed
+from hookrl.registry.hook_specs import EngineHooks
 from support import BUILT_IN, ROOT
 
+# Other names for the types of Python and TensorFlow.
+ALIASES = {"hookrl.Outputs", "hookrl.Seed", "hookrl.Tensor"}
 _BASES = {"Exception", "Mapping", "MutableMapping", "Distribution", *hookrl.__all__}
 
 
@@ -49,6 +52,8 @@ def _arguments(path, function):
 def _python():
     for path, thing in public_objects():
         yield path
+        if path in ALIASES:
+            continue
         if inspect.isclass(thing) and not re.search(r"\.[A-Z]\w*\.", path):  # Not a member.
             public = [base.__name__ for base in thing.__mro__[1:] if base.__name__[0] != "_"]
             yield from (f"{path} inherits {name}" for name in public if name in _BASES)
@@ -63,8 +68,8 @@ def _keys(owner, config):
     """What it inherits unchanged from a public config has its lines there."""
     bases = [base for base in config.__mro__[1:] if getattr(hookrl, base.__name__, None) is base]
     yield from (f"config {owner} has the keys of {base.__name__}" for base in bases)
-    inherited = {key: value for base in bases[::-1] for key, value, _ in base()._walk()}
-    for key, value, option in config()._walk():
+    inherited = {key: value for base in bases[::-1] for key, value, _ in leaf_keys(base())}
+    for key, value, option in leaf_keys(config()):
         if key not in inherited or inherited[key] != value:
             yield f"config {owner} {key} = {json.dumps(value)}"
         if typing.get_origin(option.annotation) is typing.Literal:

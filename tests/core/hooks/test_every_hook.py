@@ -14,8 +14,8 @@ import tensorflow as tf
 import hookrl
 from hookrl import HookRLError, hookimpl
 from hookrl.core.hooks.checks import read_specs
-from hookrl.core.hooks.specs import EngineHooks
 from hookrl.distributions import Categorical
+from hookrl.registry.hook_specs import EngineHooks
 from support import AT_ONCE, MODES, close, constant_outputs, make, plugin, with_toy_losses
 from support.envs import Counter
 

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError
-from support import AT_ONCE, Spy, close, make, plugin, random_batch
+from support import AT_ONCE, EAGER, Spy, close, make, plugin, random_batch
 from support.envs import Counter
 
 
@@ -23,7 +23,7 @@ def test_an_lstm_over_mixed_observations_with_every_input():
     space = spaces.Dict(image=spaces.Box(0, 255, (6, 6), np.uint8), n=spaces.Discrete(3))
     model = {"use_lstm": True, "lstm_cell_size": 5, "framestack": 2, "max_seq_len": 3}
     model.update(lstm_use_prev_action=True, lstm_use_prev_reward=True)
-    policy = make({"model": model}, obs=space)
+    policy = make({**EAGER, "model": model}, obs=space)
     # 4·4·16 from the CNN, two one-hots of 3, a one-hot action, a reward.
     assert policy.model.weights[2].shape == (256 + 6 + 2 + 1, 8)
     assert [part.shape for part in policy.get_initial_state()[:2]] == [(5,), (5,)]
@@ -50,7 +50,7 @@ def test_a_model_of_the_wrong_width_is_named():
 def test_normalisers_match_numpy_and_are_saved(tmp_path):
     spy, env = Spy(32, obs=[2], rewards=[], t=[]), Counter((5,))
     echo = plugin("Echo", extra_action_out_fn=lambda input_dict: {"seen": input_dict["obs"]})
-    config = {**AT_ONCE, "observation_filter": "MeanStdFilter", "normalize_rewards": True}
+    config = {**AT_ONCE, **EAGER, "observation_filter": "MeanStdFilter", "normalize_rewards": True}
     policy = make({**config, "gamma": 0.5}, [spy, echo], env=env)
     hookrl.train(policy, env, 20)
     seen = np.array([[episode, t] for episode in range(4) for t in range(5)])
@@ -65,6 +65,9 @@ def test_normalisers_match_numpy_and_are_saved(tmp_path):
 
 def test_rewards_are_clipped_step_by_step_and_reported_whole():
     spy, env = Spy(32, rewards=[], n_steps=[]), Counter((4,))
-    policy = make({**AT_ONCE, "clip_rewards": True, "n_step": 3, "gamma": 1}, [spy], env=env)
+    policy = make(
+        {**AT_ONCE, **EAGER, "clip_rewards": True, "n_step": 3, "gamma": 1}, [spy], env=env
+    )
     assert hookrl.train(policy, env, 8).metrics[-1]["episode_return_mean"] == 10
+    assert set(spy["n_steps"]) == {1, 2, 3}
     close(spy["rewards"], spy["n_steps"])

@@ -1,0 +1,230 @@
+"""Runs every traced hook on a batch of zeros, to learn what they read, add and train."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import keras
+import tensorflow as tf
+import tree
+
+from hookrl.core.agent.audit.conclusions import Inventory, conclude
+from hookrl.core.agent.audit.findings import Findings, routes
+from hookrl.core.agent.audit.ledger import Ledger
+from hookrl.core.agent.hook_caller import NeedsAutoGraphError
+from hookrl.core.agent.parts import Agent
+from hookrl.core.agent.scopes import Scope
+from hookrl.core.base.errors import HookError
+from hookrl.core.batch.contents import PER_SEQUENCE
+from hookrl.core.batch.sample_batch import SampleBatch, as_fragment, as_sequences, contents_of
+from hookrl.core.batch.schema import DERIVED
+from hookrl.core.hooks.checks import plugin_label
+from hookrl.core.ops.nests import row_specs, zeros
+from hookrl.core.ops.values import preserved
+from hookrl.core.xla import model_losses
+from hookrl.core.xla.variables import layers_of
+from hookrl.core.xla.writes import write_marks
+
+_ENVS, _STEPS = 3, 5
+# A minibatch has a multiple of this many rows, which few other axes have by chance.
+_ODD_SIZE = 22
+
+
+def run_dummy_pass(agent: Agent) -> Findings:
+    """Fills in the schema, and settles which objectives each loss term serves."""
+    objectives, targets = agent.learner.objectives, agent.networks.targets
+    inventory = Inventory(agent.state, agent.hooks.plugins, objectives, targets)
+    ledger, findings = _first_attempt(agent, inventory)
+    if better := routes(ledger, inventory.objectives):
+        agent.caller.routes = better
+        try:
+            ledger, findings = _attempt(agent, inventory, findings.problems)
+        except HookError:  # Another hook needs the term's outputs sooner. A warning says so.
+            agent.caller.routes = {}
+            ledger, findings = _attempt(agent, inventory, findings.problems)
+    conclude(agent, inventory, ledger, findings)
+    return findings
+
+
+def _first_attempt(agent: Agent, inventory: Inventory) -> tuple[Ledger, Findings]:
+    """Integers are standardised unless the model or a hook turns out to use them as indices."""
+    if not agent.normalizer.observations.changes_integers:
+        return _attempt(agent, inventory, [])
+    layers = [inner for each in layers_of(agent.state.things) for inner in _nested_layers(each)]
+    if not any(isinstance(layer, keras.layers.Embedding) for layer in layers):
+        with contextlib.suppress(HookError):
+            return _attempt(agent, inventory, [])
+    agent.normalizer.observations.spare_integers()
+    problem = (
+        "observation_filter leaves the integer observations as they are, since the model or a hook "
+        "needs them as integers. Declare indices as Discrete or MultiDiscrete."
+    )
+    return _attempt(agent, inventory, [problem])
+
+
+def _nested_layers(layer: Any) -> Iterator[Any]:
+    yield layer
+    for inner in getattr(layer, "layers", ()):
+        yield from _nested_layers(inner)
+
+
+def _attempt(agent: Agent, inventory: Inventory, problems: list[str]) -> tuple[Ledger, Findings]:
+    """The hooks are traced and not run, but in eager mode, where their effects are undone."""
+    findings = Findings(problems=problems)
+    ledgers: list[Ledger] = []
+
+    def visit() -> None:
+        ledger = inventory.new_ledger()
+        agent.observer.ledger = agent.learner.ledger = ledger
+        ledgers.append(ledger)
+        before = write_marks(inventory.watched)
+        _visit_acting(agent)
+        specs, fragment = _visit_postprocessing(agent)
+        _visit_learning(agent, specs, ledger, findings)
+        _credit_postprocessing(agent, fragment)
+        marks = zip(inventory.watched, before, write_marks(inventory.watched), strict=True)
+        ledger.written = {id(variable) for variable, old, new in marks if old != new}
+
+    try:
+        with _noting_what_hooks_do_themselves(agent):
+            if agent.config.execution == "eager":
+                with preserved({**agent.state.variables(), "fault": agent.faults.code}):
+                    visit()
+            else:
+                graph = _trace(agent, visit).graph
+                findings.op_types = {op.type for op in graph.get_operations()}
+                refuse_kept_tensors(agent.hooks.plugins)
+    finally:
+        agent.observer.ledger = agent.learner.ledger = None
+    return ledgers[-1], findings
+
+
+@contextlib.contextmanager
+def _noting_what_hooks_do_themselves(agent: Agent) -> Iterator[None]:
+    """A hook may add `model.losses` or scale the loss, as with Keras. Twice would be wrong."""
+    scopes, learner = agent.scopes, agent.learner
+
+    def note_losses() -> None:
+        if scopes.is_active and scopes.current.is_training:
+            learner.adds_model_losses = False
+
+    def noting(objective: Any, scale_loss: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def scale(loss: Any) -> Any:
+            if scopes.current.is_training:
+                objective.is_scaled_by_hooks = True
+            return scale_loss(loss)
+
+        return scale
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(model_losses.noting_reads(note_losses))
+        for objective in learner.objectives:
+            scale = noting(objective, objective.optimizer.scale_loss)
+            stack.enter_context(mock.patch.object(objective.optimizer, "scale_loss", scale))
+        yield
+
+
+def _trace(agent: Agent, function: Callable[[], None]) -> Any:
+    agent.caller.may_rewrite = True
+    try:
+        while True:
+            try:
+                return tf.function(function, autograph=False).get_concrete_function()
+            except NeedsAutoGraphError:
+                continue
+    finally:
+        agent.caller.may_rewrite = False
+
+
+def _visit_acting(agent: Agent) -> None:
+    schema = agent.schema
+    schema.decided = {"actions": agent.codecs.actions.specs}
+    recurrent = row_specs(agent.networks.initial_state(), 0)
+    if recurrent:
+        schema.decided["state_in"] = recurrent
+    taken = {*schema.step_specs(), *schema.views, *DERIVED}
+    for explore in (False, True):
+        batch = agent.actor.history.as_batch(
+            zeros(schema.acting_specs(), _ENVS), zeros(recurrent, _ENVS)
+        )
+        timestep = agent.counters.timestep.read_value()
+        noise = zeros(agent.exploration.state_specs, _ENVS)
+        decision, _ = agent.actor.decide(batch, noise, Scope("", 0, timestep, explore))
+        schema.acting_reads |= contents_of(batch).reads
+    for name in taken & set(decision.extra):
+        raise HookError(f"extra_action_out_fn returns {name!r}, which is already a column.")
+    schema.decided.update(row_specs(decision.extra))
+
+
+def _zero_columns(specs: dict[str, Any], rows: list[int], sequences: int) -> dict[str, Any]:
+    return {
+        name: zeros(spec, sequences) if name in PER_SEQUENCE else zeros(spec, *rows)
+        for name, spec in specs.items()
+    }
+
+
+def _visit_postprocessing(agent: Agent) -> tuple[dict[str, Any], SampleBatch]:
+    """The specs of the columns that come out of `postprocess_trajectory`, and its fragment."""
+    schema = agent.schema
+    schema.postprocessed = {}
+    specs = schema.learning_specs()
+    if not agent.learner.postprocesses:
+        return specs, SampleBatch()
+    fragment = as_fragment(_zero_columns(specs, [_STEPS, _ENVS], _ENVS))
+    fragment = agent.learner.postprocess(agent.normalizer(fragment))
+    contents = contents_of(fragment)
+    schema.fragment_reads = set(contents.reads)
+    for name in set(fragment) - set(contents.origins):
+        column = tree.map_structure(tf.convert_to_tensor, contents.columns[name])
+        if any(leaf.shape[:2] != (_STEPS, _ENVS) for leaf in tree.flatten(column)):
+            raise HookError(
+                f"postprocess_trajectory sets {name!r} to {row_specs(column, 0)}, in a fragment "
+                f"of [time, env] = {[_STEPS, _ENVS]}. A column must begin with those two axes."
+            )
+        specs[name] = schema.postprocessed[name] = row_specs(column, 2)
+    kept = {name: spec for name, spec in specs.items() if name in {*fragment, "obs"}}
+    return kept, fragment
+
+
+def _visit_learning(
+    agent: Agent, specs: dict[str, Any], ledger: Ledger, findings: Findings
+) -> None:
+    taken = _axes_in_use(agent, specs)
+    unit = _ODD_SIZE * agent.learner.divisibility
+    length = agent.networks.sequence_length
+    sequences = next(n for n in itertools.count(unit, unit) if n * length not in taken)
+    rows = sequences * length
+
+    def note_square(x: tf.Tensor) -> None:
+        if x.shape.rank and x.shape[:2] == [rows, rows] and agent.caller.current:
+            ledger.squares.append(agent.caller.current)
+
+    batch = as_sequences(_zero_columns(specs, [rows], sequences), length)
+    contents_of(batch).on_mean = note_square
+    batch = agent.normalizer(batch, done=agent.schema.postprocessed)
+    findings.stats = list(agent.learner.update(batch, spread=False).stats)
+    agent.schema.train_reads = set(contents_of(batch).reads)
+
+
+def _axes_in_use(agent: Agent, specs: dict[str, Any]) -> set[Any]:
+    shaped = [*tree.flatten(specs), *agent.state.variables().values()]
+    return {agent.networks.num_outputs, *(length for each in shaped for length in each.shape)}
+
+
+def _credit_postprocessing(agent: Agent, fragment: SampleBatch) -> None:
+    """A column of the fragment also has its effect if learning reads it from the store."""
+    for name in {*agent.schema.train_reads, "valid"} - {"n_steps"}:
+        contents_of(fragment).note_read(name)
+
+
+def refuse_kept_tensors(holders: Iterable[object]) -> None:
+    for holder in holders:
+        for name, value in getattr(holder, "__dict__", {}).items():
+            if tf.is_symbolic_tensor(value):
+                raise HookError(
+                    f"A traced hook left a tensor in {plugin_label(holder)}.{name}, where it is "
+                    "of no use after tracing. Pass it on through `outputs`, or assign it to a "
+                    "tracked variable."
+                )

@@ -1,0 +1,132 @@
+"""Draws conclusions from a dummy pass: whom each loss term serves, and what has no effect."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from hookrl.core.agent.audit.ledger import Ledger, Term
+from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.batch.schema import Schema
+from hookrl.core.hooks.implementation import Implementation
+
+# The ids of each objective's variables, by its name. The primary objective comes first.
+VariableIds = Mapping[str, set[int]]
+_NAMES_SHOWN = 4
+
+
+@dataclasses.dataclass
+class Findings:
+    """What the dummy pass found, beside what it wrote into the schema.
+
+    Attributes:
+        stats: the names of the learner's stats.
+        op_types: the ops that the hooks use.
+        terms: the objectives that each `loss` and `extra_loss` hook serves.
+        columns_set: the columns that the data hooks set.
+        untrained: the trainable variables that nothing changes.
+        used_untrained: those of them that a loss term reaches.
+        unsaved: the attributes of plugins that change in training, and are not tracked.
+        problems: a sentence for each thing that doesn't have the effect that its author expects.
+    """
+
+    stats: list[str] = dataclasses.field(default_factory=list)
+    op_types: set[str] = dataclasses.field(default_factory=set)
+    terms: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    columns_set: list[str] = dataclasses.field(default_factory=list)
+    untrained: list[str] = dataclasses.field(default_factory=list)
+    used_untrained: list[str] = dataclasses.field(default_factory=list)
+    unsaved: list[str] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def routes(ledger: Ledger, objectives: VariableIds) -> dict[Implementation, list[str]]:
+    """The objectives to serve, for each plain `extra_loss` that misses the primary one."""
+    found = {}
+    for term in ledger.terms:
+        hook = term.implementation
+        if hook.hook == "extra_loss" and not hook.wrapper and "objective" not in hook.arguments:
+            reached = [name for name, own in objectives.items() if own & term.reached]
+            if reached and term.objective not in reached:
+                found[hook] = reached
+    return found
+
+
+def term_problems(
+    ledger: Ledger, objectives: VariableIds, names: Mapping[int, str]
+) -> Iterator[str]:
+    by_hook: dict[Implementation, list[Term]] = {}
+    for term in ledger.terms:
+        by_hook.setdefault(term.implementation, []).append(term)
+    trained = set().union(*objectives.values())
+    for hook, terms in by_hook.items():
+        reached = set().union(*(term.reached for term in terms))
+        served = set().union(*(objectives[term.objective] for term in terms))
+        others = [name for name, own in objectives.items() if own & reached - served]
+        is_effective = any(term.reached & objectives[term.objective] for term in terms)
+        if dead := reached - trained - ledger.written:
+            yield (
+                f"{hook.label} uses {listed(names, dead)}, which no objective trains. In setup, "
+                "hand them to policy.track and policy.add_objective; or, if they are to stay as "
+                "they are, set trainable=False."
+            )
+        elif others and ("objective" not in hook.arguments or not is_effective):
+            yield (
+                f"{hook.label} serves the objective {terms[0].objective!r}, so it doesn't train "
+                f"the variables of {others[0]!r} that it uses. Ask for the argument `objective`, "
+                "and return each term for its own; or pass them through tf.stop_gradient."
+            )
+        elif hook.hook == "extra_loss" and not (hook.wrapper or is_effective):
+            yield (
+                f"{hook.label} returns a term that reaches no variable of an objective, so it "
+                "changes no weight. Compute it from policy.distribution, policy.forward or this "
+                "objective's outputs, without tf.stop_gradient; to only log it, use stats_fn."
+            )
+
+
+def gradient_problems(
+    ledger: Ledger, objectives: VariableIds, names: Mapping[int, str]
+) -> Iterator[str]:
+    for name, own in objectives.items():
+        if missing := own - ledger.with_gradient:
+            hooks = [t.implementation.label for t in ledger.terms if t.objective == name]
+            yield (
+                f"In the objective {name!r}, {listed(names, missing)} get no gradient from "
+                f"{' or '.join(hooks) or 'its loss'}, so they are never trained. Use them in the "
+                "loss, or set trainable=False."
+            )
+
+
+def column_problems(ledger: Ledger, schema: Schema) -> Iterator[str]:
+    unread: dict[Implementation, list[str]] = {}
+    for hook, edit in ledger.edits:
+        if not (edit.is_read or edit.column in schema.offered):
+            unread.setdefault(hook, []).append(repr(edit.column))
+    for hook, columns in unread.items():
+        yield (
+            f"{hook.label} sets {' and '.join(columns)}, which nothing reads afterwards, so it has "
+            "no effect. `hookrl explain` shows the columns that are read. If it is only on offer "
+            "to other hooks, call policy.offer_column(name) in setup."
+        )
+    for hook, name in ledger.left_views:
+        if name in schema.fragment_reads | schema.train_reads:
+            yield (
+                f"{hook.label} changes the observations, but their view "
+                f"{name.removeprefix(NEXT)!r} stays as it was. Set the view as well; or make the "
+                "change in a prepare_batch that is no wrapper, and keep the shapes."
+            )
+    for hook in ledger.squares:
+        yield (
+            f"{hook.label} takes the mean of a [rows, rows] matrix, which is what shapes [rows] "
+            "and [rows, 1] broadcast to. Drop the last axis of the latter, as in values[:, 0]; "
+            "if the matrix is meant, reduce its second axis first."
+        )
+
+
+def named(names: Mapping[int, str], keys: set[int]) -> list[str]:
+    """The names of some variables, given by their ids."""
+    return list(dict.fromkeys(name for key, name in names.items() if key in keys))
+
+
+def listed(names: Mapping[int, str], keys: set[int]) -> str:
+    found = named(names, keys)
+    more = len(found) - _NAMES_SHOWN
+    return ", ".join(found[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,164 @@
+"""A policy's models, and the passes through them that its hooks share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+import tree
+
+from hookrl.core.agent.scopes import Scopes
+from hookrl.core.base.errors import HookError
+from hookrl.core.batch.sample_batch import SampleBatch, contents_of
+from hookrl.core.batch.schema import Schema
+from hookrl.core.config.engine_keys import ModelConfig
+from hookrl.core.hooks.manager import HookManager
+from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, Recipe
+from hookrl.core.models.distributions import DiagGaussian, Distribution
+from hookrl.core.models.forward import initial_state, model_inputs, run_model
+from hookrl.core.models.space_distributions import distribution_for
+from hookrl.core.ops.nests import row_specs, zeros
+from hookrl.core.ops.weights import update_target_network
+from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.spaces.reader import leaf_spaces
+
+
+class Targets:
+    """The pairs of a model and the target network that follows it."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Any, Any]] = []
+
+    def add(self, online: Any, target: Any) -> None:
+        update_target_network(online, target)
+        self.pairs.append((online, target))
+
+    def has(self, model: Any) -> bool:
+        return any(model is target for _, target in self.pairs)
+
+    def update(self, tau: float) -> None:
+        for online, target in self.pairs:
+            update_target_network(online, target, tau)
+
+
+class Networks:
+    """Runs models on batches, and asks the hooks for action distributions.
+
+    Attributes:
+        dist_class: the distribution of the action space, which takes `num_outputs` inputs.
+        output_names: the names of the outputs of `model`.
+        sequence_length: the steps in a training sequence; 1 unless `model` is recurrent.
+    """
+
+    def __init__(
+        self,
+        hooks: HookManager,
+        scopes: Scopes,
+        schema: Schema,
+        codecs: Codecs,
+        continuous_distribution: Any = None,
+    ) -> None:
+        self._hooks, self._scopes, self._schema, self._codecs = hooks, scopes, schema, codecs
+        self.dist_class, self.num_outputs = distribution_for(
+            codecs.actions.policy_space, continuous_distribution or DiagGaussian
+        )
+        self.model: Any = None
+        self.target_model: Any = None
+        self.targets = Targets()
+        self.output_names: tuple[str, ...] = ()
+        self.sequence_length = 1
+
+    def initial_state(self) -> list[tf.Tensor]:
+        """The recurrent state of `model` at an episode's start; empty if it has none."""
+        return initial_state(self.model)
+
+    def prepare(self, model: Any) -> tuple[str, ...]:
+        """Take on a model's views, and call it so that it is built. Returns its outputs' names."""
+        for name, view in getattr(model, "view_requirements", {}).items():
+            self._schema.add_view(name, view)
+        outputs = run_model(model, self.zero_batch(model, rows=1), False)
+        return tuple(name for name in outputs if name != "state_out")
+
+    def zero_batch(self, model: Any, rows: int) -> SampleBatch:
+        """Zeros for all that a model may read."""
+        specs = {**self._schema.acting_specs(), "actions": self._codecs.actions.specs}
+        state = zeros(row_specs(initial_state(model), 0), rows)
+        return SampleBatch(zeros(specs, rows), state_in=state)
+
+    def from_catalog(
+        self, heads: Any, config: ModelConfig, shared: bool, with_actions: bool, version: int
+    ) -> Any:
+        """A new, built model. `version` is the config's `defaults_version`."""
+        if not isinstance(heads, Mapping):
+            heads = {DIST_INPUTS: self.num_outputs if heads is None else heads}
+        observations = leaf_spaces(self._codecs.observation_space)
+        actions = tree.flatten(self._codecs.actions.policy_space)
+        recipe = Recipe(observations, actions, config, shared, with_actions, version)
+        model = CatalogModel(recipe, heads)
+        model.check_size(self.num_outputs)
+        self.prepare(model)
+        return model
+
+    def forward(self, batch: SampleBatch, model: Any, training: bool | None) -> dict[str, Any]:
+        """`run_model`. Hooks share a pass, unless they ask for one in training mode by name."""
+        contents = contents_of(batch)
+        contents.refuse_fragment("A model")
+        scope = self._scopes.current
+        in_training = self._is_training(batch, model) if training is None else training
+
+        def run() -> dict[str, Any]:
+            if scope.model_losses:
+                scope.model_losses.after_pass(training=True)  # Of a hook's own call before this.
+            outputs = run_model(model, batch, in_training)
+            if scope.model_losses:
+                scope.model_losses.after_pass(in_training)
+            return outputs
+
+        if training:
+            return run()
+        inputs = [model_inputs(model, contents.read), contents.columns.get("state_in")]
+        return dict(scope.passes.get(model, tree.flatten(inputs), in_training, run))
+
+    def _is_training(self, batch: SampleBatch, model: Any) -> bool:
+        is_next = contents_of(batch).previous is not None
+        return self._scopes.current.is_training and not is_next and not self.targets.has(model)
+
+    def acting_arguments(self, batch: SampleBatch, model: Any, outputs: Any) -> dict[str, Any]:
+        """What `action_distribution_fn` and `action_sampler_fn` are called with."""
+        contents_of(batch).refuse_fragment("policy.distribution")
+        scope = self._scopes.current
+        return {
+            "model": model,
+            "obs_batch": batch["obs"],
+            "state_batches": batch.get("state_in", []),
+            "input_dict": batch,
+            "explore": scope.explore,
+            "timestep": scope.timestep,
+            "is_training": self._is_training(batch, model),
+            "outputs": outputs,
+        }
+
+    def ask_distribution(self, batch: SampleBatch, model: Any, outputs: Any) -> Sequence[Any]:
+        arguments = self.acting_arguments(batch, model, outputs)
+        answer = self._hooks.call("action_distribution_fn", **arguments)
+        if not (isinstance(answer, tuple | list) and len(answer) == 3 and callable(answer[1])):
+            raise HookError(
+                f"{self._hooks.blame('action_distribution_fn')} must return "
+                "(dist_inputs, dist_class, state_out)."
+            )
+        return answer
+
+    def dist_class_for(self, batch: SampleBatch) -> Any:
+        """What a loss gets as `dist_class`. The hooks are asked, as it may hold the rows' mask."""
+        return lambda inputs: self.ask_distribution(batch, self.model, {})[1](inputs)
+
+    def distribution(
+        self, batch: SampleBatch, model: Any, outputs: Any
+    ) -> tuple[Distribution, Any, Any]:
+        """The distribution at each row, its class, and the recurrent state after it."""
+        inputs, dist_class, state_out = self.ask_distribution(batch, model, outputs)
+        if dist_class is self.dist_class and inputs.shape[1:] != [self.num_outputs]:
+            raise HookError(
+                f"The distribution of {self._codecs.action_space} needs inputs of shape "
+                f"(batch, {self.num_outputs}), and got {inputs.shape}. Check the model's output."
+            )
+        return dist_class(inputs), dist_class, state_out

@@ -1,0 +1,73 @@
+"""Lanes: streams of steps that a graph acts in. Each copy of an environment is one lane."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from hookrl.core.batch.schema import Schema
+from hookrl.core.envs.step_check import StepCheck
+from hookrl.core.spaces.codecs import Codecs
+
+
+@dataclasses.dataclass(frozen=True)
+class LaneSpec:
+    """What a policy takes from each of its lanes, and gives to it.
+
+    Attributes:
+        schema: has the `inputs` that each step must give, and where in `info` to find them.
+        scales_bytes: whether the model divides uint8 observations by their upper bound.
+    """
+
+    codecs: Codecs
+    schema: Schema
+    scales_bytes: bool
+
+    def new_check(self) -> StepCheck:
+        return StepCheck(self.codecs.observations, list(self.schema.info), self.scales_bytes)
+
+
+class Outcome(NamedTuple):
+    """One step of every lane.
+
+    `columns` has the pairs of inputs as in `StepArrays`, `rewards`, `terminateds` and
+    `truncateds`. A lane that is not `live` spent the step on its autoreset.
+    """
+
+    columns: dict[str, Any]
+    live: tf.Tensor
+    stop: tf.Tensor
+
+
+class Lanes:
+    """A step is `send`, `exchange` and `receive`, of which only `exchange` may leave the graph.
+
+    Attributes:
+        variables: the state of the environments, where that is in the graph.
+        should_stop: asked after each step that is taken in Python.
+        error: what such a step raised, until the program has stopped.
+    """
+
+    def __init__(self, spec: LaneSpec, count: int) -> None:
+        self.spec, self.count = spec, count
+        self.check = spec.new_check()
+        self.variables: dict[str, tf.Variable] = {}
+        self.should_stop: Callable[[], bool] = lambda: False
+        self.error: BaseException | None = None
+
+    def reset(self, seeds: list[int]) -> dict[str, list[Any]]:
+        """Start new episodes, and return the leaves of the first inputs."""
+        raise NotImplementedError
+
+    def look(self) -> None:
+        """Called between two calls of the program, to check what it could not by itself."""
+
+    def send(self, env_actions: Any) -> Any:
+        return env_actions
+
+    def exchange(self, sent: Any) -> Any:
+        return sent
+
+    def receive(self, answer: Any) -> Outcome:
+        raise NotImplementedError

@@ -1,0 +1,105 @@
+"""One policy's share of training: the steps of its lanes, and the updates that it makes."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from hookrl.core.agent.counters import Counters, RandomStreams
+from hookrl.core.agent.learner import Learner
+from hookrl.core.loop.experience import Experience
+from hookrl.core.loop.schedule import COLLECT, Step
+from hookrl.core.loop.tallies import EpisodeLog, StatSums
+from hookrl.core.loop.target_updates import TargetUpdates
+from hookrl.core.ops.nests import zero_variable
+from hookrl.core.replay.sources import Selection
+from hookrl.core.xla.faults import Faults
+
+# An iteration's phases are COLLECT and these.
+BEGIN, UPDATE, END = 1, 2, 3
+
+
+class Group:
+    """Stores the steps that it is given, and learns from them. Each phase says which is next.
+
+    Attributes:
+        position: counts the steps of the fragment, and then the updates that follow it.
+    """
+
+    def __init__(
+        self,
+        experience: Experience,
+        learner: Learner,
+        targets: TargetUpdates,
+        counters: Counters,
+        streams: RandomStreams,
+        faults: Faults,
+        stat_names: list[str],
+    ) -> None:
+        self.experience, self._learner, self._targets = experience, learner, targets
+        self.counters, self._streams, self._faults = counters, streams, faults
+        self.num_lanes = experience.source.num_envs
+        self.episodes, self.stats = EpisodeLog(self.num_lanes), StatSums(stat_names)
+        self.phase = zero_variable([], tf.int64)
+        self.position = zero_variable([], tf.int64)
+        self.variables = {
+            "phase": self.phase,
+            "position": self.position,
+            "last_iteration": targets.last_iteration,
+            "episode_returns": self.episodes.returns,
+            **experience.variables,
+        }
+
+    def _advance(self, finished: Any, phase: int, following: Any) -> None:
+        self.phase.assign(tf.where(finished, tf.cast(following, tf.int64), phase))
+        self.position.assign(tf.where(finished, tf.zeros([], tf.int64), self.position))
+
+    def record(self, step: Step) -> None:
+        """The phase COLLECT: take in one step."""
+        timestep = self.counters.timestep
+        timestep.assign_add(tf.reduce_sum(tf.cast(step.live, tf.int64)))
+        self.experience.keep(step)
+        self.episodes.add(step, timestep)
+        taken = tf.cast(self._faults.are_none(), tf.int64)
+        finished = self.position.assign_add(taken) >= self.experience.fragment_length
+        self._advance(finished, COLLECT, BEGIN)
+
+    def tick(self) -> None:
+        """The phase COLLECT, where there is nothing to collect."""
+        self.counters.timestep.assign_add(1)
+        self._advance(True, COLLECT, BEGIN)
+
+    def begin(self) -> None:
+        experience = self.experience
+        experience.normalizer.rewards.commit()
+        self.postprocess(experience.fragment_length)
+        experience.source.begin(self._streams.seed("source/begin", self.counters.timestep))
+        self._advance(True, BEGIN, tf.where(experience.is_warm(), UPDATE, END))
+
+    @property
+    def postprocesses(self) -> bool:
+        return self._learner.postprocesses
+
+    def postprocess(self, length: int) -> None:
+        """Run the hooks on the last steps of each lane."""
+        if length and self.postprocesses:
+            self.experience.postprocess(length, self._learner.postprocess)
+
+    def sample(self) -> tuple[Selection, dict[str, Any]]:
+        """The first half of the phase UPDATE."""
+        seed = self._streams.seed("source/select", self.counters.num_grad_updates)
+        return self.experience.sample(self.position.read_value(), self.counters.timestep, seed)
+
+    def learn(self, selection: Selection, columns: dict[str, Any]) -> None:
+        """The second half, which takes what `sample` gave."""
+        update = self._learner.update(self.experience.as_batch(selection, columns))
+        self.experience.learned(selection, update)
+        self.stats.add(update)
+        self._targets.after_update()
+        finished = self.position.assign_add(1) >= self.experience.source.updates
+        self._advance(finished | update.outputs.get("stop_iteration", False), UPDATE, END)
+
+    def end(self) -> None:
+        self.experience.normalizer.observations.commit()
+        self.experience.store.end_fragment()
+        self._targets.after_iteration()
+        self._advance(True, END, COLLECT)

@@ -1,0 +1,90 @@
+"""Picks from a policy's parts what each part of a loop needs."""
+
+import dataclasses
+from typing import Any
+
+from hookrl.core.agent.parts import Agent
+from hookrl.core.envs.host_envs import HostEnvs
+from hookrl.core.envs.host_lanes import HostLanes
+from hookrl.core.envs.lanes import Lanes, LaneSpec
+from hookrl.core.envs.opening import open_training_envs, tensor_env_for
+from hookrl.core.envs.tensor_env import TensorEnv
+from hookrl.core.envs.tensor_lanes import TensorLanes
+from hookrl.core.loop.clock import Clock
+from hookrl.core.loop.collector import Collector
+from hookrl.core.loop.env_feed import EnvFeed
+from hookrl.core.loop.experience import Experience
+from hookrl.core.loop.feed import Feed
+from hookrl.core.loop.group import Group
+from hookrl.core.loop.loop import Loop
+from hookrl.core.loop.program import Program, Workload
+from hookrl.core.loop.schedule import Sink
+from hookrl.core.loop.target_updates import TargetUpdates
+from hookrl.core.models.catalog import CatalogModel
+from hookrl.core.replay.sources import Source, batch_size_key
+
+
+def lane_spec_for(agent: Agent) -> LaneSpec:
+    scales_bytes = isinstance(agent.networks.model, CatalogModel)
+    return LaneSpec(agent.codecs, agent.schema, scales_bytes)
+
+
+def loop_on_lanes(agent: Agent, count: int) -> Loop:
+    source = agent.algorithm.source(agent.config, count, agent.networks.sequence_length)
+    return _loop(agent, source, agent.config.rollout_fragment_length)
+
+
+def loop_on_dataset(agent: Agent, rows: int) -> Loop:
+    """Its source has room for the whole dataset, and makes one update in each iteration."""
+    config = agent.config.replace(
+        {"replay_buffer_config.capacity": rows},
+        updates_per_iteration=1,
+        num_steps_sampled_before_learning_starts=0,
+    )
+    source = agent.algorithm.source(config, 1, agent.networks.sequence_length)
+    return _loop(agent, source, fragment_length=0)
+
+
+def _loop(agent: Agent, source: Source, fragment_length: int) -> Loop:
+    learner, counters, faults = agent.learner, agent.counters, agent.faults
+    learner.check_divides(source.batch_size, source.sequence_length, batch_size_key(source))
+    experience = Experience(source, agent.normalizer, agent.config.gamma, fragment_length)
+    every = max(each.every for each in learner.objectives if each.is_algorithms)
+    targets = TargetUpdates(agent.networks.targets, counters, agent.config, every)
+    stats = agent.findings.stats
+    group = Group(experience, learner, targets, counters, agent.streams, faults, stats)
+    return Loop(Clock(counters.timestep, faults), [group])
+
+
+def env_feed_for(agent: Agent, sink: Sink, count: int, tensor_env: TensorEnv | None) -> EnvFeed:
+    """Without a `TensorEnv`, the feed needs `attach` before it can run."""
+    spec, timestep, streams = lane_spec_for(agent), agent.counters.timestep, agent.streams
+    lanes: Lanes
+    if tensor_env is None:
+        lanes = HostLanes(spec, count, agent.faults)
+    else:
+        lanes = TensorLanes(spec, count, tensor_env, lambda: streams.seed("environment", timestep))
+    collector = Collector(agent.actor, lanes, agent.counters, agent.faults)
+    return EnvFeed(sink, collector, timestep, streams, agent.faults)
+
+
+def program_for(agent: Agent, sink: Sink, feed: Feed) -> Program:
+    config = agent.config
+    workload = Workload(config.execution, agent.findings.op_types, config.num_devices)
+    return Program(sink, feed, workload)
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalEnvs:
+    """The environments that one process trains on. One of `tensor` and `host` is `None`."""
+
+    tensor: TensorEnv | None
+    host: HostEnvs | None
+    count: int
+
+
+def open_local_envs(agent: Agent, env: Any) -> LocalEnvs:
+    if tensor_env := tensor_env_for(env, agent.codecs, agent.config):
+        return LocalEnvs(tensor_env, None, agent.config.num_envs)
+    envs = open_training_envs(env, agent.codecs, agent.config, agent.warn_once)
+    return LocalEnvs(None, envs, envs.num_envs)

@@ -1,0 +1,196 @@
+"""Learning from a user's batch: the learner, called with NumPy values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tree
+
+from hookrl.core.agent.counters import Counters
+from hookrl.core.agent.learner import Learner
+from hookrl.core.agent.networks import Networks
+from hookrl.core.base.errors import DataError
+from hookrl.core.batch.contents import PER_SEQUENCE
+from hookrl.core.batch.sample_batch import INSIDE, SampleBatch, as_sequences, contents_of
+from hookrl.core.batch.user_columns import count_rows, read_columns
+from hookrl.core.config.coerce import whole_number
+from hookrl.core.config.engine_keys import AlgorithmConfig
+from hookrl.core.models.batch_normalizer import BatchNormalizer
+from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
+from hookrl.core.ops.nests import to_numpy
+from hookrl.core.ops.transforms import dimensions
+from hookrl.core.policy.train_columns import in_sequences, train_columns
+from hookrl.core.replay.batch_reader import BatchReader
+from hookrl.core.replay.timeline import ArrayRows
+from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.xla.compiling import BatchFunction
+from hookrl.core.xla.faults import Faults
+
+
+class NumpyLearner:
+    """`learn_on_batch` and its relatives."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        networks: Networks,
+        normalizer: BatchNormalizer,
+        codecs: Codecs,
+        counters: Counters,
+        faults: Faults,
+        config: AlgorithmConfig,
+    ) -> None:
+        self._learner, self._networks, self._normalizer = learner, networks, normalizer
+        self._schema, self._codecs = normalizer.schema, codecs
+        self._counters, self._faults, self._config = counters, faults, config
+        eager = config.execution == "eager"
+        self._update = BatchFunction("learn_on_batch", self._traced_update, eager)
+        self._update_loaded = BatchFunction("learn_on_loaded_batch", self._traced_loaded, eager)
+        self._postprocess = BatchFunction("postprocess_trajectory", self._traced_postprocess, eager)
+        self._gradients = BatchFunction("compute_gradients", self._traced_gradients, eager)
+        self._apply = BatchFunction("apply_gradients", self._traced_apply, eager)
+        self._outputs: dict[str, Any] = {}
+        self._loaded: dict[int, tuple[list[dict[str, Any]], int]] = {}
+
+    def learn(self, batch: Any) -> dict[str, Any]:
+        columns, length = self._columns(batch)
+        return self._info(self._update(columns, length), columns["valid"])
+
+    def gradients(self, batch: Any) -> tuple[Any, dict[str, Any]]:
+        columns, length = self._columns(batch)
+        info, grads, self._outputs = self._gradients(columns, length)
+        return to_numpy(grads), self._info(info, columns["valid"])
+
+    def _columns(self, batch: Any) -> tuple[dict[str, Any], int]:
+        columns = read_columns(batch, self._schema, self._codecs)
+        columns = train_columns(columns, self._schema, self._config.gamma)
+        state, length = self._networks.initial_state(), self._networks.sequence_length
+        columns, length = in_sequences(columns, batch, state, length)
+        self._learner.check_divides(len(columns["valid"]), length, "The batch")
+        return columns, length
+
+    def _traced(
+        self, columns: dict[str, Any], length: int, apply: bool, dealt: Any = None
+    ) -> tuple[Any, Any]:
+        batch = as_sequences(columns, length)
+        contents_of(batch).dealt = dealt or {}
+        batch = self._normalizer(batch, done=self._schema.postprocessed)
+        update = self._learner.update(batch, apply)
+        stats = {**update.stats, "skipped_updates": update.skipped}
+        stats["num_grad_updates"] = self._counters.num_grad_updates.read_value()
+        return {**update.fetches, "learner_stats": stats}, update
+
+    def _traced_update(self, columns: dict[str, Any], length: int) -> Any:
+        return self._traced(columns, length, apply=True)[0]
+
+    def _traced_loaded(self, shares: list[dict[str, Any]], length: int) -> Any:
+        """Hooks that see the whole batch get it joined. What they leave alone stays where it is."""
+        columns = self._learner.shards.join(shares, dimensions(shares[0]["seq_lens"])[0])
+        dealt = {id(columns[name]): [share[name] for share in shares] for name in columns}
+        return self._traced(columns, length, True, dealt)[0], columns["valid"]
+
+    def _traced_gradients(self, columns: dict[str, Any], length: int) -> Any:
+        info, update = self._traced(columns, length, apply=False)
+        outputs = {name: value for name, value in update.outputs.items() if tf.is_tensor(value)}
+        return info, update.grads, outputs
+
+    def _info(self, info: Any, valid: Any) -> dict[str, Any]:
+        self._faults.raise_any()
+        valid = np.asarray(valid)
+        info = tree.map_structure(
+            lambda x: x[valid] if x.shape[:1] == valid.shape else x, to_numpy(info)
+        )
+        warn_if_infinite_kl_divergence(info["learner_stats"].get("kl", 0.0))
+        return dict(info)
+
+    def apply(self, grads: Any) -> None:
+        objectives = list(self._learner.objectives)
+        names = [objective.name for objective in objectives]
+        if len(names) == 1 and not isinstance(grads, Mapping):
+            grads = {names[0]: grads}
+        if not isinstance(grads, Mapping) or set(grads) != set(names):
+            raise DataError(f"The gradients must be a dict of lists for the objectives {names}.")
+        tensors: dict[str, list[Any]] = {}
+        for objective in objectives:
+            given, variables = list(grads[objective.name]), objective.variables
+            shapes = [tuple(variable.shape) for variable in variables]
+            if len(given) != len(shapes) or any(
+                g is not None and np.shape(g) != shape
+                for g, shape in zip(given, shapes, strict=True)
+            ):
+                raise DataError(f"The gradients of {objective.name} must have the shapes {shapes}.")
+            # In a row of their own, so that their shapes stay known in the graph.
+            tensors[objective.name] = [
+                None if g is None else np.asarray(g, tf.as_dtype(v.dtype).as_numpy_dtype)[None]
+                for g, v in zip(given, variables, strict=True)
+            ]
+        self._apply({"grads": tensors, "outputs": self._outputs})
+
+    def _traced_apply(self, given: dict[str, Any]) -> None:
+        grads = tree.map_structure(lambda g: None if g is None else g[0], given["grads"])
+        self._learner.apply(grads, dict(given["outputs"]))
+
+    def postprocess(self, batch: Any) -> SampleBatch:
+        columns = read_columns(batch, self._schema, self._codecs)
+        rows = count_rows(columns)
+        for name in ("rewards", "terminateds"):
+            if name not in columns:
+                raise DataError(f"The batch has no column {name!r}.")
+        if initial := self._networks.initial_state():
+            state = columns.get("state_in") or [np.array(x)[None] for x in initial]
+            columns["state_in"] = [np.repeat(part[:1], rows, 0) for part in state]
+        columns.pop("seq_lens", None)
+        return SampleBatch({**batch, **to_numpy(self._postprocess(columns))})
+
+    def _traced_postprocess(self, columns: dict[str, Any]) -> dict[str, Any]:
+        schema = self._schema
+        reads = schema.fragment_reads | schema.train_reads
+        views = {
+            name
+            for name in reads
+            if (view := schema.view_of(name)) and view.data_col in columns and name not in columns
+        }
+        rows = tf.shape(columns["t"])[0] if columns["t"].shape[0] is None else len(columns["t"])
+        reader = BatchReader(ArrayRows(columns), schema, self._config.gamma)
+        valid = tf.ones([rows, 1], tf.bool)
+        fragment = reader.fragment({*columns, *views}, tf.zeros([1], tf.int64), rows, valid)
+        shown = {*views, *(name + INSIDE for name in views)}
+        added = {
+            name: column for name, column in contents_of(fragment).columns.items() if name in shown
+        }
+        fragment = self._learner.postprocess(self._normalizer(fragment))
+        added.update({name: contents_of(fragment).columns[name] for name in schema.postprocessed})
+        return dict(tree.map_structure(lambda x: x[:, 0], added))
+
+    def load(self, batch: Any, index: int) -> int:
+        columns, length = self._columns(batch)
+        tensors = tree.map_structure(tf.constant, columns)
+        self._loaded[index] = self._learner.shards.deal(tensors, len(columns["seq_lens"])), length
+        return self.loaded(index)
+
+    def loaded(self, index: int) -> int:
+        return sum(len(share["valid"]) for share in self._loaded.get(index, ([], 0))[0])
+
+    def learn_loaded(self, offset: int, size: int | None, index: int) -> dict[str, Any]:
+        if index not in self._loaded:
+            raise DataError(f"Buffer {index} is empty. Call load_batch_into_buffer first.")
+        (shares, length), rows = self._loaded[index], self.loaded(index)
+        if size is None:
+            config = self._config
+            size = min(config.get("minibatch_size") or config.get("train_batch_size") or rows, rows)
+        size, offset = whole_number(size, "size", 1), whole_number(offset, "offset", 0)
+        if offset + size > rows or offset % (length * len(shares)) or size % length:
+            each = f", as many on each of {len(shares)} devices," if len(shares) > 1 else ""
+            raise DataError(
+                f"Rows {offset} to {offset + size} are not whole sequences of {length}{each} "
+                f"within the {rows} rows that are loaded."
+            )
+        self._learner.check_divides(size, length, "The slice")
+
+        def cut(path: tuple[Any, ...], x: tf.Tensor) -> tf.Tensor:
+            unit = len(shares) * (length if path[1] in PER_SEQUENCE else 1)
+            with tf.device(x.device):
+                return x[offset // unit : (offset + size) // unit]
+
+        return self._info(*self._update_loaded(tree.map_structure_with_path(cut, shares), length))
