@@ -1,7 +1,7 @@
 """Reads a YAML, TOML or JSON config file, as editors really save them."""
 
-import codecs
 import dataclasses
+import json
 import re
 import tomllib
 from collections.abc import Iterator
@@ -12,9 +12,12 @@ import yaml
 
 from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.config.limits import CONFIG_BYTES, CONFIG_DEPTH, CONFIG_VALUES
+from hookrl.core.config.yaml_loader import Table, TextLoader
 
 _MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = CONFIG_BYTES.most, CONFIG_DEPTH.most, CONFIG_VALUES.most
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
+# For each byte that is no UTF-8, what an older Windows editor meant by it.
+_WINDOWS_1252 = {0xDC00 + x: bytes([x]).decode("cp1252", "replace") for x in range(128, 256)}
 _TOO_DEEP = f"it is nested deeper than {_MAX_DEPTH} levels"
 
 
@@ -49,12 +52,15 @@ def _place(path: Path, line: int | None) -> str:
 
 
 def read_config_file(path: Path) -> ConfigFile:
-    readers = {".yaml": _yaml, ".yml": _yaml, ".json": _json, ".toml": _toml}
-    file, sections = ConfigFile(path, {}, {}), set()
+    parsers = {".yaml": _yaml, ".yml": _yaml, ".json": _json, ".toml": _toml}
+    file = ConfigFile(path, {}, {})
+    sections: set[str] = set()
     try:
-        if path.suffix.lower() not in readers:
-            raise _Malformed(f"its name must end in {', '.join(readers)}")
-        for key, value, line in readers[path.suffix.lower()](_text(path)):
+        if path.suffix.lower() not in parsers:
+            raise _Malformed(f"its name must end in {', '.join(parsers)}")
+        table = parsers[path.suffix.lower()](_text(path))
+        _check_size(table)
+        for key, value, line in _entries(table, ""):
             if key.count(".") >= _MAX_DEPTH:
                 raise _Malformed(_TOO_DEEP, line)
             outer = {key[: dot.start()] for dot in re.finditer(r"\.", key)}
@@ -77,26 +83,37 @@ def _text(path: Path) -> str:
         raise _Malformed(f"it cannot be read ({error.strerror})") from None
     if len(data) > _MAX_BYTES:
         raise _Malformed("it is over 1 MB, which no config needs")
-    encodings = ["utf-8-sig", "cp1252"]
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    for encoding in encodings:
-        try:
-            # A no-break space comes with text that was copied from a web page.
-            return re.sub(r"\r\n?", "\n", data.decode(encoding)).replace("\xa0", " ")
-        except UnicodeDecodeError:
-            continue
-    raise _Malformed("it is not text in UTF-8 or UTF-16")
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeDecodeError:
+        raise _Malformed("it is not text in UTF-8 or UTF-16") from None
+    # A no-break space comes with text that was copied from a web page.
+    return re.sub(r"\r\n?", "\n", text.translate(_WINDOWS_1252)).replace("\xa0", " ")
 
 
-Entries = Iterator[tuple[str, Any, int | None]]
+def _check_size(table: dict[str, Any]) -> None:
+    """Level by level, so that aliases are not expanded far beyond the limit."""
+    level: list[Any] = [table]
+    values = 0
+    for _ in range(_MAX_DEPTH):
+        values += sum(map(len, level))
+        if values > _MAX_VALUES:
+            raise _Malformed(f"with its aliases expanded, it has over {_MAX_VALUES:,} values")
+        items = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
+        level = [item for item in items if isinstance(item, dict | list)]
+    if level:
+        raise _Malformed(_TOO_DEEP)
 
 
-def _json(text: str) -> Entries:
+def _entries(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any, int | None]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _entries(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value, table.lines[key] if isinstance(table, Table) else None
+
+
+def _json(text: str) -> dict[str, Any]:
     """YAML reads JSON once the comments are gone. It knows lines, and allows `True` and `1_000`."""
 
     def blank(found: re.Match[str]) -> str:
@@ -105,84 +122,22 @@ def _json(text: str) -> Entries:
     return _yaml(re.sub(rf"{_STRING}|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|\t", blank, text))
 
 
-def _yaml(text: str) -> Entries:
+def _yaml(text: str) -> dict[str, Any]:
     # Tabs after the indentation are harmless, and PyYAML refuses them.
     text = re.sub(r"(?<=[^\s]) *\t+", " ", text)
     try:
-        depth = 0
-        for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_DEPTH:
-                raise _Malformed(_TOO_DEEP, event.start_mark.line + 1 if event.start_mark else None)
-            if count > _MAX_VALUES:
-                raise _Malformed(f"it has over {_MAX_VALUES:,} values")
-        root = yaml.compose(text, yaml.SafeLoader)
+        table = yaml.load(text, TextLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
-        raise _Malformed(
-            f"{error.context or 'it cannot be parsed'}: {error.problem}", line
-        ) from None
+        raise _Malformed(": ".join(filter(None, [error.context, error.problem])), line) from None
     except yaml.YAMLError as error:
         raise _Malformed(str(error).splitlines()[0]) from None
-    if root is None or root.tag.endswith(":null"):
-        return iter(())
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(table, dict | None):
         raise _Malformed("it must hold keys and their values, as in `lr: 1e-3`", 1)
-    return _YamlWalk().entries(root, "", 1)
+    return table or {}
 
 
-class _YamlWalk:
-    """Expands aliases within a budget. Scalars stay text, as the config knows their types."""
-
-    def __init__(self) -> None:
-        self._left = _MAX_VALUES
-
-    def _visit(self, node: Any, depth: int) -> None:
-        self._left -= 1
-        line = node.start_mark.line + 1
-        if depth > _MAX_DEPTH + 1:
-            raise _Malformed(_TOO_DEEP, line)
-        if self._left < 0:
-            raise _Malformed(f"its aliases expand to over {_MAX_VALUES:,} values", line)
-        if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):
-            raise _Malformed(f"the tag {node.tag} is not supported", line)
-
-    def _pairs(self, node: Any, prefix: str, depth: int) -> dict[str, tuple[Any, int]]:
-        self._visit(node, depth)
-        merged: dict[str, tuple[Any, int]] = {}
-        own: dict[str, tuple[Any, int]] = {}
-        for key, value in node.value:
-            line = key.start_mark.line + 1
-            if not isinstance(key, yaml.ScalarNode):
-                raise _Malformed("a key must be text", line)
-            if key.value == "<<" and isinstance(value, yaml.MappingNode):
-                merged |= self._pairs(value, prefix, depth + 1)
-            elif key.value in own:
-                raise _Malformed(f"the key {prefix}{key.value} is given twice", line)
-            else:
-                self._left -= 1
-                own[key.value] = value, line
-        return merged | own
-
-    def entries(self, node: Any, prefix: str, depth: int) -> Entries:
-        for key, (value, line) in self._pairs(node, prefix, depth).items():
-            if isinstance(value, yaml.MappingNode):
-                yield from self.entries(value, f"{prefix}{key}.", depth + 1)
-            else:
-                yield prefix + key, self._value(value, depth + 1), line
-
-    def _value(self, node: Any, depth: int) -> Any:
-        if isinstance(node, yaml.MappingNode):
-            pairs = self._pairs(node, "", depth).items()
-            return {key: self._value(value, depth + 1) for key, (value, _) in pairs}
-        self._visit(node, depth)
-        if isinstance(node, yaml.SequenceNode):
-            return [self._value(item, depth + 1) for item in node.value]
-        return None if node.tag.endswith(":null") else node.value
-
-
-def _toml(text: str) -> Entries:
+def _toml(text: str) -> dict[str, Any]:
     spellings = {"True": "true", "False": "false", "None": '"None"'}
     pattern = rf"{_STRING}|'[^'\n]*'|#[^\n]*|(?<==) *(True|False|None)\b"
     text = re.sub(pattern, lambda found: spellings.get(found[1], found[0]), text)
@@ -191,7 +146,7 @@ def _toml(text: str) -> Entries:
     if any(part.count(".") >= _MAX_DEPTH for part in re.split(r"[\n=,]", bare)):
         raise _Malformed(_TOO_DEEP)
     try:
-        table = tomllib.loads(text)
+        return tomllib.loads(text)
     except RecursionError:
         raise _Malformed(_TOO_DEEP) from None
     except ValueError as error:
@@ -202,22 +157,3 @@ def _toml(text: str) -> Entries:
         if problem.startswith(("Cannot overwrite", "Cannot declare", "Duplicate")):
             problem = "a key is given twice"
         raise _Malformed(f"{problem}, in `{written}`", line) from None
-    if _depth(table) > _MAX_DEPTH:
-        raise _Malformed(_TOO_DEEP)
-    return _flatten(table, "")
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
-    return depth
-
-
-def _flatten(table: dict[str, Any], prefix: str) -> Entries:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value, None

@@ -48,9 +48,20 @@ def test_files_as_people_save_them(kind, encoding, newline, tmp_path):
     assert ReplayConfig(read_config_file(path).values) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+def test_a_short_file_keeps_its_accents_and_loses_its_no_break_spaces(encoding, tmp_path):
+    (path := tmp_path / "a.yaml").write_bytes("name:\xa0été – x\n".encode(encoding))
+    assert read_config_file(path).values == {"name": "été – x"}
+
+
+def test_a_mappings_own_keys_win_over_merged_ones(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("a: &x {p: 1, q: 2}\nb: {q: 3, <<: *x}")
+    assert read_config_file(path).values == {"a.p": "1", "a.q": "2", "b.p": "1", "b.q": "3"}
+
+
 LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for i in range(1, 12))
 MERGES = "a0: &a0 {}\n" + "".join(
-    f"a{i}: &a{i} {{{f'<<: *a{i - 1}, ' * 9}}}\n" for i in range(1, 12)
+    f"a{i}: &a{i} {{<<: *a{i - 1}, k{i}: 1}}\n" for i in range(1, 500)
 )
 
 
@@ -71,9 +82,9 @@ MERGES = "a0: &a0 {}\n" + "".join(
         ("a.toml", "a = " + "[" * 5000, "deeper than 32"),
         ("a.toml", "a = " + "[" * 40 + "]" * 40, "deeper than 32"),
         ("a.toml", "a." * 200_000 + "a = 1", "deeper than 32"),
-        ("a.yaml", "a: &a [*a]", "deeper than 32"),
-        ("a.yaml", LAUGHS, "aliases expand"),
-        ("a.yaml", MERGES, "aliases expand"),
+        ("a.yaml", "a: &a [*a]", "recursive"),
+        ("a.yaml", LAUGHS, "aliases expanded"),
+        ("a.yaml", MERGES, "over 100,000 values"),
         ("a.ini", "", "must end in .yaml"),
     ],
     ids=lambda value: value[:24],
