@@ -1,12 +1,13 @@
 """Shows how training goes: a bar on a terminal, and plain lines elsewhere."""
 
 import math
-import shutil
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-_BAR_WIDTH = 24
+import tqdm
+
+_BAR = "{percentage:3.0f}%|{bar:24}| {desc}  {remaining} left"
 _PLAIN_LINES = 10
 
 
@@ -17,7 +18,7 @@ class Progress:
         self._first, self._last, self._shown = first, last, shown
         self._stream = sys.stdout
         self._lines = 0
-        self._bar_is_open = False
+        self._bar: Any = None
 
     def say(self, text: str) -> None:
         if self._shown:
@@ -25,24 +26,35 @@ class Progress:
             print(text, file=self._stream, flush=True)
 
     def update(self, metrics: Mapping[str, Any]) -> None:
-        share = min(1.0, (metrics["timestep"] - self._first) / max(1, self._last - self._first))
-        mean = metrics["episode_return_mean"]
-        text = f"{metrics['timestep']:,}/{self._last:,} steps"
-        text += f"  loss {metrics['loss']:.4g}" if math.isnan(mean) else f"  return {mean:.1f}"
-        if math.isnan(mean) and not math.isnan(metrics["eval_return_mean"]):
-            text += f"  evaluation {metrics['eval_return_mean']:.1f}"
-        text += f"  {metrics['steps_per_second']:,.0f} steps/s"
-        if self._shown and self._stream.isatty():
-            filled = round(share * _BAR_WIDTH)
-            line = f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}] {text}"
-            width = shutil.get_terminal_size().columns - 1
-            print(f"\r{line[:width]}\033[K", end="", file=self._stream, flush=True)
-            self._bar_is_open = True
-        elif int(share * _PLAIN_LINES) > self._lines:
-            self._lines = int(share * _PLAIN_LINES)
-            self.say(text.replace("  loss nan", ""))
+        if not self._shown:
+            return
+        total = max(1, self._last - self._first)
+        done = min(total, metrics["timestep"] - self._first)
+        text = self._describe(metrics)
+        if self._stream.isatty():
+            if self._bar is None:
+                self._bar = tqdm.tqdm(
+                    desc=text, total=total, initial=done, file=self._stream, bar_format=_BAR
+                )
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update(done - self._bar.n)
+        elif done * _PLAIN_LINES // total > self._lines:
+            self._lines = done * _PLAIN_LINES // total
+            self.say(text)
+
+    def _describe(self, metrics: Mapping[str, Any]) -> str:
+        parts = [f"{metrics['timestep']:,}/{self._last:,} steps"]
+        if not math.isnan(metrics["episode_return_mean"]):
+            parts.append(f"return {metrics['episode_return_mean']:.1f}")
+        else:
+            if not math.isnan(metrics["loss"]):
+                parts.append(f"loss {metrics['loss']:.4g}")
+            if not math.isnan(metrics["eval_return_mean"]):
+                parts.append(f"evaluation {metrics['eval_return_mean']:.1f}")
+        parts.append(f"{metrics['steps_per_second']:,.0f} steps/s")
+        return "  ".join(parts)
 
     def close(self) -> None:
-        if self._bar_is_open:
-            print(file=self._stream)
-            self._bar_is_open = False
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

@@ -60,7 +60,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(terminal, capsys, m
     output = capsys.readouterr().out
     assert "preset: CartPole-v1" in output and "execution: stepwise" in output
     assert "100/100 steps  return" in output and "steps/s" in output
-    assert ("\r[####" in output) == terminal
+    assert ("100%|" in output) == terminal
 
 
 @pytest.mark.parametrize(
