@@ -15,12 +15,12 @@ def _floats(*values: Any) -> list[tf.Tensor]:
 def discounted_sum(values: Any, discounts: Any) -> tf.Tensor:
     """`y[t] = values[t] + discounts[t] · y[t + 1]`, with 0 after the last step. No gradient."""
     values, discounts = map(tf.stop_gradient, _floats(values, discounts))
-    return tf.scan(
-        lambda later, now: now[0] + now[1] * later,
-        (values, discounts),
-        initializer=tf.zeros_like(values[0]),
-        reverse=True,
-    )
+
+    def step(later: tf.Tensor, now: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        value, discount = now
+        return value + discount * later
+
+    return tf.scan(step, (values, discounts), initializer=tf.zeros_like(values[0]), reverse=True)
 
 
 def _continues(dones: Any, like: tf.Tensor) -> tf.Tensor:

@@ -36,10 +36,17 @@ def test_train_evaluate_act_save_and_load_with_a_hook(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
 def test_each_example_script(script, capsys):
-    runpy.run_path(str(script), run_name="__main__")
+    policy = runpy.run_path(str(script), run_name="__main__")["policy"]
     figure = float(capsys.readouterr().out.rpartition(":")[2])
-    lowest = {"custom_stats": 0, "custom_distribution": -1700, "safety_shield": 100}
-    assert figure > lowest.get(script.stem, 30)  # Random actions last 22 steps on CartPole.
+    if script.stem == "custom_distribution":
+        # Its run is too short to beat random actions, so this checks the density of what it drew.
+        extra = policy.compute_single_action([1, 0, 0])[2]
+        centre, log_scale = extra["action_dist_inputs"]
+        distance = abs(extra["policy_actions"][0] - centre) / np.exp(log_scale)
+        close(extra["action_logp"], -distance - log_scale - np.log(2))
+    else:
+        lowest = {"custom_stats": 0, "safety_shield": 100}
+        assert figure > lowest.get(script.stem, 30)  # Random actions last 22 steps on CartPole.
 
 
 def test_qr_dqn_installs_and_learns_the_quantiles_of_a_return(tmp_path, monkeypatch):
