@@ -38,7 +38,7 @@ def test_it_resumes_in_mid_episode_with_its_replay(tmp_path):
     assert result.policy.num_grad_updates == 51 and np.isfinite(result.metrics[-1]["loss"])
 
 
-@folders("b0e1805", slow_ones=["recurrent_ppo", "sac"])
+@folders("b0e1805", slow_ones=["recurrent_ppo", "sac", "td3"])
 def test_a_released_run_opens_whole(folder):
     assert probe.differences(folder) == []
 

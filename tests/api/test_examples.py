@@ -49,6 +49,7 @@ def test_each_example_script(script, capsys):
         assert figure > lowest.get(script.stem, 30)  # Random actions last 22 steps on CartPole.
 
 
+@pytest.mark.slow
 def test_qr_dqn_installs_and_learns_the_quantiles_of_a_return(tmp_path, monkeypatch):
     install(tmp_path / "site", shutil.copytree(ROOT / "examples/qr_dqn", tmp_path / "source"))
     monkeypatch.syspath_prepend(tmp_path / "site")

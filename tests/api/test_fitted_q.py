@@ -42,7 +42,8 @@ def test_given_probabilities(dataset):
     assert exact_value(np.full((STATES, ACTIONS), 0.5)) < 0.8 * estimate  # Not the data's own.
 
 
-@pytest.mark.parametrize("explore", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("explore", [False, True])
 def test_a_policy_as_it_plays_or_explores(explore, dataset):
     config = {"gamma": GAMMA, "exploration_config.epsilon_schedule": 0.6}
     policy = make(config, obs=spaces.Discrete(STATES))
@@ -56,6 +57,7 @@ def test_a_policy_as_it_plays_or_explores(explore, dataset):
     )
 
 
+@pytest.mark.slow
 def test_box_actions():
     # Each step pays its action, and the policy always takes 8: 8 / (1 - 0.5) = 16.
     actions, obs = np.random.default_rng(0).uniform(2, 10, (500, 1)), np.zeros((500, 2))

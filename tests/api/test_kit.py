@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from hookrl import HookRLError, hookimpl
 from hookrl.testing import Conformance
+from support import slow
 
 
 class OnlyScalarActions:
@@ -86,10 +87,12 @@ FAULTS = {
     "test_one_seed_gives_one_result": (OwnRandomness, "differs between two runs with one seed"),
     "test_learns_a_tiny_task": (Contrary, "It earns 0.[0-4]"),
 }
+CHECKS = [name for name in vars(Conformance) if name.startswith("test_")]
+TRAINING = ("test_one_seed_gives_one_result", "test_learns_a_tiny_task")
 
 
 @pytest.mark.filterwarnings("ignore::hookrl.HookRLWarning")
-@pytest.mark.parametrize("check", [name for name in vars(Conformance) if name.startswith("test_")])
+@pytest.mark.parametrize("check", [slow(name) if name in TRAINING else name for name in CHECKS])
 def test_a_check_fails_on_its_fault(check):
     fault, message = FAULTS[check]
     members = {"algorithm": "simple_q", "hooks": [fault]}

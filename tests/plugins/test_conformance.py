@@ -1,11 +1,11 @@
-"""Every built-in passes the kit. A few are in the quick tests."""
+"""Every built-in passes the kit. One is in the quick tests."""
 
 import pytest
 
 from hookrl.testing import Conformance
 from support import BUILT_IN
 
-QUICK = {"simple_q", "ppo"}
+QUICK = {"simple_q"}
 CASES = {name: {"algorithm": name} for name in BUILT_IN["hookrl.algorithms"]}
 CASES |= {name: {"algorithm": "dqn", "hooks": [name]} for name in BUILT_IN["hookrl.extensions"]}
 

@@ -103,7 +103,6 @@ class Forbidding(Counter):
     ("algorithm", "way", "config"),
     [
         ("dqn", "method", {"exploration_config.random_timesteps": 50}),
-        ("ppo", "obs", {"observation_filter": "MeanStdFilter"}),
         slow("ppo", "obs", {"model.use_lstm": True, "observation_filter": "MeanStdFilter"}),
         slow("sac", "method", {"exploration_config.random_timesteps": 50}),
         pytest.param("pqn", "method", {"model.use_lstm": True}, marks=pytest.mark.slow),

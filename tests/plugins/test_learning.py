@@ -82,7 +82,7 @@ def test_each_switch_of_dqn(switch):
         ("pqn", {**ROLLOUTS, "exploration_config.epsilon_timesteps": 2000}, 4000),
         slow("a2c", {**ROLLOUTS, "entropy_coeff": 0.1}, 10_000),
         slow("ppo", {**ROLLOUTS, "entropy_coeff": 0.1, "lr": 1e-3}, 4000),
-        ("sac", {**REPLAY, "tau": 0.05}, 1500),
+        slow("sac", {**REPLAY, "tau": 0.05}, 1500),
     ],
 )
 def test_takes_the_detour(algorithm, config, steps):
@@ -91,7 +91,8 @@ def test_takes_the_detour(algorithm, config, steps):
     assert hookrl.evaluate(policy, Detour, 1).mean_return == 1
 
 
-@pytest.mark.parametrize("algorithm", [slow("ppo"), slow("sac"), "td3", slow("ddpg")])
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3", "ddpg"])
 def test_finds_the_best_point_of_a_box(algorithm):
     def env():
         return Bandit(spaces.Box(2, 10, (1,)), lambda action: -abs(action[0] - 8) / 4)

@@ -43,6 +43,7 @@ def test_truncation_bootstraps_from_the_final_observation():
     close(policy.compute_single_action(0)[2]["q_values"], [10], atol=0.05)
 
 
+@pytest.mark.slow
 def test_learns_the_best_of_actions_that_start_below_zero():
     space = spaces.Discrete(3, start=-1)
     env = Bandit(space, lambda action: action == -1, observation_space=space)
@@ -53,7 +54,7 @@ def test_learns_the_best_of_actions_that_start_below_zero():
 
 
 def test_hard_target_updates_come_at_their_period():
-    policy = make({**AT_ONCE, "target_network_update_freq": 10}, env=Counter())
+    policy = make({**AT_ONCE, **EAGER, "target_network_update_freq": 10}, env=Counter())
     start = policy.model.get_weights()[0]
     hookrl.train(policy, Counter, 9)
     np.testing.assert_array_equal(policy.target_model.get_weights()[0], start)

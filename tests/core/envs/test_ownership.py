@@ -57,6 +57,7 @@ def test_environments_that_cannot_be_used_are_closed():
     assert log == ["closed"] * 2
 
 
+@pytest.mark.slow
 def test_async_copies_know_the_ids_of_this_process_and_end_with_their_policy(monkeypatch):
     class Local(gym.Wrapper):
         pass

@@ -14,6 +14,8 @@ from hookrl.core.base.metrics_file import read_metrics
 from hookrl.core.base.run_layout import checkpoints, open_checkpoint
 from support import assert_same_weights, make
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = {
     "dqn": {
         "num_steps_sampled_before_learning_starts": 50,
@@ -33,7 +35,6 @@ CONFIGS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", CONFIGS)
 def test_a_resumed_run_ends_with_the_same_bits(algorithm, tmp_path):
     config = {**CONFIGS[algorithm], "lr_schedule": [[0, 1e-2], [900, 1e-3]]}
@@ -60,7 +61,7 @@ def wait_for(condition):
 
 @pytest.mark.parametrize(
     ("number", "status"),
-    [(signal.SIGTERM, -signal.SIGTERM), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)],
+    [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGINT, 130)],
 )
 def test_a_signal_saves_before_the_process_exits(number, status, tmp_path):
     command = [sys.executable, "-m", "hookrl", "train", "dqn", "CartPole-v1", "--steps", "1e9"]
@@ -81,7 +82,6 @@ def test_a_signal_saves_before_the_process_exits(number, status, tmp_path):
     assert saved_step(tmp_path / "run") == int(read_metrics(tmp_path / "run")[-1]["timestep"]) > 0
 
 
-@pytest.mark.slow
 def test_sigkill_at_twenty_random_moments(tmp_path):
     from support.runs import train_or_resume
 

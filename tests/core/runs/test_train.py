@@ -20,6 +20,7 @@ from support import (
     close,
     make,
     plugin,
+    slow,
     with_toy_losses,
     without_updates,
 )
@@ -88,7 +89,7 @@ def test_failures_of_the_environment(mode):
     assert np.isfinite(policy.get_weights(flat=True)).all()
 
 
-@pytest.mark.parametrize("mode", ["fused", "stepwise"])
+@pytest.mark.parametrize("mode", ["fused", slow("stepwise")])
 def test_ctrl_c_stops_a_long_run_and_leaves_a_policy_that_can_be_saved(mode, tmp_path):
     def interrupt(result):
         os.kill(os.getpid(), signal.SIGINT)

@@ -72,7 +72,7 @@ def test_any_nested_spaces_fused(observation_space, action_space):
     check_acts_and_learns(observation_space, action_space, "fused")
 
 
-@pytest.mark.parametrize("execution", ["fused", slow("stepwise")])
+@pytest.mark.parametrize("execution", [slow("fused"), slow("stepwise"), "eager"])
 def test_every_kind_of_space_at_once(execution):
     space = spaces.Dict(
         z=spaces.Box(0.1, 0.3, (2, 1), np.float64),
