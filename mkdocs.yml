@@ -56,9 +56,12 @@ nav:
       - algorithms/ppo.md
       - algorithms/impala.md
       - algorithms/sac.md
+      - algorithms/tqc.md
+      - algorithms/crossq.md
       - algorithms/td3.md
       - algorithms/ddpg.md
       - algorithms/bc.md
+      - algorithms/iql.md
       - extensions.md
   - Reference:
       - reference/hooks.md

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from hookrl.core.replay.sources import Selection as Selection
     from hookrl.core.replay.sources import Source as Source
     from hookrl.core.replay.store import Span as Span
+    from hookrl.core.replay.timeline import Timeline as Timeline
     from hookrl.core.runs.collect import collect as collect
     from hookrl.core.runs.evaluate import EvalResult as EvalResult
     from hookrl.core.runs.evaluate import evaluate as evaluate
@@ -69,6 +70,7 @@ _NAMES_BY_MODULE = {
     "core.batch.sample_batch": ["SampleBatch"],
     "core.batch.views": ["ViewRequirement"],
     "core.replay.sources": ["Replay", "Rollouts", "Selection", "Source"],
+    "core.replay.timeline": ["Timeline"],
     "core.replay.store": ["Span"],
     "core.hooks.plugins": ["Algorithm", "Extension"],
     "core.hooks.marks": ["hookimpl", "hookspec"],

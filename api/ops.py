@@ -8,7 +8,7 @@ from hookrl.core.ops.losses import (
     warn_if_infinite_kl_divergence,
 )
 from hookrl.core.ops.random import fold_seed, random_normal, random_uniform
-from hookrl.core.ops.returns import gae, vtrace
+from hookrl.core.ops.returns import discounted_sum, gae, vtrace
 from hookrl.core.ops.transforms import (
     flatten_inputs_to_1d_tensor,
     inverse_symlog,
@@ -22,6 +22,7 @@ from hookrl.core.ops.weights import clip_gradients, update_target_network
 
 __all__ = [
     "clip_gradients",
+    "discounted_sum",
     "explained_variance",
     "flatten_inputs_to_1d_tensor",
     "fold_seed",

@@ -1,7 +1,8 @@
 """What `sac`, `td3` and `ddpg` share: critics with target networks, and their loss."""
 
-from typing import Any
+from typing import Any, ClassVar
 
+import keras
 import tensorflow as tf
 from gymnasium import spaces
 
@@ -14,6 +15,7 @@ from hookrl import (
     Replay,
     ReplayConfig,
     SampleBatch,
+    Schedule,
     TargetConfig,
     hookimpl,
     hookspec,
@@ -31,10 +33,31 @@ class CriticConfig(ReplayConfig, TargetConfig):
     train_batch_size = 256
     model = ModelConfig(fcnet_hiddens=(256, 256))
     twin_q: bool = option(True, "Learn two critics, and trust the lower.")
+    actor_lr: Schedule | None = option(None, "The actor's own learning rate. None: lr.")
+    critic_lr: Schedule | None = option(None, "The critics' own learning rate. None: lr.")
 
 
 class CriticHooks(TDHooks):
     """The hooks that an algorithm with critics adds."""
+
+    later_hooks: tuple[str, ...] = ("make_critic", "critic_loss")
+    plain_hooks = ("make_critic",)
+
+    @hookspec
+    def make_critic(self) -> Any:
+        """Return a new model, each of whose outputs is one critic. The target is a second one.
+
+        Make it with `policy.build_model(heads, with_actions=..., role="critic")`. It takes `Box`
+        actions, and a critic is then `[rows, 1]`. With discrete ones a critic is `[rows, actions]`.
+        Default: `"q1"`, and with `twin_q` also `"q2"`.
+        """
+
+    @hookspec
+    def critic_loss(self, train_batch: SampleBatch, outputs: Outputs) -> Any:
+        """Return the critics' scalar loss, and set `q_values` and `td_error` in `outputs`.
+
+        Default: half the squared distance of each critic to `td_target`.
+        """
 
     @hookspec
     def critic_values(self, train_batch: SampleBatch, critic: Any) -> Any:
@@ -47,13 +70,11 @@ class ActorCritic(Algorithm):
     """The primary objective is `"critic"`. A subclass adds the actor's, and `td_target`."""
 
     source = Replay
-    hookspecs = CriticHooks
+    hookspecs: ClassVar[type] = CriticHooks
 
     @hookimpl
     def validate_spaces(self, action_space: Any, config: CriticConfig) -> None:
         name = type(self).__name__.lower()
-        if config.model.use_lstm:
-            raise HookRLError(f"{name} has no recurrent critic. Drop model.use_lstm, or use ppo.")
         if isinstance(action_space, spaces.Box):
             widest = max(abs(float(action_space.low.min())), abs(float(action_space.high.max())))
             if widest >= 1e18 or not config.normalize_actions:
@@ -63,27 +84,40 @@ class ActorCritic(Algorithm):
                 )
 
     def add_critics(self, policy: Policy) -> None:
-        self.discrete = isinstance(policy.action_space, spaces.Discrete)
-        self.names = ["q1", "q2"] if policy.config.twin_q else ["q1"]
-        heads = dict.fromkeys(self.names, policy.num_outputs if self.discrete else 1)
-        critic = policy.build_model(heads, with_actions=not self.discrete)
-        target = policy.build_model(heads, with_actions=not self.discrete)
+        critic, target = policy.hook.make_critic(), policy.hook.make_critic()
+        if not isinstance(critic, keras.Model) or target is critic:
+            raise HookRLError(f"make_critic must return a new Keras model each time: {critic!r}.")
         self.critic = policy.track("critic", critic)
         self.target_critic = policy.track("target_critic", target, target_of=critic)
-        policy.add_objective("critic", critic)
+        policy.add_objective("critic", critic, lr=policy.config.critic_lr)
+
+    @hookimpl
+    def make_critic(self, policy: Policy) -> Any:
+        discrete = isinstance(policy.action_space, spaces.Discrete)
+        names = ["q1", "q2"] if policy.config.twin_q else ["q1"]
+        heads = dict.fromkeys(names, policy.num_outputs if discrete else 1)
+        return policy.build_model(heads, with_actions=not discrete, role="critic")
 
     @hookimpl
     def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
         outputs = policy.forward(train_batch, critic)
-        values = [outputs[name] for name in self.names]
-        return tf.stack(values, 1) if self.discrete else tf.concat(values, 1)
+        values = tf.stack([outputs[name] for name in outputs if name != "state_out"], 1)
+        if isinstance(policy.action_space, spaces.Discrete):
+            return values
+        if values.shape[-1] != 1:
+            raise HookRLError(
+                f"A critic from make_critic gives {values.shape[-1]} numbers for each row. Add a "
+                "critic_values hook that makes one value of them."
+            )
+        return values[..., 0]
 
-    def critic_loss(self, policy: Policy, batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
-        q_values = policy.hook.critic_values(train_batch=batch, critic=self.critic)
-        q_tm1 = select(q_values, batch["actions"][:, None]) if self.discrete else q_values
-        errors = q_tm1 - tf.stop_gradient(policy.hook.td_target(train_batch=batch))[:, None]
-        outputs.update(q_values=q_values, td_error=tf.reduce_mean(errors, 1))
-        return batch.mean(batch["weights"] * 0.5 * tf.reduce_sum(tf.square(errors), 1))
+    @hookimpl
+    def critic_loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
+        q = policy.hook.critic_values(train_batch=train_batch, critic=policy.tracked["critic"])
+        q_tm1 = select(q, train_batch["actions"][:, None]) if q.shape.rank == 3 else q
+        errors = q_tm1 - tf.stop_gradient(policy.hook.td_target(train_batch=train_batch))[:, None]
+        outputs.update(q_values=q, td_error=tf.reduce_mean(errors, 1))
+        return train_batch.mean(train_batch["weights"] * 0.5 * tf.reduce_sum(tf.square(errors), 1))
 
     @hookimpl
     def stats_fn(self, train_batch: SampleBatch, outputs: Outputs) -> dict[str, Any]:

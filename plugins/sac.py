@@ -2,14 +2,24 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl import ExplorationConfig, Outputs, Policy, SampleBatch, Seed, hookimpl, option
+from hookrl import (
+    ExplorationConfig,
+    Outputs,
+    Policy,
+    SampleBatch,
+    Schedule,
+    Seed,
+    hookimpl,
+    hookspec,
+    option,
+)
 from hookrl.distributions import Categorical, SquashedGaussian
-from hookrl.plugins.critics import ActorCritic, CriticConfig
+from hookrl.plugins.critics import ActorCritic, CriticConfig, CriticHooks
 
 
 class SACConfig(CriticConfig):
@@ -17,63 +27,83 @@ class SACConfig(CriticConfig):
 
     exploration_config = ExplorationConfig(random_timesteps=1000)
     initial_alpha: float = option(1.0, "The temperature that learning starts from.", above=0)
+    alpha_lr: Schedule | None = option(None, "The temperature's own learning rate. None: lr.")
+    policy_delay: int = option(1, "Critic updates for each of the actor and targets.", minimum=1)
     target_entropy: float | None = option(
         None, "The entropy to hold. None: -1 for each element of a Box; half the most if discrete."
     )
+
+
+class SoftHooks(CriticHooks):
+    """The hook that a soft actor-critic adds."""
+
+    later_hooks = ("soft_value",)
+
+    @hookspec
+    def soft_value(self, train_batch: SampleBatch, critic: Any) -> Any:
+        """Return each row's `(value, entropy)`, which the actor raises and `td_target` uses.
+
+        Default: E[min Q] + α · entropy under the policy, exactly or from one sampled action.
+        """
 
 
 class SAC(ActorCritic):
     """Soft actor-critic with twin critics and a learnt temperature."""
 
     Config = SACConfig
-    action_spaces = (spaces.Box, spaces.Discrete)
+    action_spaces: ClassVar[tuple[type, ...]] = (spaces.Box, spaces.Discrete)
     continuous_distribution = SquashedGaussian
+    hookspecs = SoftHooks
     presets = Path(__file__).parent / "presets" / "sac.toml"
 
     @hookimpl
     def setup(self, policy: Policy) -> None:
         self.add_critics(policy)
-        log_alpha = tf.Variable(math.log(policy.config.initial_alpha))
-        self.log_alpha = policy.track("log_alpha", log_alpha)
-        policy.add_objective("actor", policy.model)
-        policy.add_objective("temperature", log_alpha)
+        config = policy.config
+        log_alpha = policy.track("log_alpha", tf.Variable(math.log(config.initial_alpha)))
+        policy.add_objective("actor", policy.model, config.policy_delay, lr=config.actor_lr)
+        policy.add_objective("temperature", log_alpha, config.policy_delay, lr=config.alpha_lr)
 
-    def soft_value(self, policy: Policy, batch: SampleBatch, critic: Any, seed: Seed) -> Any:
-        """E[min Q + α · entropy] under the policy, and that entropy: exact, or from one sample."""
-        dist: Any = policy.distribution(batch)
-        if self.discrete:
-            q = tf.reduce_min(policy.hook.critic_values(train_batch=batch, critic=critic), 1)
+    @hookimpl
+    def soft_value(self, policy: Policy, train_batch: SampleBatch, critic: Any, seed: Seed) -> Any:
+        dist: Any = policy.distribution(train_batch)
+        if isinstance(policy.action_space, spaces.Discrete):
+            q = tf.reduce_min(policy.hook.critic_values(train_batch=train_batch, critic=critic), 1)
             value, entropy = tf.reduce_sum(dist.probs * q, -1), dist.entropy()
         else:
             actions, logp = dist.sample_with_logp(seed)
-            q = policy.hook.critic_values(train_batch=batch.replace(actions=actions), critic=critic)
+            own = train_batch.replace(actions=actions)
+            q = policy.hook.critic_values(train_batch=own, critic=critic)
             value, entropy = tf.reduce_min(q, 1), -logp
-        return value + tf.exp(self.log_alpha) * entropy, entropy
+        return value + tf.exp(policy.tracked["log_alpha"]) * entropy, entropy
 
     @hookimpl
-    def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Seed) -> tf.Tensor:
-        v_t, _ = self.soft_value(policy, train_batch.next(), self.target_critic, seed)
+    def td_target(self, policy: Policy, train_batch: SampleBatch) -> tf.Tensor:
+        target = policy.tracked["target_critic"]
+        v_t, _ = policy.hook.soft_value(train_batch=train_batch.next(), critic=target)
         return train_batch["rewards"] + train_batch["discounts"] * v_t
 
     @hookimpl
     def loss(
-        self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, objective: str, seed: Seed
+        self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, objective: str
     ) -> tf.Tensor | None:
         if objective == "critic":
-            return self.critic_loss(policy, train_batch, outputs)
+            return policy.hook.critic_loss(train_batch=train_batch, outputs=outputs)
         if objective == "actor":
-            v_tm1, outputs["entropy"] = self.soft_value(policy, train_batch, self.critic, seed)
+            v_tm1, outputs["entropy"] = policy.hook.soft_value(
+                train_batch=train_batch, critic=policy.tracked["critic"]
+            )
             return -train_batch.mean(v_tm1)
         if objective == "temperature":
             excess = outputs["entropy"] - self.wanted_entropy(policy, train_batch)
-            outputs["alpha"] = tf.exp(self.log_alpha)
-            return self.log_alpha * train_batch.mean(tf.stop_gradient(excess))
+            outputs["alpha"] = tf.exp(policy.tracked["log_alpha"])
+            return policy.tracked["log_alpha"] * train_batch.mean(tf.stop_gradient(excess))
         return None
 
     def wanted_entropy(self, policy: Policy, batch: SampleBatch) -> Any:
         if policy.config.target_entropy is not None:
             return policy.config.target_entropy
-        if not self.discrete:
+        if not isinstance(policy.action_space, spaces.Discrete):
             return -policy.num_outputs / 2
         dist = policy.distribution(batch)
         return 0.5 * Categorical(tf.zeros_like(dist.inputs), mask=dist.mask).entropy()

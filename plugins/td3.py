@@ -48,7 +48,9 @@ class TD3(ActorCritic):
     @hookimpl
     def setup(self, policy: Policy) -> None:
         self.add_critics(policy)
-        policy.add_objective("actor", policy.model, every=policy.config.policy_delay)
+        policy.add_objective(
+            "actor", policy.model, policy.config.policy_delay, lr=policy.config.actor_lr
+        )
 
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Seed) -> tf.Tensor:
@@ -68,7 +70,7 @@ class TD3(ActorCritic):
         self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, objective: str
     ) -> tf.Tensor | None:
         if objective == "critic":
-            return self.critic_loss(policy, train_batch, outputs)
+            return policy.hook.critic_loss(train_batch=train_batch, outputs=outputs)
         if objective == "actor":
             own = train_batch.replace(
                 actions=policy.distribution(train_batch).deterministic_sample()

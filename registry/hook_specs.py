@@ -16,14 +16,20 @@ if TYPE_CHECKING:  # Listing plugins must not import TensorFlow.
     from hookrl.core.agent.objectives import Gradients
     from hookrl.core.batch.sample_batch import SampleBatch
     from hookrl.core.config.engine_keys import AlgorithmConfig
+    from hookrl.core.envs.training_envs import TrainingEnvs
     from hookrl.core.loop.tallies import Episode
+    from hookrl.core.models.catalog import Role
     from hookrl.core.models.space_distributions import DistributionClass
     from hookrl.core.ops.aliases import Outputs, Seed, Tensor
     from hookrl.core.policy.policy import Policy
+    from hookrl.core.replay.sources import Source
+    from hookrl.core.replay.timeline import Timeline
 
 
 class EngineHooks:
     """An implementation names only the arguments that it wants. Each call has its own `seed`."""
+
+    later_hooks = ("make_encoder", "make_source", "relabel", "transform_observation")
 
     @spec_with("all", traced=False)
     def validate_spaces(
@@ -47,6 +53,24 @@ class EngineHooks:
 
         It is called a second time for a target network. Default: the catalog's model.
         """
+
+    @spec_with("first", traced=False)
+    def make_encoder(
+        self, role: Role, observation_space: Space[Any], config: AlgorithmConfig, policy: Policy
+    ) -> keras.Layer | None:
+        """Return a new Keras layer from observations to one vector of features for each row.
+
+        The catalog asks for one for each tower of each model. `role` is `"policy"`, `"value"` or
+        `"critic"`. The layer gets observations in their space's structure, with an axis of frames
+        after the rows if `model.framestack` is above 1. A critic's actions join its vector, and the
+        `fcnet_hiddens` layers follow. Default: convolutions for images, and one-hots for indices.
+        """
+
+    @spec_with("first", traced=False)
+    def make_source(
+        self, config: AlgorithmConfig, num_envs: int, sequence_length: int, policy: Policy
+    ) -> Source | None:
+        """Return a new `Source`, when training first needs one. Default: the algorithm's."""
 
     @spec_with("all", traced=False)
     def setup(self, policy: Policy) -> None:
@@ -127,12 +151,30 @@ class EngineHooks:
         """
 
     @spec_with("chained")
+    def relabel(
+        self, train_batch: SampleBatch, timeline: Timeline, policy: Policy, seed: Seed
+    ) -> Mapping[str, Any] | None:
+        """Change sampled steps while they are raw: before n-step returns and normalisation.
+
+        It is called for each of the `n_step` steps of a return, with the same `seed`. A step that
+        it marks as terminated ends the return. `learn_on_batch` has no timeline, and skips it.
+        """
+
+    @spec_with("chained")
     def prepare_batch(
         self, train_batch: SampleBatch, policy: Policy, seed: Seed
     ) -> Mapping[str, Any] | None:
         """Change each sampled minibatch. With rollouts, the advantages are already computed.
 
         `discounts` follow a change to `terminateds`, and stacked frames one to `obs` or `new_obs`.
+        """
+
+    @spec_with("chained", passes_value=True)
+    def transform_observation(self, obs: Any, policy: Policy, seed: Seed) -> Any:
+        """Return a batch of observations as the losses are to see them, in the same shapes.
+
+        It runs after `prepare_batch`, and never in acting. The frames of a stack come one by one
+        with the same `seed`, and `new_obs` has another seed than `obs`.
         """
 
     @spec_with("first")
@@ -225,20 +267,28 @@ class EngineHooks:
         """Change tracked state after each update; `policy.num_grad_updates` already counts it."""
 
     @spec_with("all", traced=False)
-    def on_train_start(self, policy: Policy) -> None:
-        """Called when `train` begins."""
+    def on_train_start(self, envs: TrainingEnvs | None, policy: Policy) -> None:
+        """Called when `train` begins.
+
+        `envs` has the training copies of the environment, with `num_envs`, `call`, `get_attr` and
+        `set_attr` as a gymnasium `VectorEnv` has. It is `None` on a dataset or a `TensorEnv`.
+        """
 
     @spec_with("all", traced=False)
-    def on_episode_end(self, episode: Episode, policy: Policy) -> None:
+    def on_episode_end(self, episode: Episode, envs: TrainingEnvs | None, policy: Policy) -> None:
         """Called at each report with each `Episode` that ended since the last one."""
 
     @spec_with("all", traced=False, extends_result=True)
-    def on_train_result(self, result: dict[str, Any], policy: Policy) -> Mapping[str, float] | None:
+    def on_train_result(
+        self, result: dict[str, Any], envs: TrainingEnvs | None, policy: Policy
+    ) -> Mapping[str, float] | None:
         """Called at each report with its dict of metrics. `policy.request_stop()` ends training.
 
         Numbers that it adds to `result`, or returns in a dict, are logged with the rest.
         """
 
     @spec_with("all", traced=False)
-    def on_train_end(self, result: dict[str, Any], policy: Policy) -> None:
+    def on_train_end(
+        self, result: dict[str, Any], envs: TrainingEnvs | None, policy: Policy
+    ) -> None:
         """Called with the last report's metrics when `train` ends without an error."""

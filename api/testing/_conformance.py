@@ -10,7 +10,14 @@ import numpy as np
 import hookrl
 from hookrl.core.config.options import merge, nest_dotted
 from hookrl.core.policy.policy import Policy, internals_of
-from hookrl.testing._task import ACTION_SPACES, EPISODE_LENGTH, Follow, demonstrations, play
+from hookrl.testing._task import (
+    ACTION_SPACES,
+    EPISODE_LENGTH,
+    Follow,
+    demonstrations,
+    play,
+    shown_as_for,
+)
 
 # Each is used where the algorithm has the key.
 _QUICK = {
@@ -54,6 +61,8 @@ class Conformance:
         hooks: names of installed extensions, or classes, which are called with no arguments.
         config: keys to lay over the kit's own.
         action_spaces: the space classes to try, if fewer than the algorithm declares.
+        shown_as: how the task shows its sign: as a `"number"`, an `"image"`, or a `"goal"` in
+            gymnasium's convention.
         steps: how long it may train on the task.
     """
 
@@ -61,6 +70,7 @@ class Conformance:
     hooks: ClassVar[Sequence[Any]] = ()
     config: ClassVar[Mapping[str, Any]] = {}
     action_spaces: ClassVar[tuple[type, ...]] = ()
+    shown_as: ClassVar[str] = "number"
     steps: ClassVar[int] = 6000
 
     @classmethod
@@ -75,7 +85,7 @@ class Conformance:
     @classmethod
     def _policy(cls, space: Any = None, execution: str = "auto", more: Any = ()) -> Policy:
         policy_class = hookrl.get_policy(cls.algorithm)
-        env = Follow(cls._spaces()[0] if space is None else space)
+        env = Follow(cls._spaces()[0] if space is None else space, cls.shown_as)
         keys = policy_class.algorithm.Config()
         quick = {key: value for key, value in _QUICK.items() if key in keys}
         config = {**merge(quick, nest_dotted(cls.config)), "execution": execution}
@@ -112,7 +122,7 @@ class Conformance:
     def test_actions_lie_in_the_space(self) -> None:
         """With and without exploration."""
         for space in self._spaces():
-            policy, env = self._policy(space, "eager"), Follow(space)
+            policy, env = self._policy(space, "eager"), Follow(space, self.shown_as)
             for seed, explore in enumerate([True, False] * 2):
                 obs, info = env.reset(seed=seed)
                 action = policy.compute_single_action(obs, explore=explore, info=info)[0]
@@ -182,7 +192,7 @@ class Conformance:
     def test_learns_a_tiny_task(self) -> None:
         """It earns 0.85 a step, where chance earns 0.5 and the best policy 1."""
         policy = self._shared_run()[0]
-        env = functools.partial(Follow, policy.action_space)
+        env = functools.partial(Follow, policy.action_space, self.shown_as)
         hookrl.train(policy, _lessons(policy), self.steps)
         earned = hookrl.evaluate(policy, env, 16).mean_return / EPISODE_LENGTH
         assert earned >= 0.85, f"It earns {earned:.2f} a step after {self.steps} steps."
@@ -190,12 +200,10 @@ class Conformance:
 
 def _lessons(policy: Policy) -> Any:
     """The task, or for an algorithm that needs a dataset, its best actions."""
-    space = policy.action_space
-    return (
-        demonstrations(space)
-        if policy.algorithm.needs_dataset
-        else functools.partial(Follow, space)
-    )
+    task = policy.action_space, shown_as_for(policy)
+    if policy.algorithm.needs_dataset:
+        return demonstrations(*task)
+    return functools.partial(Follow, *task)
 
 
 def _assert_close(one: Any, other: Any, tolerance: float, problem: str) -> None:

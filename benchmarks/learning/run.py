@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tasks import TASKS, Task, run
+from one_run import run
+from tasks import TASKS, Task
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[2] / "docs"
+REMARKS = {"return": "", "success": ": % of goals", "cost": ": cost of an episode"}
 
 
 def read_results() -> dict[str, Any]:
@@ -29,23 +31,36 @@ def measure(task: Task) -> list[dict[str, Any]]:
     return runs
 
 
+def verdict(task: Task, results: dict[str, Any]) -> str:
+    """The row's target, and whether its mean misses it."""
+
+    def mean_of(name: str) -> float:
+        return float(np.mean([each["return"] for each in results[name]]))
+
+    least = task.target(mean_of) if callable(task.target) else task.target
+    most, mean = task.ceiling, mean_of(task.name)
+    limits = [f"{sign} {x:.0f}" for sign, x in (("≥", least), ("≤", most)) if x is not None]
+    missed = (least is not None and mean < least) or (most is not None and mean > most)
+    return ", ".join(limits) + (" (missed)" if missed else "")
+
+
 def table(results: dict[str, Any]) -> str:
     lines = [
-        "| algorithm | environment | steps | seeds | return | worst seed | target | published | seconds |",  # noqa: E501
+        "| algorithm | environment | steps | seeds | result | lowest seed | target | published | seconds |",  # noqa: E501
         "|---|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for task in TASKS:
         if runs := results.get(task.name):
             returns = [each["return"] for each in runs]
-            missed = task.target is not None and np.mean(returns) < task.target
+            remark = ", offline" if task.is_offline else REMARKS[task.measure]
             cells = [
-                task.algorithm + task.note,
-                task.env,
+                task.label,
+                task.env + remark,
                 f"{task.steps:,}",
                 len(runs),
                 f"{np.mean(returns):.1f} ± {np.std(returns):.1f}",
                 f"{min(returns):.1f}",
-                f"{task.target or ''}{' (missed)' if missed else ''}",
+                verdict(task, results),
                 task.published,
                 f"{np.mean([each['seconds'] for each in runs]):.0f}",
             ]
@@ -56,7 +71,7 @@ def table(results: dict[str, Any]) -> str:
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    tasks = [task for task in TASKS if task.name in results]
+    tasks = [task for task in TASKS if task.name in results and not task.is_offline]
     rows = math.ceil(len(tasks) / 4)
     figure = Figure(figsize=(13, 2.5 * rows), layout="constrained")
     for number, task in enumerate(tasks, 1):

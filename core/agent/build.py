@@ -10,7 +10,7 @@ import keras
 from hookrl.core.agent.actor import Actor
 from hookrl.core.agent.audit.dummy_pass import run_dummy_pass
 from hookrl.core.agent.counters import Counters, RandomStreams
-from hookrl.core.agent.defaults import Defaults
+from hookrl.core.agent.defaults import DefaultEncoder, Defaults, DefaultSource
 from hookrl.core.agent.history import History
 from hookrl.core.agent.hook_caller import HookCaller
 from hookrl.core.agent.learner import Learner
@@ -33,6 +33,8 @@ from hookrl.core.models.catalog import CatalogModel
 from hookrl.core.models.exploration import Exploration
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.faults import Faults
+from hookrl.core.xla.python_calls import PythonCalls
+from hookrl.core.xla.variables import variables_of
 
 
 def build(
@@ -55,7 +57,9 @@ def build(
     hooks = HookManager(specs, caller, observer, policy)
     networks = Networks(hooks, scopes, schema, codecs, algorithm.continuous_distribution)
     exploration = Exploration(config.exploration_config, codecs.actions.policy_space)
-    plugins = [Defaults(networks, exploration), algorithm, *extensions]
+    later = {"make_encoder": DefaultEncoder(), "make_source": DefaultSource()}
+    defaults = [plugin for hook, plugin in later.items() if specs[hook].is_engines]
+    plugins = [Defaults(networks, exploration), *defaults, algorithm, *extensions]
     hooks.add_plugins(plugins, plugin_label(algorithm), tenancies)
 
     normalizer = BatchNormalizer.of(schema, codecs.observation_space, config)
@@ -78,6 +82,7 @@ def build(
         normalizer=normalizer,
         exploration=exploration,
         networks=networks,
+        python_calls=PythonCalls(faults),
         actor=Actor(hooks, scopes, faults, networks, history, codecs.actions),
         learner=Learner(hooks, scopes, counters, networks, objectives, shards),
     )
@@ -118,13 +123,13 @@ def set_up(agent: Agent, existing_model: Any = None) -> None:
         warn(problem)
 
 
-def add_target(agent: Agent, online: Any, target: Any) -> None:
-    if not isinstance(agent.config, TargetConfig):
+def add_target(agent: Agent, online: Any, target: Any, tau: float | None = None) -> None:
+    if tau is None and not isinstance(agent.config, TargetConfig):
         raise HookError(
             f"{plugin_label(agent.algorithm)} has a target network, so its Config must "
-            "inherit from hookrl.TargetConfig."
+            "inherit from hookrl.TargetConfig. Or give policy.track a tau."
         )
-    agent.networks.targets.add(online, target)
+    agent.networks.targets.add(online, target, tau)
 
 
 def _make_models(agent: Agent, existing: Any, given: dict[str, Any]) -> None:
@@ -150,6 +155,11 @@ def _idle_keys(agent: Agent) -> Iterator[str]:
     is_recurrent = bool(agent.networks.initial_state())
     if not is_recurrent and config.model.max_seq_len != defaults.model.max_seq_len:
         yield "model.max_seq_len has no effect without a recurrent model."
+    if config.model.share_encoder and not variables_of(agent.networks.shared_encoder):
+        yield (
+            "model.share_encoder has no effect without critics, and an encoder that has weights, "
+            "as that of an image has. A value function shares its layers by vf_share_layers."
+        )
     is_asked = config.observation_filter not in ("NoFilter", defaults.observation_filter)
     if is_asked and not (agent.normalizer.observations.variables or agent.findings.problems):
         yield (

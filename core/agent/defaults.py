@@ -8,9 +8,26 @@ from hookrl.core.agent.networks import Networks
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.hooks.marks import hookimpl
 from hookrl.core.models.catalog import DIST_INPUTS
+from hookrl.core.models.encoder import default_encoder
 from hookrl.core.models.exploration import Exploration
 from hookrl.core.ops.transforms import zero_logps_from_actions
 from hookrl.core.xla.adam import Adam
+
+
+class DefaultEncoder:
+    """A plugin of its own, as an algorithm may have another hook of this name."""
+
+    @hookimpl
+    def make_encoder(self, observation_space: Any, config: Any) -> Any:
+        return default_encoder(observation_space, config)
+
+
+class DefaultSource:
+    """A plugin of its own, for the same reason."""
+
+    @hookimpl
+    def make_source(self, policy: Any, config: Any, num_envs: int, sequence_length: int) -> Any:
+        return policy.algorithm.source(config, num_envs, sequence_length)
 
 
 class Defaults:

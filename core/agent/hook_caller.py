@@ -33,7 +33,7 @@ class HookCaller:
     Attributes:
         primary_objective: the objective that a loss term serves unless it has a route.
         routes: the objectives of each loss term that doesn't serve the primary one.
-        running_plugin: the plugin of the latest plain hook.
+        running_plugin: the plugin of the innermost plain hook that is running.
         current: the innermost traced hook that is running.
         may_rewrite: whether a hook that fails may be given to AutoGraph.
     """
@@ -65,8 +65,11 @@ class HookCaller:
     @contextlib.contextmanager
     def running(self, implementation: Implementation) -> Iterator[None]:
         if not implementation.traced:
-            self.running_plugin = implementation.plugin
-            yield
+            outer_plugin, self.running_plugin = self.running_plugin, implementation.plugin
+            try:
+                yield
+            finally:
+                self.running_plugin = outer_plugin
             return
 
         def refuse_variable(next_creator: Any, **arguments: Any) -> Any:

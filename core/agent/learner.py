@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -15,9 +15,12 @@ from hookrl.core.agent.objectives import Gradients, Objective, Objectives
 from hookrl.core.agent.scopes import Scope, Scopes
 from hookrl.core.agent.shards import ShardedBatch, Shards
 from hookrl.core.base.errors import DataError, HookError
+from hookrl.core.batch.derived import snapshot
 from hookrl.core.batch.sample_batch import SampleBatch, contents_of
+from hookrl.core.batch.transforms import shaped_as_given, transform_observations
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.ops.weights import global_norm
+from hookrl.core.replay.timeline import Timeline
 
 
 class Update(NamedTuple):
@@ -33,6 +36,8 @@ class Update(NamedTuple):
     outputs: dict[str, Any]
     skipped: tf.Tensor
     rows: int
+    # The `td_error` of each objective with a source of its own, under that key, if it set one.
+    own_errors: Mapping[str, dict[str, Any]] = {}
 
 
 class _EarlierOutputs(dict[str, Any]):
@@ -96,32 +101,69 @@ class Learner:
             self._hooks.call("postprocess_trajectory", sample_batch=fragment)
         return fragment
 
-    def update(self, batch: SampleBatch, apply: bool = True, spread: bool = True) -> Update:
+    def relabel(self, steps: SampleBatch, timeline: Timeline) -> None:
+        """Let the hooks change raw steps in place. All calls of one update get the same seeds."""
+        with self._scopes.entered(self._scope("relabel")):
+            self._hooks.call("relabel", train_batch=steps, timeline=timeline)
+
+    @property
+    def relabels(self) -> bool:
+        return self._hooks.is_used("relabel")
+
+    def _transformed(self, batch: SampleBatch, name: str) -> SampleBatch:
+        def transform(obs: Any, stream: str) -> Any:
+            with self._scopes.entered(self._scope(f"{name}/{stream}")):
+                changed = self._hooks.call("transform_observation", obs=obs)
+            return shaped_as_given(changed, obs, self._hooks.blame("transform_observation"))
+
+        if not self._hooks.is_used("transform_observation"):
+            return batch
+        return transform_observations(self._networks.schema, batch, transform)
+
+    def update(
+        self,
+        batch: SampleBatch,
+        apply: bool = True,
+        spread: bool = True,
+        own_batches: Mapping[str, SampleBatch] | None = None,
+    ) -> Update:
         """Each objective's gradients; with `apply`, each steps in turn.
 
-        With `spread`, the rows are shared among the devices.
+        With `spread`, the rows are shared among the devices. An objective with a source of its own
+        learns from its entry in `own_batches`, or else from `batch` before `prepare_batch`.
         """
         outputs: dict[str, Any] = {}
         grads: dict[str, Gradients] = {}
+        own_errors: dict[str, dict[str, Any]] = {}
         skipped, primary = tf.constant(0.0), self.objectives.primary
         with self._scopes.entered(self._scope("update")):
             stats = self._lag(batch)
-            batch = batch.replace()
+            unprepared, batch = batch, batch.replace()
+            if any(objective.make_source for objective in self.objectives):
+                unprepared = snapshot(batch)
             self._hooks.call("prepare_batch", train_batch=batch)
+            batch = self._transformed(batch, "transform")
             sharded = ShardedBatch(self.shards, batch) if spread and self.shards.count > 1 else None
             for objective in self.objectives:
-                if sharded is None:
+                if objective.make_source:
+                    own = (own_batches or {}).get(objective.name, unprepared)
+                    own = self._transformed(own, f"transform/{objective.name}")
+                    own_errors[objective.name] = {}
+                    loss, *raw = self._on_own_batch(
+                        objective, own, outputs, own_errors[objective.name]
+                    )
+                elif sharded is None:
                     loss, *raw = self._gradients(objective, batch, outputs)
                 else:
                     loss, *raw = sharded.mean(functools.partial(self._on_shard, objective, sharded))
-                grads[objective.name], norm = self.objectives.clip(raw)
+                grads[objective.name], norm = self.objectives.clip(objective, raw)
                 prefix = "" if objective is primary else f"{objective.name}_"
                 stats.update({f"{prefix}loss": loss, f"{prefix}grad_gnorm": norm})
                 skipped += tf.cast(~tf.math.is_finite(norm), tf.float32)
                 if apply:
                     self.objectives.step(objective, grads[objective.name], norm)
             if sharded is not None:
-                outputs = sharded.merged_outputs()
+                outputs |= sharded.merged_outputs()
             stats["cur_lr"] = self.objectives.learning_rate(primary)
             shown = grads if len(grads) > 1 else grads[primary.name]
             given = {"train_batch": batch, "outputs": outputs}
@@ -132,7 +174,7 @@ class Learner:
                 self._finish(outputs)
         stats = {name: _scalar(value, f"The stat {name!r}") for name, value in stats.items()}
         rows = max(contents_of(batch).known_lengths(), default=0)
-        return Update(shown, stats, fetches, outputs, skipped, rows)
+        return Update(shown, stats, fetches, outputs, skipped, rows, own_errors)
 
     def _lag(self, batch: SampleBatch) -> dict[str, Any]:
         """The stat of how many updates ago the batch's actions were chosen, if it says so."""
@@ -152,7 +194,23 @@ class Learner:
 
     def _finish(self, outputs: dict[str, Any]) -> None:
         self._counters.num_grad_updates.assign_add(1)
+        self._networks.targets.update_averages()
         self._hooks.call("after_update", outputs=outputs)
+
+    def _on_own_batch(
+        self,
+        objective: Objective,
+        batch: SampleBatch,
+        outputs: dict[str, Any],
+        errors: dict[str, Any],
+    ) -> Gradients:
+        """Its `td_error` goes to `errors`, so that it doesn't replace that of the shared batch."""
+        own = {name: value for name, value in outputs.items() if name != "td_error"}
+        result = self._gradients(objective, batch, own)
+        if "td_error" in own:
+            errors["td_error"] = own.pop("td_error")
+        outputs.update(own)
+        return result
 
     def _on_shard(self, objective: Objective, sharded: ShardedBatch, index: int) -> Gradients:
         return self._gradients(objective, sharded.batches[index], sharded.outputs[index], index)

@@ -1,42 +1,71 @@
 """A policy's models, and the passes through them that its hooks share."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 import tree
 
 from hookrl.core.agent.scopes import Scopes
-from hookrl.core.base.errors import HookError
+from hookrl.core.base.errors import ConfigError, HookError
 from hookrl.core.batch.sample_batch import SampleBatch, contents_of
 from hookrl.core.batch.schema import Schema
-from hookrl.core.config.engine_keys import ModelConfig
+from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.hooks.manager import HookManager
-from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, Recipe
+from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, Recipe, Role
 from hookrl.core.models.distributions import DiagGaussian, Distribution
-from hookrl.core.models.forward import initial_state, model_inputs, run_model
+from hookrl.core.models.encoder import default_encoder
+from hookrl.core.models.forward import initial_state, model_inputs, run_encoder, run_model
 from hookrl.core.models.space_distributions import distribution_for
 from hookrl.core.ops.nests import row_specs, zeros
 from hookrl.core.ops.weights import update_target_network
 from hookrl.core.spaces.codecs import Codecs
-from hookrl.core.spaces.reader import leaf_spaces
+from hookrl.core.xla.variables import variables_of
 
 
 class Targets:
-    """The pairs of a model and the target network that follows it."""
+    """The pairs of a model and the slow copy that follows it.
+
+    Attributes:
+        pairs: the target networks, which move as the config says.
+        averages: the moving averages, each with its own `tau`, which move after every update.
+    """
 
     def __init__(self) -> None:
         self.pairs: list[tuple[Any, Any]] = []
+        self.averages: list[tuple[Any, Any, float]] = []
 
-    def add(self, online: Any, target: Any) -> None:
+    def add(self, online: Any, target: Any, tau: float | None = None) -> None:
+        if [each.shape for each in online.weights] != [each.shape for each in target.weights]:
+            raise HookError("A target must be built, and have weights like those of its model.")
         update_target_network(online, target)
-        self.pairs.append((online, target))
+        if tau is None:
+            self.pairs.append((online, target))
+        else:
+            self.averages.append((online, target, tau))
+
+    def _all(self) -> list[tuple[Any, ...]]:
+        return [*self.pairs, *self.averages]
 
     def has(self, model: Any) -> bool:
-        return any(model is target for _, target in self.pairs)
+        return any(model is target for _, target, *_ in self._all())
+
+    def following_variables(self) -> list[Any]:
+        """Those of the targets, but for any that a target shares with its model."""
+        found = []
+        for online, target, *_ in self._all():
+            shared = set(map(id, variables_of(online)))
+            found += [each for each in variables_of(target) if id(each) not in shared]
+        return found
 
     def update(self, tau: float) -> None:
         for online, target in self.pairs:
+            update_target_network(online, target, tau)
+
+    def update_averages(self) -> None:
+        for online, target, tau in self.averages:
             update_target_network(online, target, tau)
 
 
@@ -45,6 +74,7 @@ class Networks:
 
     Attributes:
         dist_class: the distribution of the action space, which takes `num_outputs` inputs.
+        shared_encoder: with `model.share_encoder`, the encoder that critics have taken on.
         output_names: the names of the outputs of `model`.
         sequence_length: the steps in a training sequence; 1 unless `model` is recurrent.
     """
@@ -57,12 +87,13 @@ class Networks:
         codecs: Codecs,
         continuous_distribution: Any = None,
     ) -> None:
-        self._hooks, self._scopes, self._schema, self._codecs = hooks, scopes, schema, codecs
+        self._hooks, self._scopes, self.schema, self._codecs = hooks, scopes, schema, codecs
         self.dist_class, self.num_outputs = distribution_for(
             codecs.actions.policy_space, continuous_distribution or DiagGaussian
         )
         self.model: Any = None
         self.target_model: Any = None
+        self.shared_encoder: Any = None
         self.targets = Targets()
         self.output_names: tuple[str, ...] = ()
         self.sequence_length = 1
@@ -74,29 +105,69 @@ class Networks:
     def prepare(self, model: Any) -> tuple[str, ...]:
         """Take on a model's views, and call it so that it is built. Returns its outputs' names."""
         for name, view in getattr(model, "view_requirements", {}).items():
-            self._schema.add_view(name, view)
+            self.schema.add_view(name, view)
         outputs = run_model(model, self.zero_batch(model, rows=1), False)
         return tuple(name for name in outputs if name != "state_out")
 
     def zero_batch(self, model: Any, rows: int) -> SampleBatch:
         """Zeros for all that a model may read."""
-        specs = {**self._schema.acting_specs(), "actions": self._codecs.actions.specs}
+        specs = {**self.schema.acting_specs(), "actions": self._codecs.actions.specs}
         state = zeros(row_specs(initial_state(model), 0), rows)
         return SampleBatch(zeros(specs, rows), state_in=state)
 
     def from_catalog(
-        self, heads: Any, config: ModelConfig, shared: bool, with_actions: bool, version: int
+        self,
+        heads: Any,
+        config: AlgorithmConfig,
+        shared: bool,
+        with_actions: bool,
+        role: Role | None,
     ) -> Any:
-        """A new, built model. `version` is the config's `defaults_version`."""
+        """A new, built model, as the `model` keys of that config say."""
         if not isinstance(heads, Mapping):
             heads = {DIST_INPUTS: self.num_outputs if heads is None else heads}
-        observations = leaf_spaces(self._codecs.observation_space)
+        roles = [role or _usual_role(name, with_actions) for name in heads]
         actions = tree.flatten(self._codecs.actions.policy_space)
-        recipe = Recipe(observations, actions, config, shared, with_actions, version)
-        model = CatalogModel(recipe, heads)
+        version = config.defaults_version
+        recipe = Recipe(actions, config.model, shared, with_actions, version, role == "critic")
+        encoders = [functools.partial(self._encoder, each, config) for each in roles]
+        model = CatalogModel(recipe, heads, encoders[:1] if shared else encoders)
         model.check_size(self.num_outputs)
         self.prepare(model)
         return model
+
+    def _encoder(self, role: Role, config: AlgorithmConfig) -> Any:
+        if role == "critic" and config.model.share_encoder:
+            return self._share_encoder()
+        given = {"role": role, "observation_space": self._codecs.observation_space}
+        if not self._hooks.is_used("make_encoder"):
+            return default_encoder(self._codecs.observation_space, config)
+        encoder = self._hooks.call("make_encoder", config=config, **given)
+        if not isinstance(encoder, keras.Layer):
+            who = self._hooks.blame("make_encoder")
+            raise HookError(f"{who} must return a Keras layer, not {encoder!r}.")
+        return encoder
+
+    def _share_encoder(self) -> Any:
+        """The encoder of `model`, which from now on only the critics train."""
+        if not isinstance(self.model, CatalogModel):
+            raise ConfigError(
+                "model.share_encoder needs a model from the catalog. Give your own layers in a "
+                "make_encoder hook, in place of make_model.",
+                "model.share_encoder",
+            )
+        self.model.towers[0].trains_encoder = False
+        self.shared_encoder = self.model.towers[0].encoder
+        return self.shared_encoder
+
+    def trainable_part(self, thing: Any) -> list[Any]:
+        """The variables of something, less the shared encoder's if it is `model`."""
+        left_out = set(map(id, variables_of(self.shared_encoder))) if thing is self.model else set()
+        return [each for each in variables_of(thing) if id(each) not in left_out]
+
+    def features(self, batch: SampleBatch, model: Any) -> Any:
+        contents_of(batch).refuse_fragment("policy.features")
+        return run_encoder(model, batch, self._is_training(batch, model))
 
     def forward(self, batch: SampleBatch, model: Any, training: bool | None) -> dict[str, Any]:
         """`run_model`. Hooks share a pass, unless they ask for one in training mode by name."""
@@ -162,3 +233,9 @@ class Networks:
                 f"(batch, {self.num_outputs}), and got {inputs.shape}. Check the model's output."
             )
         return dist_class(inputs), dist_class, state_out
+
+
+def _usual_role(head: str, with_actions: bool) -> Role:
+    if with_actions:
+        return "critic"
+    return "value" if head == "values" else "policy"

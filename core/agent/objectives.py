@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from hookrl.core.agent.counters import Counters
 from hookrl.core.agent.state import State
-from hookrl.core.base.errors import HookError, warn
+from hookrl.core.base.errors import HookError, did_you_mean, warn
 from hookrl.core.config.engine_keys import AlgorithmConfig
+from hookrl.core.config.schedules import Schedule
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.ops.transforms import schedule_value
 from hookrl.core.ops.weights import clip_gradients
@@ -19,21 +20,29 @@ from hookrl.core.xla.control_flow import when
 from hookrl.core.xla.faults import Faults
 from hookrl.core.xla.model_losses import ModelLosses
 from hookrl.core.xla.optimizer_slots import name_slots
-from hookrl.core.xla.variables import variables_of
 
 Gradients = list[tf.Tensor | None]
 
 
 @dataclasses.dataclass
 class Objective:
-    """A loss with its own variables and optimizer, which steps once in `every` updates."""
+    """A loss with its own variables and optimizer, which steps once in `every` updates.
+
+    Attributes:
+        lr: its own learning rate, if it has one; and likewise `grad_clip`.
+        make_source: makes the source of its own minibatches, if it has one.
+        schedule: what sets its optimizer's rate before each step, if anything does.
+    """
 
     name: str
     variables: list[Any]
     every: int
     is_algorithms: bool
+    lr: Schedule | None = None
+    grad_clip: float | None = None
+    make_source: Callable[..., Any] | None = None
     optimizer: Any = None
-    follows_lr_schedule: bool = False
+    schedule: Schedule | None = None
     is_scaled_by_hooks: bool = False
 
 
@@ -65,65 +74,71 @@ class Objectives:
             variables = list(model.trainable_variables)
             self._all.append(Objective("main", variables, every=1, is_algorithms=True))
 
-    def add(self, name: str, variables: Any, every: int, is_algorithms: bool) -> None:
-        if any(name == other.name for other in self._all):
-            raise HookError(f"There is already an objective {name!r}. Choose another name.")
-        trainable = [variable for variable in variables_of(variables) if variable.trainable]
+    def add(self, objective: Objective) -> None:
+        if any(objective.name == other.name for other in self._all):
+            raise HookError(
+                f"There is already an objective {objective.name!r}. Choose another name, or add "
+                "to that one with policy.extend_objective."
+            )
+        objective.variables = self._trainable(objective.name, objective.variables)
+        self._all.append(objective)
+
+    def extend(self, name: str, variables: list[Any]) -> None:
+        by_name = {objective.name: objective for objective in self._all}
+        if name not in by_name:
+            raise HookError(f"There is no objective {name!r}.{did_you_mean(name, by_name)}")
+        own = by_name[name].variables
+        known = set(map(id, own))
+        own += [each for each in self._trainable(name, variables) if id(each) not in known]
+
+    def _trainable(self, name: str, variables: list[Any]) -> list[Any]:
+        trainable = [variable for variable in variables if variable.trainable]
         if not trainable:
-            raise HookError(f"The objective {name!r} has no trainable variables.")
+            raise HookError(f"The objective {name!r} is given no trainable variables.")
         known = {id(variable) for variable in self._state.variables().values()}
         if any(id(variable) not in known for variable in trainable):
             raise HookError(
                 f"The objective {name!r} has variables that would not be saved. "
                 "Hand them to policy.track(name, thing) first."
             )
-        self._all.append(Objective(name, trainable, every, is_algorithms))
+        return trainable
 
     def make_optimizers(self) -> None:
         names = {id(variable): name for name, variable in self._state.variables().items()}
         for objective in self._all:
-            optimizer = self._hooks.call("optimizer", objective=objective.name, config=self._config)
+            config = self._config_of(objective)
+            optimizer = self._hooks.call("optimizer", objective=objective.name, config=config)
             who = self._hooks.blame("optimizer")
             if not isinstance(optimizer, keras.Optimizer):
                 raise HookError(f"{who} must return a Keras optimizer, not {optimizer!r}.")
             if any(optimizer is other.optimizer for other in self._all):
                 raise HookError(f"{who} must return a new optimizer for each objective.")
-            objective.follows_lr_schedule = self._follows_lr_schedule(objective, optimizer, who)
+            if _follows_schedule(objective, optimizer, config, who):
+                objective.schedule = config.lr_schedule
             optimizer.build(objective.variables)
             objective.optimizer = optimizer
             trained = {names[id(variable)]: variable for variable in objective.variables}
             self._state.add_others(f"optimizers/{objective.name}", name_slots(optimizer, trained))
 
-    def _follows_lr_schedule(self, objective: Objective, optimizer: Any, who: str) -> bool:
-        """The schedule replaces `lr`. An extension's objective keeps any other rate."""
-        config = self._config
-        if config.lr_schedule is None:
-            return False
-        has_schedule = not isinstance(optimizer.learning_rate, keras.Variable)
-        if not has_schedule and math.isclose(optimizer.learning_rate, config.lr, rel_tol=1e-6):
-            return True
-        if not objective.is_algorithms and config.defaults_version > 1:
-            return False
-        if has_schedule:
-            raise HookError(f"The optimizer from {who} has a schedule, so drop lr_schedule.")
-        warn(
-            f"lr_schedule replaces the learning rate of the optimizer from {who}, for the "
-            f"objective {objective.name!r}. To keep that rate, set lr_schedule to None."
-        )
-        return True
+    def _config_of(self, objective: Objective) -> AlgorithmConfig:
+        """The config as the hook `optimizer` gets it: with the objective's own rate, if any."""
+        if objective.lr is None:
+            return self._config
+        first = float(schedule_value(objective.lr, 0))
+        return self._config.replace(lr=first, lr_schedule=objective.lr)
 
     def model_losses(self, objective: Objective) -> ModelLosses:
         """Starts to gather the terms that the objective's own models add."""
         return ModelLosses(self._state.things, objective.variables)
 
-    def clip(self, grads: Gradients) -> tuple[Gradients, tf.Tensor]:
+    def clip(self, objective: Objective, grads: Gradients) -> tuple[Gradients, tf.Tensor]:
         """The clipped gradients, and their norm before clipping."""
-        return clip_gradients(grads, self._config.grad_clip, self._config.grad_clip_by)
+        limit = objective.grad_clip or self._config.grad_clip
+        return clip_gradients(grads, limit, self._config.grad_clip_by)
 
     def learning_rate(self, objective: Objective) -> tf.Tensor:
-        schedule = self._config.lr_schedule
-        if schedule is not None and objective.follows_lr_schedule:
-            return schedule_value(schedule, self._counters.timestep)
+        if objective.schedule is not None:
+            return schedule_value(objective.schedule, self._counters.timestep)
         return tf.convert_to_tensor(objective.optimizer.learning_rate)
 
     def step(self, objective: Objective, grads: Gradients, norm: tf.Tensor) -> None:
@@ -131,7 +146,7 @@ class Objectives:
         pairs = [(g, v) for g, v in zip(grads, objective.variables, strict=True) if g is not None]
 
         def apply() -> None:
-            if objective.follows_lr_schedule:
+            if objective.schedule is not None:
                 objective.optimizer.learning_rate = self.learning_rate(objective)
             self._hooks.call(
                 "apply_gradients_fn",
@@ -144,6 +159,25 @@ class Objectives:
         if objective.every > 1:
             due &= (self._counters.num_grad_updates + 1) % objective.every == 0
         when(due, apply)
+
+
+def _follows_schedule(objective: Objective, optimizer: Any, config: Any, who: str) -> bool:
+    """A schedule replaces `lr`. An extension's objective keeps any other rate."""
+    if config.lr_schedule is None:
+        return False
+    has_schedule = not isinstance(optimizer.learning_rate, keras.Variable)
+    if not has_schedule and math.isclose(optimizer.learning_rate, config.lr, rel_tol=1e-6):
+        return True
+    if not objective.is_algorithms and objective.lr is None and config.defaults_version > 1:
+        return False
+    key = "lr_schedule" if objective.lr is None else "The objective's own lr"
+    if has_schedule:
+        raise HookError(f"{key} is set, and the optimizer from {who} has a schedule. Drop one.")
+    warn(
+        f"{key} replaces the learning rate of the optimizer from {who}, for the objective "
+        f"{objective.name!r}. To keep that rate, set the other to None."
+    )
+    return True
 
 
 def _scaled(objective: Objective, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:

@@ -21,6 +21,7 @@ from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.models.exploration import Exploration
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.faults import Faults
+from hookrl.core.xla.python_calls import PythonCalls
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,6 +50,7 @@ class Agent:
     normalizer: BatchNormalizer
     exploration: Exploration
     networks: Networks
+    python_calls: PythonCalls
     actor: Actor
     learner: Learner
     findings: Findings = dataclasses.field(default_factory=Findings)

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from hookrl.core.base.errors import HookError, did_you_mean
+from hookrl.core.batch.contents import PER_SEQUENCE
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.views import ViewRequirement, is_stacked, shifts_of
 from hookrl.core.ops.nests import batch_specs
@@ -20,6 +21,7 @@ _ALWAYS_STORED = {
     "eps_id": INT,
     "num_grad_updates": INT,
 }
+_VALID = "_valid"
 DERIVED = {"discounts": FLOAT, "weights": FLOAT, "valid": BOOL, "n_steps": INT, "seq_lens": INT}
 
 
@@ -43,11 +45,20 @@ class Schema:
             "prev_rewards": ViewRequirement("rewards", -1),
         }
         self.postprocessed: dict[str, Any] = {}
+        # The columns that `relabel` adds.
+        self.relabelled: dict[str, Any] = {}
         # Columns that a hook sets for other hooks, which need not read them.
         self.offered: set[str] = set()
         self.acting_reads: set[str] = set()
         self.fragment_reads: set[str] = set()
+        self.relabel_reads: set[str] = set()
         self.train_reads: set[str] = set()
+
+    @property
+    def learning_reads(self) -> set[str]:
+        """The columns that are read from the store as it has them, or derived from such."""
+        later = self.train_reads - set(self.postprocessed) - set(self.relabelled)
+        return self.fragment_reads | self.relabel_reads | later
 
     def add_info(self, name: str, spec: tf.TensorSpec, source: InfoColumn) -> None:
         if self.inputs.get(name) != spec or name not in self.info:
@@ -95,7 +106,24 @@ class Schema:
         """Every column that learning may read before postprocessing."""
         views = {name: self.view_spec(name) for name in self.views}
         following = {NEXT + name: views[name] for name in self.acting_views()}
-        return {**self.step_specs(), **views, **following, **DERIVED}
+        validity = {}
+        for name in [*views, *following]:
+            view = self.views[name.removeprefix(NEXT)]
+            shape = [len(shifts_of(view))] if is_stacked(view) else []
+            validity[name + _VALID] = tf.TensorSpec(shape, tf.bool)
+        return {**validity, **self.step_specs(), **views, **following, **DERIVED}
+
+    def relabel_specs(self) -> dict[str, Any]:
+        """Every column of raw steps that has one entry for each row."""
+        left_out = (*DERIVED, *PER_SEQUENCE)
+        return {name: spec for name, spec in self.learning_specs().items() if name not in left_out}
+
+    def validity_of(self, name: str) -> str | None:
+        """The view of which a column says where it lies inside the episode, if it is such a one."""
+        viewed = name.removesuffix(_VALID)
+        if viewed == name or self.view_of(name) or name in self.step_specs():
+            return None
+        return viewed if self.view_of(viewed) else None
 
     def view_of(self, name: str) -> ViewRequirement | None:
         """The view that a column is, or is the next value of."""
@@ -109,7 +137,7 @@ class Schema:
     def stored_specs(self) -> dict[str, Any]:
         """What a step must keep so that learning finds all that it reads."""
         needed = set(_ALWAYS_STORED)
-        for name in self.fragment_reads | (self.train_reads - set(self.postprocessed)):
+        for name in self.learning_reads:
             view = self.view_of(name)
             needed.add(name if view is None else view.data_col)
             if view is not None and name.startswith(NEXT):
@@ -119,17 +147,19 @@ class Schema:
     def reach(self) -> tuple[int, int]:
         """How many steps back and ahead the views of learning look."""
         shifts = [0]
-        for view in self._read_views(self.fragment_reads | self.train_reads):
+        for view in self._read_views(self.fragment_reads | self.relabel_reads | self.train_reads):
             shifts += shifts_of(view)
         return -min(shifts), max(shifts)
 
     def _read_views(self, names: Iterable[str]) -> list[ViewRequirement]:
-        return [view for name in names if (view := self.view_of(name)) is not None]
+        viewed = [self.validity_of(name) or name for name in names]
+        return [view for name in viewed if (view := self.view_of(name)) is not None]
 
     def requirements(self) -> dict[str, ViewRequirement]:
         """Every column that is stored or read."""
-        read = self.acting_reads | self.fragment_reads | self.train_reads
+        read = self.acting_reads | self.fragment_reads | self.relabel_reads | self.train_reads
         names = {*self.stored_specs(), *self.postprocessed, *read} - set(DERIVED)
+        names = {name for name in names if self.validity_of(name) is None}
         plain = {name: ViewRequirement(name) for name in names if self.view_of(name) is None}
         views = {name: view for name, view in self.views.items() if {name, NEXT + name} & read}
         return dict(sorted({**plain, **views}.items()))

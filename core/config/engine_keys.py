@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.config.options import Config, option
+from hookrl.core.config.options import Config, option, updated
 from hookrl.core.config.schedules import Schedule
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "swish", "leaky_relu", "linear"]
@@ -29,6 +29,9 @@ class ModelConfig(Config):
     fcnet_use_layernorm: bool = option(False, "Layer normalisation before each activation.")
     conv_filters: tuple[tuple[int, int, int], ...] | None = option(
         None, "[filters, kernel, stride] of each convolution. None: by image size.", minimum=1
+    )
+    share_encoder: bool = option(
+        False, "One encoder for the actor and the critics, which train it."
     )
     framestack: int = option(1, "Observations that the model sees at once.", minimum=1)
     use_lstm: bool = option(False, "Put an LSTM after the dense layers.")
@@ -175,3 +178,8 @@ class TargetConfig(AlgorithmConfig):
     target_network_update_freq: int = option(
         500, "Environment steps between target updates. 0: after every update.", minimum=0
     )
+
+
+def with_model(config: AlgorithmConfig, model: ModelConfig) -> AlgorithmConfig:
+    """A config with other `model` keys, which the algorithm need not have accepted as its own."""
+    return updated(config, {"model": model}, "", validate=False)

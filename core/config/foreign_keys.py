@@ -35,9 +35,8 @@ RLLIB = {
     "sgd_minibatch_size": "`minibatch_size`",
     "shuffle_batch_per_epoch": "nothing: each epoch is shuffled",
     "training_intensity": "`updates_per_iteration`",
-    "optimizer optimization opt_type decay momentum actor_lr critic_lr alpha_lr": (
-        "an `optimizer` hook, which is asked for each objective"
-    ),
+    "optimizer opt_type decay momentum": "an `optimizer` hook, which is asked for each objective",
+    "optimization": "`actor_lr`, `critic_lr` and `alpha_lr`",
     "before_learn_on_batch": "a `prepare_batch` hook",
     "callbacks*": "hooks such as `on_episode_end` and `on_train_result`",
     "log_gradients": "a `grad_stats_fn` hook",

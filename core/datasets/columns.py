@@ -39,7 +39,7 @@ class DatasetReader:
         """The columns that learning reads, or `names`. Others are not looked at."""
         schema = self.schema
         dataset = dataclasses.replace(dataset, strict=self.strict)
-        reads = names or schema.fragment_reads | schema.train_reads
+        reads = names or schema.fragment_reads | schema.relabel_reads | schema.train_reads
         reads = reads | {view.data_col for name in reads if (view := schema.view_of(name))}
         wanted = names or set(schema.stored_specs())
         needed = (wanted - _MADE) | (reads & {"rewards"})

@@ -1,9 +1,10 @@
 """Steps each copy of an environment in a process of its own, and replaces one that has failed."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 
 from hookrl.core.base.hanging import may_hang
@@ -57,6 +58,10 @@ class AsyncEnvs(HostEnvs):
             i for i, result in results.items() if self.arrays.write_step(i, result, self._call)
         ]
         self._reset(dict.fromkeys(ended))
+
+    def ask(self, requests: list[Any]) -> Sequence[Any]:
+        packed = {index: cloudpickle.dumps(request) for index, request in enumerate(requests)}
+        return [cloudpickle.loads(answer) for answer in self._ask("ask", packed).values()]
 
     def close(self) -> None:
         for worker in self._workers:

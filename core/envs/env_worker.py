@@ -145,6 +145,8 @@ def _make(packed_factory: bytes) -> Any:
 def _obey(env: Any, command: str, argument: Any) -> Any:
     if command == "step":
         return env.step(argument)
+    if command == "ask":
+        return cloudpickle.dumps(pickle.loads(argument)(env))
     return env.reset(seed=argument) if command == "reset" else call_method(env, argument)
 
 

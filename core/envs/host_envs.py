@@ -1,5 +1,6 @@
 """Steps gymnasium environments, and writes what they return into arrays that the graph reads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -44,6 +45,10 @@ class HostEnvs:
         """Take the leaves of a batch of actions, whose memory the caller will use again."""
         raise NotImplementedError
 
+    def ask(self, requests: list[Any]) -> Sequence[Any]:
+        """Pass each copy to its own `Call` or `SetAttribute`."""
+        raise NotImplementedError
+
     def close(self) -> None:
         raise NotImplementedError
 
@@ -77,6 +82,9 @@ class EnvList(HostEnvs):
             self.journals[index].add(action if self._discrete else self.action(actions, index))
             if self.arrays.write_step(index, env.step(action), self._call):
                 self._reset(index)
+
+    def ask(self, requests: list[Any]) -> Sequence[Any]:
+        return [request(env) for request, env in zip(requests, self.envs, strict=True)]
 
     def close(self) -> None:
         if self.owned:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import multiprocessing.connection
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +15,7 @@ from hookrl.core.base.hanging import may_hang
 from hookrl.core.envs.env_worker import copy_failed
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.step_arrays import FILLER
+from hookrl.core.envs.training_envs import SetAttribute
 
 
 class VectorEnvs(HostEnvs):
@@ -117,6 +118,15 @@ class VectorEnvs(HostEnvs):
     def _for_each_copy(self, field: Any) -> Any:
         array = np.asarray(field)
         return np.repeat(array, self.num_envs) if array.size == 1 else array
+
+    def ask(self, requests: list[Any]) -> Sequence[Any]:
+        env, first = self._env.unwrapped, requests[0]
+        if not hasattr(env, "call"):
+            raise HookRLError(f"{type(env).__name__} has no single copies to call or to change.")
+        if isinstance(first, SetAttribute):
+            env.set_attr(first.name, [request.value for request in requests])
+            return []
+        return list(env.call(first.name, *first.args, **first.kwargs))
 
     def close(self) -> None:
         if self.owned and (self._is_broken or self._lost_copies()):

@@ -7,18 +7,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hookrl.core.base.errors import HookError, PluginError, did_you_mean
+from hookrl.core.base.errors import HookError, PluginError, did_you_mean, warn
 from hookrl.core.hooks.marks import HOOK_API_VERSION, PROJECT, Rules
 from hookrl.core.hooks.plugins import Algorithm
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """A hook's rules and every argument that it offers."""
+    """A hook's rules and every argument that it offers.
+
+    `is_later` is true for the names in `later_hooks` of its class. A plugin may have used such a
+    name for a plain method before the hook existed.
+    """
 
     rules: Rules
     arguments: tuple[str, ...]
     doc: str
+    is_later: bool
+    is_engines: bool = False
 
 
 def read_specs(namespace: type) -> dict[str, Spec]:
@@ -27,16 +33,27 @@ def read_specs(namespace: type) -> dict[str, Spec]:
     for base in reversed(namespace.__mro__):
         for name, function in vars(base).items():
             if isinstance(getattr(function, "rules", None), Rules):
+                rules = function.rules
+                if name in vars(base).get("plain_hooks", ()):
+                    rules = dataclasses.replace(rules, traced=False)
                 own = list(inspect.signature(function).parameters)[1:]
-                common = ["policy", "seed"] if function.rules.traced else ["policy"]
+                common = ["policy", "seed"] if rules.traced else ["policy"]
                 arguments = tuple(dict.fromkeys(own + common))
-                specs[name] = Spec(function.rules, arguments, inspect.getdoc(function) or "")
+                specs[name] = Spec(
+                    rules,
+                    arguments,
+                    inspect.getdoc(function) or "",
+                    name in vars(base).get("later_hooks", ()),
+                )
     return specs
 
 
 def specs_for(engine_hooks: type, algorithm: type[Algorithm]) -> dict[str, Spec]:
     """The hooks that an algorithm adds, and the engine's."""
-    return {**read_specs(algorithm.hookspecs or object), **read_specs(engine_hooks)}
+    own = read_specs(algorithm.hookspecs or object)
+    # An algorithm that had a hook of some name before the engine did keeps it.
+    engines = {n: x for n, x in read_specs(engine_hooks).items() if not (x.is_later and n in own)}
+    return {**own, **{n: dataclasses.replace(x, is_engines=True) for n, x in engines.items()}}
 
 
 def plugin_label(plugin: object) -> str:
@@ -71,7 +88,7 @@ def check_plugin(plugin: object, specs: Mapping[str, Spec], algorithm: str) -> N
         member = getattr(member, "__func__", member) if not _is_tf_function(member) else member
         where = f"{label}.{name}"
         options = _options(member)
-        if _is_tf_function(member) and (options or name in specs):
+        if _is_tf_function(member) and (options or (name in specs and not specs[name].is_later)):
             raise HookError(
                 f"{where} is a tf.function. Remove that decorator and keep @hookimpl: "
                 "the engine traces and compiles hooks itself."
@@ -87,12 +104,26 @@ def check_plugin(plugin: object, specs: Mapping[str, Spec], algorithm: str) -> N
             _check_signature(where, getattr(plugin, name), hook, specs[hook])
             found = True
         elif name in specs and inspect.isfunction(member) and _is_own(plugin, member):
-            raise HookError(
+            message = (
                 f"{where} has the name of a hook but would never be called. "
                 "Put @hookimpl above it (an override needs it again), or rename it."
             )
+            if not specs[name].is_later:
+                raise HookError(message)
+            warn(message)
     if not found:
         raise HookError(f"{label} has no hooks. Put @hookimpl above each method that is one.")
+
+
+def hidden_hooks(plugin: object, specs: Mapping[str, Spec]) -> dict[str, Any]:
+    """The bound implementations of later hooks that a subclass's member of that name hides."""
+    found = {}
+    for name in [name for name, spec in specs.items() if spec.is_later]:
+        members = [vars(base)[name] for base in type(plugin).__mro__ if name in vars(base)]
+        marked = [member for member in members if _options(member) is not None]
+        if marked and marked[0] is not members[0]:
+            found[name] = marked[0].__get__(plugin)
+    return found
 
 
 def ignored_attributes(plugin: object) -> list[str]:

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import math
 import operator
+import types
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import pluggy
 
 from hookrl.core.base.errors import HookError, WarnOnce, did_you_mean
-from hookrl.core.hooks.checks import Spec, check_plugin, plugin_label
+from hookrl.core.hooks.checks import Spec, check_plugin, hidden_hooks, plugin_label
 from hookrl.core.hooks.implementation import Caller, Implementation, ResultObserver
 from hookrl.core.hooks.marks import PROJECT
 from hookrl.core.hooks.tenancy import Tenancy
@@ -69,6 +70,10 @@ class HookManager:
         """A hook's implementations, from the highest precedence to the lowest."""
         return self._implementations[hook]
 
+    def is_used(self, hook: str) -> bool:
+        """Whether one of the engine's hooks has an implementation."""
+        return self.specs[hook].is_engines and bool(self._implementations[hook])
+
     def roles(self, hook: str) -> list[tuple[str, str]]:
         """Each implementation's label and part, in the order of the calls."""
         results, found = self.specs[hook].rules.results, self._implementations[hook]
@@ -111,6 +116,9 @@ class HookManager:
     def _find(self, plugin: object) -> list[Implementation]:
         reader = pluggy.PluginManager(PROJECT)
         reader.register(plugin)
+        hidden = types.SimpleNamespace(**hidden_hooks(plugin, self.specs))
+        reader.register(hidden, "hidden")
+        callers = [*(reader.get_hookcallers(plugin) or []), *(reader.get_hookcallers(hidden) or [])]
         return [
             Implementation(
                 caller.name,
@@ -121,7 +129,7 @@ class HookManager:
                 found.wrapper,
                 self.specs[caller.name].rules.traced,
             )
-            for caller in dict.fromkeys(reader.get_hookcallers(plugin) or [])
+            for caller in dict.fromkeys(callers)
             for found in caller.get_hookimpls()
         ]
 
@@ -147,11 +155,12 @@ class HookManager:
         call: dict[str, Any],
         run: Callable[[dict[str, Any]], Any] | None = None,
     ) -> contextlib.AbstractContextManager[None]:
-        if self.specs[implementation.hook].rules.results != "chained":
+        spec = self.specs[implementation.hook]
+        if spec.rules.results != "chained" or spec.rules.passes_value:
             return contextlib.nullcontext()
-        ((name, batch),) = call.items()
-        again = None if run is None else lambda other: run({name: other})
-        return self._observer.editing(implementation, batch, again)
+        name = spec.arguments[0]
+        again = None if run is None else lambda other: run({**call, name: other})
+        return self._observer.editing(implementation, call[name], again)
 
     def _plain(self, implementation: Implementation) -> Callable[..., Any]:
         rules = self.specs[implementation.hook].rules
@@ -212,16 +221,19 @@ class HookManager:
         if result is None:
             return None
         self._observer.returned(implementation, result, inner)
-        results = self.specs[implementation.hook].rules.results
+        spec = self.specs[implementation.hook]
+        results, chained = spec.rules.results, spec.arguments[0]
+        if spec.rules.passes_value:
+            call[chained] = result
+            return result
         if results == "all":
             self._use_unasked(implementation, result, call)
         if results in ("merged", "chained") and not isinstance(result, Mapping):
             kind = type(result).__name__
             raise HookError(f"{implementation.label} must return a dict, not {kind}.")
         if results == "chained":
-            (batch,) = call.values()
-            self._observer.adopt(batch, result)
-            return batch
+            self._observer.adopt(call[chained], result)
+            return call[chained]
         return result
 
     def _use_unasked(
@@ -269,7 +281,7 @@ def _combiner(spec: Spec) -> Callable[..., Any]:
             case "merged":
                 return {key: value for part in reversed(answers) for key, value in part.items()}
             case "chained":
-                return next(iter(call.values()))
+                return call[spec.arguments[0]]
             case "lcm":
                 return math.lcm(*answers)
         return None

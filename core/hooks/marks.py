@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, overload
 import pluggy
 
 PROJECT = "hookrl"
-HOOK_API_VERSION = 1
+HOOK_API_VERSION = 2
 
 Results = Literal["first", "all", "summed", "merged", "chained", "lcm"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -41,6 +41,8 @@ class Rules:
     none_answers: bool = False
     # A dict that an implementation returns joins the argument `result`.
     extends_result: bool = False
+    # A chained hook passes on a value, where others change a batch in place.
+    passes_value: bool = False
 
 
 def spec_with(results: Results, **rules: bool) -> Callable[[_Function], _Function]:
@@ -58,5 +60,9 @@ def hookspec(function: _Function) -> _Function:
 
     The hook is traced, its first result other than `None` counts, and the algorithm calls it as
     `policy.hook.name(argument=...)`. Like every traced hook it offers `policy` and `seed`.
+
+    The class may list names in two attributes. Its `plain_hooks` are not traced, so they can make
+    models. Its `later_hooks` were added after a release, so a plugin that has an undecorated method
+    of such a name gets a warning, and not an error.
     """
     return spec_with("first")(function)

@@ -9,6 +9,7 @@ from hookrl.core.agent.counters import RandomStreams
 from hookrl.core.envs.host_envs import EnvList, HostEnvs
 from hookrl.core.envs.host_lanes import HostLanes
 from hookrl.core.envs.opening import env_seeds
+from hookrl.core.envs.training_envs import TrainingEnvs
 from hookrl.core.loop.collector import Collector
 from hookrl.core.loop.feed import Feed
 from hookrl.core.loop.open_episodes import describe_episodes, replay_episodes
@@ -65,6 +66,9 @@ class EnvFeed(Feed):
             return record(decided, self._lanes.exchange(sent))
 
         return collect
+
+    def training_envs(self) -> TrainingEnvs | None:
+        return None if self.envs is None else TrainingEnvs(self.envs.num_envs, self.envs.ask)
 
     def doubts(self) -> dict[Any, str]:
         return self._lanes.check.doubts()

@@ -1,6 +1,6 @@
 """A group's stored steps: keeps them raw, and reads them back as hooks should see them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -15,25 +15,41 @@ from hookrl.core.ops.values import prefixed
 from hookrl.core.replay.batch_reader import BatchReader
 from hookrl.core.replay.sources import Replay, Selection, Source, capacity_key
 from hookrl.core.replay.store import Store
+from hookrl.core.replay.timeline import timeline_at
 
 
 class Experience:
     """A store, the source that picks from it, and the normalisers that learn from its steps.
 
     With a `fragment_length` of 0 it is given all its steps beforehand, as from a dataset.
+    `own_sources` has those of the objectives that have one, by their names.
     """
 
     def __init__(
-        self, source: Source, normalizer: BatchNormalizer, gamma: float, fragment_length: int
+        self,
+        source: Source,
+        normalizer: BatchNormalizer,
+        gamma: float,
+        fragment_length: int,
+        own_sources: Mapping[str, Source] | None = None,
     ) -> None:
         self.source, self.normalizer, self.fragment_length = source, normalizer, fragment_length
         self._schema, self._gamma = normalizer.schema, gamma
-        if source.burn_in and "state_in" not in self._schema.decided:
+        self.own_sources = dict(own_sources or {})
+        self.sources = [source, *self.own_sources.values()]
+        burn_in = max(each.burn_in for each in self.sources)
+        largest = max(self.sources, key=lambda each: each.capacity)
+        if burn_in and "state_in" not in self._schema.decided:
             raise ConfigError("replay_buffer_config.replay_burn_in needs a recurrent model.")
-        history = source.burn_in + max(0, fragment_length - source.capacity)
+        history = burn_in + max(0, fragment_length - largest.capacity)
         replayed = isinstance(source, Replay) and fragment_length > 0
         self.store = Store(
-            self._schema, source.num_envs, source.capacity, history, capacity_key(source), replayed
+            self._schema,
+            source.num_envs,
+            largest.capacity,
+            history,
+            capacity_key(largest),
+            replayed,
         )
         self._reader = BatchReader(self.store, self._schema, gamma)
         self._discounted_returns = zero_variable([source.num_envs], tf.float32)
@@ -42,11 +58,14 @@ class Experience:
             **prefixed("source/", source.variables),
             "discounted_returns": self._discounted_returns,
         }
+        for name, own in self.own_sources.items():
+            self.variables |= prefixed(f"sources/{name}/", own.variables)
 
     def keep(self, step: Step) -> None:
         columns, live = step
         self.store.add(columns, live)
-        self.source.added(self.store.span(), live)
+        for source in self.sources:
+            source.added(self.store.span(source.capacity), live)
         if "obs" in columns:
             self.normalizer.observations.observe(columns["obs"], live)
         rewards, returns = self.normalizer.rewards, self._discounted_returns
@@ -75,13 +94,27 @@ class Experience:
         self.store.add_postprocessed(*rows)
 
     def sample(
-        self, update: tf.Tensor, timestep: Any, seed: tf.Tensor
+        self, source: Source, update: tf.Tensor, timestep: Any, seed: tf.Tensor, relabel: Any = None
     ) -> tuple[Selection, dict[str, Any]]:
-        """A minibatch's place in the store, and its columns, of which only `rewards` is not raw."""
-        source = self.source
-        selection = source.select(self.store.span(), update, timestep, seed)
+        """A minibatch's place in the store, and its columns, of which only `rewards` is not raw.
+
+        `relabel(steps, timeline)` may change the raw steps.
+        """
+        span = self.store.span(source.capacity)
+        selection = source.select(span, update, timestep, seed)
+
+        def with_timeline(steps: SampleBatch, *place: tf.Tensor) -> None:
+            times, sampled_times, lanes = place
+            stored = span._replace(end=self.store.count.read_value())
+            read = self._reader.column_at
+            relabel(steps, timeline_at(times, sampled_times, lanes, stored, read, source.capacity))
+
         columns = self._reader.minibatch(
-            selection, source.n_step, source.burn_in, self.normalizer.rewards
+            selection,
+            source.n_step,
+            source.burn_in,
+            self.normalizer.rewards,
+            with_timeline if relabel else None,
         )
         return selection, columns
 
@@ -90,10 +123,12 @@ class Experience:
         batch = as_sequences(columns, selection.valid.shape[1])
         return self.normalizer(batch, done={"rewards", *self._schema.postprocessed})
 
-    def learned(self, selection: Selection, update: Update) -> None:
-        """Tell the source, without the errors of rows that `prepare_batch` has appended."""
+    def learned(self, selection: Selection, own: Mapping[str, Selection], update: Update) -> None:
+        """Tell the sources, without the errors of rows that `prepare_batch` has appended."""
         outputs, sampled = update.outputs, selection.valid.shape.num_elements()
         errors: Any = outputs.get("td_error")
         if update.rows > sampled and tf.is_tensor(errors) and errors.shape[:1] == [update.rows]:
             outputs = {**outputs, "td_error": errors[:sampled]}
-        self.source.learned(self.store.span(), selection, outputs)
+        self.source.learned(self.store.span(self.source.capacity), selection, outputs)
+        for name, source in self.own_sources.items():
+            source.learned(self.store.span(source.capacity), own[name], update.own_errors[name])

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from hookrl.core.envs.training_envs import TrainingEnvs
 from hookrl.core.loop.schedule import Compile, Piece
 from hookrl.core.xla.faults import Faults
 
@@ -44,6 +45,10 @@ class Feed:
     def close(self) -> None:
         """Let go of its environments. It may be called twice."""
         self._close()
+
+    def training_envs(self) -> TrainingEnvs | None:
+        """Its environments, if they are Python objects."""
+        return None
 
     def doubts(self) -> dict[Any, str]:
         """What looks wrong about the environment so far, as `StepCheck.doubts` gives it."""

@@ -11,11 +11,12 @@ from hookrl.core.loop.schedule import COLLECT, Step
 from hookrl.core.loop.tallies import EpisodeLog, StatSums
 from hookrl.core.loop.target_updates import TargetUpdates
 from hookrl.core.ops.nests import zero_variable
-from hookrl.core.replay.sources import Selection
+from hookrl.core.replay.sources import Selection, Source
 from hookrl.core.xla.faults import Faults
 
 # An iteration's phases are COLLECT and these.
 BEGIN, UPDATE, END = 1, 2, 3
+Sampled = tuple[Selection, dict[str, Any]]
 
 
 class Group:
@@ -73,6 +74,8 @@ class Group:
         experience.normalizer.rewards.commit()
         self.postprocess(experience.fragment_length)
         experience.source.begin(self._streams.seed("source/begin", self.counters.timestep))
+        for name, source in experience.own_sources.items():
+            source.begin(self._streams.seed(f"source/begin/{name}", self.counters.timestep))
         self._advance(True, BEGIN, tf.where(experience.is_warm(), UPDATE, END))
 
     @property
@@ -84,15 +87,28 @@ class Group:
         if length and self.postprocesses:
             self.experience.postprocess(length, self._learner.postprocess)
 
-    def sample(self) -> tuple[Selection, dict[str, Any]]:
-        """The first half of the phase UPDATE."""
-        seed = self._streams.seed("source/select", self.counters.num_grad_updates)
-        return self.experience.sample(self.position.read_value(), self.counters.timestep, seed)
+    def sample(self) -> tuple[Sampled, dict[str, Sampled]]:
+        """The first half of the phase UPDATE: the shared minibatch, and objectives' own ones."""
+        experience, counters = self.experience, self.counters
+        position = self.position.read_value()
+        relabel = self._learner.relabel if self._learner.relabels else None
 
-    def learn(self, selection: Selection, columns: dict[str, Any]) -> None:
+        def sample(source: Source, stream: str, update: tf.Tensor) -> Sampled:
+            seed = self._streams.seed(stream, counters.num_grad_updates)
+            return experience.sample(source, update, counters.timestep, seed, relabel)
+
+        own = {
+            name: sample(source, f"source/select/{name}", position % source.updates)
+            for name, source in experience.own_sources.items()
+        }
+        return sample(experience.source, "source/select", position), own
+
+    def learn(self, shared: Sampled, own: dict[str, Sampled]) -> None:
         """The second half, which takes what `sample` gave."""
-        update = self._learner.update(self.experience.as_batch(selection, columns))
-        self.experience.learned(selection, update)
+        experience = self.experience
+        own_batches = {name: experience.as_batch(*each) for name, each in own.items()}
+        update = self._learner.update(experience.as_batch(*shared), own_batches=own_batches)
+        experience.learned(shared[0], {name: each[0] for name, each in own.items()}, update)
         self.stats.add(update)
         self._targets.after_update()
         finished = self.position.assign_add(1) >= self.experience.source.updates

@@ -9,7 +9,6 @@ import tensorflow as tf
 from hookrl.core.loop.clock import Clock
 from hookrl.core.loop.group import END, Group
 from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
-from hookrl.core.replay.sources import Selection
 
 # A group has a piece for each of its phases but COLLECT.
 _PIECES_OF_A_GROUP = END
@@ -59,8 +58,8 @@ class Loop:
             return self._due()
 
         @compiled_learner
-        def learn(selection: Selection, columns: dict[str, Any]) -> tf.Tensor:
-            group.learn(selection, columns)
+        def learn(*sampled: Any) -> tf.Tensor:
+            group.learn(*sampled)
             self.clock.count_update()
             return self._due()
 

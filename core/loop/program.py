@@ -10,7 +10,7 @@ import tensorflow as tf
 from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.loop.feed import Feed
 from hookrl.core.loop.schedule import Compile, Sink, run_schedule
-from hookrl.core.xla import callback
+from hookrl.core.xla.callback import why_no_callback
 from hookrl.core.xla.compiling import COMPILE_ERRORS, Compiled, trace, why_not_compiled
 
 _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "Conv"}
@@ -52,7 +52,7 @@ class Program:
         obstacle = "an XLA program runs on one device" if self._is_sharded else self._feed.unfusable
         if not obstacle and self._convolves and not asked:
             obstacle = "convolutions are slower inside an XLA loop"
-        if not obstacle and self._feed.calls_python and (missing := _no_callback()):
+        if not obstacle and self._feed.calls_python and (missing := why_no_callback()):
             if asked:
                 warn(f"Training stepwise: {missing}.")
             obstacle, asked = missing, False
@@ -86,9 +86,3 @@ class Program:
 
 def _inlined(piece: Callable[..., Any]) -> Callable[..., Any]:
     return piece
-
-
-def _no_callback() -> str | None:
-    if tf.config.list_logical_devices("GPU"):
-        return "the callback into Python works only on a CPU"
-    return callback.unavailable()

@@ -4,6 +4,8 @@ import dataclasses
 from typing import Any
 
 from hookrl.core.agent.parts import Agent
+from hookrl.core.base.errors import HookError
+from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.host_lanes import HostLanes
 from hookrl.core.envs.lanes import Lanes, LaneSpec
@@ -30,8 +32,8 @@ def lane_spec_for(agent: Agent) -> LaneSpec:
 
 
 def loop_on_lanes(agent: Agent, count: int) -> Loop:
-    source = agent.algorithm.source(agent.config, count, agent.networks.sequence_length)
-    return _loop(agent, source, agent.config.rollout_fragment_length)
+    source = _source(agent, agent.config, count)
+    return _loop(agent, source, agent.config, agent.config.rollout_fragment_length)
 
 
 def loop_on_dataset(agent: Agent, rows: int) -> Loop:
@@ -41,14 +43,36 @@ def loop_on_dataset(agent: Agent, rows: int) -> Loop:
         updates_per_iteration=1,
         num_steps_sampled_before_learning_starts=0,
     )
-    source = agent.algorithm.source(config, 1, agent.networks.sequence_length)
-    return _loop(agent, source, fragment_length=0)
+    source = _source(agent, config, 1)
+    if len(agent.hooks.implementations("make_source")) > 1:
+        source.updates = 1  # A dataset's steps count updates, whatever a hook makes of the config.
+    return _loop(agent, source, config, fragment_length=0)
 
 
-def _loop(agent: Agent, source: Source, fragment_length: int) -> Loop:
+def _source(agent: Agent, config: AlgorithmConfig, count: int) -> Source:
+    length = agent.networks.sequence_length
+    if not agent.hooks.is_used("make_source"):
+        return _checked(agent.algorithm.source(config, count, length), "The algorithm")
+    source = agent.hooks.call("make_source", config=config, num_envs=count, sequence_length=length)
+    return _checked(source, agent.hooks.blame("make_source"))
+
+
+def _checked(source: Any, who: str) -> Source:
+    if not isinstance(source, Source):
+        raise HookError(f"{who} must give a hookrl.Source, not {source!r}.")
+    return source
+
+
+def _loop(agent: Agent, source: Source, config: AlgorithmConfig, fragment_length: int) -> Loop:
     learner, counters, faults = agent.learner, agent.counters, agent.faults
     learner.check_divides(source.batch_size, source.sequence_length, batch_size_key(source))
-    experience = Experience(source, agent.normalizer, agent.config.gamma, fragment_length)
+    sizes = source.num_envs, agent.networks.sequence_length
+    own = {
+        each.name: _checked(each.make_source(config, *sizes), f"The source of {each.name!r}")
+        for each in learner.objectives
+        if each.make_source
+    }
+    experience = Experience(source, agent.normalizer, config.gamma, fragment_length, own)
     every = max(each.every for each in learner.objectives if each.is_algorithms)
     targets = TargetUpdates(agent.networks.targets, counters, agent.config, every)
     stats = agent.findings.stats

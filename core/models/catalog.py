@@ -1,8 +1,9 @@
 """The models that a config describes."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
@@ -12,28 +13,30 @@ from gymnasium import spaces
 from hookrl.core.batch.views import ViewRequirement
 from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.config.limits import WEIGHTS
-from hookrl.core.models.encoder import Encoder, initialised
+from hookrl.core.models.encoder import LeafEncoder, initialised
+from hookrl.core.models.tower import Tower
 
 DIST_INPUTS = "action_dist_inputs"
+Role = Literal["policy", "value", "critic"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """All that makes a catalog model, but for its heads."""
+    """All that makes a catalog model, but for its heads and its encoders."""
 
-    observations: list[Any]
     actions: list[Any]
     config: ModelConfig
     shared: bool
     with_actions: bool
     defaults_version: int
+    is_critic: bool = False
 
     def views(self) -> dict[str, tuple[ViewRequirement, list[Any]]]:
-        """What the model reads beside `obs`, with the spaces of each one's leaves."""
-        views = {}
+        """What the model reads beside `obs`, with the spaces of the leaves of all but frames."""
+        views: dict[str, tuple[ViewRequirement, list[Any]]] = {}
         if self.config.framestack > 1:
             frames = ViewRequirement("obs", f"{1 - self.config.framestack}:0")
-            views["frames"] = (frames, self.observations)
+            views["frames"] = (frames, [])
         if self.config.lstm_use_prev_action:
             views["prev_actions"] = (ViewRequirement("actions", -1), self.actions)
         if self.config.lstm_use_prev_reward:
@@ -46,18 +49,29 @@ class Recipe:
 class CatalogModel(keras.Model):
     """Encoders, an optional LSTM after each, and heads. One head alone gives a plain tensor."""
 
-    def __init__(self, recipe: Recipe, heads: Mapping[str, Any]) -> None:
+    def __init__(
+        self, recipe: Recipe, heads: Mapping[str, Any], encoders: Sequence[Callable[[], Any]]
+    ) -> None:
+        """`encoders` makes that of each tower."""
         super().__init__()
         self._recipe, config, views = recipe, recipe.config, recipe.views()
+        version = recipe.defaults_version
         self.view_requirements = {name: view for name, (view, _) in views.items()}
-        self._columns = tuple(views) if "frames" in views else ("obs", *views)
-        leaves = [] if "frames" in views else list(recipe.observations)
-        leaves += [leaf for _, part in views.values() for leaf in part]
-        stacked = len(recipe.observations) if "frames" in views else 0
-        towers = range(1 if recipe.shared else len(heads))
-        self.encoders = [Encoder(leaves, stacked, config, recipe.defaults_version) for _ in towers]
+        self._observed = "frames" if "frames" in views else "obs"
+        # No state is stored for a critic, so it reads each sequence from its initial state.
+        self.starts_afresh = recipe.is_critic
+        # Its memory is of what happened, so the action that it values joins only after the LSTM.
+        late = ["actions"] if recipe.with_actions and recipe.is_critic and config.use_lstm else []
+        self._early = tuple(name for name in views if name not in ("frames", *late))
+        others = [leaf for name in self._early for leaf in views[name][1]]
+        self.towers = [Tower(make(), others, config, version) for make in encoders]
         self.cells = [
-            keras.layers.LSTMCell(config.lstm_cell_size) for _ in towers if config.use_lstm
+            keras.layers.LSTMCell(config.lstm_cell_size) for _ in encoders if config.use_lstm
+        ]
+        self.action_towers = [
+            Tower(keras.layers.Identity(), recipe.actions, config, version)
+            for _ in encoders
+            if late
         ]
         self._head_names = tuple(heads)
         self._head_sizes = tuple(head if isinstance(head, int) else 0 for head in heads.values())
@@ -74,36 +88,53 @@ class CatalogModel(keras.Model):
 
     def check_size(self, num_outputs: int) -> None:
         """Call before it is built. A layer for the distribution's inputs gives `num_outputs`."""
-        features = self.cells[0].units if self.cells else self.encoders[0].width
+        features = self.cells[0].units if self.cells else self.towers[0].width
         for name, size in zip(self._head_names, self._head_sizes, strict=True):
             outputs = size or (num_outputs if name == DIST_INPUTS else 1)
             WEIGHTS.check(features * outputs, f"The output {name}, on {features:,} features,")
 
     def clone(self) -> "CatalogModel":
         """A model of the same shape with new weights."""
-        heads = {
-            name: size or type(layer).from_config(layer.get_config())
-            for name, size, layer in zip(
-                self._head_names, self._head_sizes, self.heads, strict=True
-            )
-        }
-        return CatalogModel(self._recipe, heads)
+
+        def copy_of(layer: Any) -> Any:
+            if isinstance(layer, LeafEncoder):
+                return layer.clone()
+            return type(layer).from_config(layer.get_config())
+
+        named = zip(self._head_names, self._head_sizes, self.heads, strict=True)
+        heads = {name: size or copy_of(layer) for name, size, layer in named}
+        encoders = [functools.partial(copy_of, tower.encoder) for tower in self.towers]
+        return CatalogModel(self._recipe, heads, encoders)
 
     def get_initial_state(self) -> list[tf.Tensor]:
-        return [tf.zeros([cell.units]) for cell in self.cells for _ in range(2)]
+        """Each LSTM's output, and its cell."""
+        return [tf.zeros([size]) for cell in self.cells for size in cell.state_size]
 
-    def encode(self, inputs: Any, training: bool = False) -> list[tf.Tensor]:
+    def features(self, inputs: Any, training: bool = False) -> tf.Tensor:
+        """What the first tower's encoder gives."""
+        observations = inputs[self._observed] if self.view_requirements else inputs
+        return self.towers[0].encoder(observations, training=training)
+
+    def encode(self, inputs: Any, training: bool = False) -> list[Any]:
+        """Each tower's features, followed by any actions that join later."""
         columns = inputs if self.view_requirements else {"obs": inputs}
-        leaves = [leaf for name in self._columns for leaf in tree.flatten(columns[name])]
-        return [encoder(leaves) for encoder in self.encoders]
+        others = [leaf for name in self._early for leaf in tree.flatten(columns[name])]
+        encoders = {id(tower.encoder): tower.encoder for tower in self.towers}
+        observations = columns[self._observed]
+        encoded = {key: each(observations, training=training) for key, each in encoders.items()}
+        features = [tower(encoded[id(tower.encoder)], others) for tower in self.towers]
+        return features + (tree.flatten(columns["actions"]) if self.action_towers else [])
 
     def call(self, inputs: Any, state: Any = None, training: bool = False) -> Any:
         """Without an LSTM `inputs` is the model's input; with one it is what `encode` gave."""
-        features = list(inputs) if self.cells else self.encode(inputs)
+        features = list(inputs) if self.cells else self.encode(inputs, training)
+        features, actions = features[: len(self.towers)], features[len(self.towers) :]
         state_out = []
         for i, cell in enumerate(self.cells):
             features[i], cell_state = cell(features[i], state[2 * i : 2 * i + 2])
             state_out += cell_state
+        for i, tower in enumerate(self.action_towers):
+            features[i] = tower(features[i], actions)
         outputs: Any = {}
         for i, (name, head) in enumerate(zip(self._head_names, self.heads, strict=True)):
             result = head(features[0 if self._recipe.shared else i])

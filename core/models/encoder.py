@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.config.engine_keys import ModelConfig
+from hookrl.core.config.engine_keys import AlgorithmConfig, ModelConfig
 from hookrl.core.config.limits import WEIGHTS
 from hookrl.core.ops.transforms import (
     flatten_inputs_to_1d_tensor,
@@ -20,6 +22,7 @@ from hookrl.core.ops.transforms import (
     one_hot,
     reshape_tail,
 )
+from hookrl.core.spaces.reader import leaf_spaces
 
 _NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _NATURE_CNN_MIN_SIZE = 36
@@ -139,54 +142,58 @@ def _flat_size(space: Any) -> int:
     return math.prod(space.shape)
 
 
-class Encoder(keras.layers.Layer):
-    """A CNN for each image, one-hots for discrete parts, and dense layers over them all.
+class LeafEncoder(keras.layers.Layer):
+    """A CNN for each image and a one-hot for each discrete part, side by side in one vector.
 
-    It takes the leaves of its inputs, of which the first `stacked` have an axis of frames.
+    It takes a nest whose leaves have the given spaces, and an axis of `frames` if that is above 1.
     `version` is the config's `defaults_version`.
     """
 
-    def __init__(self, leaves: list[Any], stacked: int, config: ModelConfig, version: int) -> None:
+    def __init__(self, leaves: list[Any], frames: int, config: ModelConfig, version: int) -> None:
         super().__init__()
-        self._spaces = leaves
-        self._frames = [config.framestack if i < stacked else 1 for i in range(len(leaves))]
+        self._spaces, self._frames = leaves, frames
+        self._config, self._version = config, version
         self._images = [_image(leaf, config, version) for leaf in leaves]
-        if config.conv_filters is not None and not any(self._images):
-            raise ConfigError(
-                "model.conv_filters needs an image among the observations.", "model.conv_filters"
-            )
         self.cnns = [_convolutions(each, config, version) if each else [] for each in self._images]
-        inputs = sum(
+        self.has_images = any(self._images)
+        self.width = sum(
             _output_size(image, _filters(image, config)) if image else frames * _flat_size(space)
-            for space, image, frames in zip(leaves, self._images, self._frames, strict=True)
+            for space, image in zip(leaves, self._images, strict=True)
         )
-        self.width = inputs
-        self.dense = []
-        for width in config.fcnet_hiddens:
-            WEIGHTS.check(self.width * width, f"model.fcnet_hiddens, on {inputs:,} inputs,")
-            self.width = width
-            dense = functools.partial(initialised, keras.layers.Dense, config, width)
-            self.dense.extend(
-                _activated(dense, config.fcnet_activation, config.fcnet_use_layernorm)
-            )
 
     def build(self, *shapes: Any) -> None:
         """Nothing of its own: its layers are built by its first call."""
 
-    def call(self, leaves: list[tf.Tensor]) -> tf.Tensor:
+    def clone(self) -> "LeafEncoder":
+        return LeafEncoder(list(self._spaces), self._frames, self._config, self._version)
+
+    def call(self, inputs: Any) -> tf.Tensor:
         parts = []
-        for i, (x, space, cnn) in enumerate(zip(leaves, self._spaces, self.cnns, strict=True)):
+        leaves = zip(tree.flatten(inputs), self._spaces, self._images, self.cnns, strict=True)
+        for x, space, image, cnn in leaves:
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
                 x = one_hot(x, space)
             x = tf.cast(x, tf.float32)
-            if cnn and (image := self._images[i]):
-                x = image.channels_last(x, self._frames[i])
+            if cnn and image:
+                x = image.channels_last(x, self._frames)
             if isinstance(space, spaces.Box) and space.dtype == np.uint8:
                 x *= 1 / max(1, int(space.high.max()))
             for layer in cnn:
                 x = layer(x)
             parts.append(x)
-        features = flatten_inputs_to_1d_tensor(parts)
-        for layer in self.dense:
-            features = layer(features)
-        return features
+        return flatten_inputs_to_1d_tensor(parts)
+
+
+def default_encoder(space: spaces.Space[Any], config: AlgorithmConfig) -> LeafEncoder:
+    model = config.model
+    return LeafEncoder(leaf_spaces(space), model.framestack, model, config.defaults_version)
+
+
+def dense_layers(inputs: int, config: ModelConfig) -> list[Any]:
+    """The layers that `fcnet_hiddens` describes, for that many inputs."""
+    layers = []
+    for before, width in itertools.pairwise([inputs, *config.fcnet_hiddens]):
+        WEIGHTS.check(before * width, f"model.fcnet_hiddens, on {inputs:,} inputs,")
+        dense = functools.partial(initialised, keras.layers.Dense, config, width)
+        layers += _activated(dense, config.fcnet_activation, config.fcnet_use_layernorm)
+    return layers

@@ -8,7 +8,7 @@ import tree
 
 from hookrl.core.base.errors import HookError
 from hookrl.core.batch.sample_batch import SampleBatch, contents_of
-from hookrl.core.models.catalog import DIST_INPUTS
+from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel
 from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
 from hookrl.core.ops.transforms import dimensions
 
@@ -43,6 +43,19 @@ def run_model(model: Any, batch: SampleBatch, training: bool) -> dict[str, Any]:
     return {**_full_precision(dict(named)), "state_out": _full_precision(list(state))}
 
 
+def run_encoder(model: Any, batch: SampleBatch, training: bool) -> Any:
+    """What a catalog model's encoder gives, or the method `encode` of a user's model."""
+    inputs = model_inputs(model, contents_of(batch).read)
+    if isinstance(model, CatalogModel):
+        return _full_precision(model.features(inputs, training))
+    if not hasattr(model, "encode"):
+        raise HookError(
+            f"policy.features needs a model from policy.build_model, or one with a method "
+            f"encode(inputs, training), and {type(model).__name__} is neither."
+        )
+    return _full_precision(model.encode(inputs, training=training))
+
+
 def _full_precision(outputs: Any) -> Any:
     """Under mixed precision a model gives half floats, and losses and stores take float32."""
 
@@ -62,7 +75,12 @@ def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool
     """The recurrent state that goes into each row."""
     previous = contents_of(batch).previous
     steps = previous or contents_of(batch)
-    state, length = list(steps.read("state_in")), steps.sequence_length
+    length = steps.sequence_length
+    if getattr(model, "starts_afresh", False):
+        count = contents_of(batch).rows() // length
+        state = [tf.repeat(part[None], count, 0) for part in initial_state(model)]
+    else:
+        state = list(steps.read("state_in"))
     if "t" not in steps.columns:
         return state
     sequences = dimensions(state[0])[0]

@@ -41,6 +41,8 @@ def clip_gradients(
 def update_target_network(main_net: Any, target_net: Any, tau: float = 1.0) -> None:
     """Set `target ← tau · main + (1 − tau) · target`. Random-seed state is left alone."""
     for online, target in zip(main_net.weights, target_net.weights, strict=True):
+        if online is target:  # A layer that both share.
+            continue
         if tau == 1.0 or not tf.as_dtype(target.dtype).is_floating:
             target.assign(tf.convert_to_tensor(online))
         else:

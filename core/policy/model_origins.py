@@ -39,7 +39,8 @@ def note_model(agent: Agent, provenance: Provenance) -> None:
 
 def model_makers(agent: Agent) -> list[object]:
     """The user's plugins that have a say in the model."""
-    makers = {id(each.plugin) for each in agent.hooks.implementations("make_model")}
+    hooks = ("make_model", "make_encoder")
+    makers = {id(each.plugin) for hook in hooks for each in agent.hooks.implementations(hook)}
     return [plugin for plugin in agent.extensions if id(plugin) in makers]
 
 

@@ -22,7 +22,7 @@ from hookrl.core.ops.nests import to_numpy
 from hookrl.core.ops.transforms import dimensions
 from hookrl.core.policy.train_columns import in_sequences, train_columns
 from hookrl.core.replay.batch_reader import BatchReader
-from hookrl.core.replay.timeline import ArrayRows
+from hookrl.core.replay.row_sources import ArrayRows
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.compiling import BatchFunction
 from hookrl.core.xla.faults import Faults
@@ -149,7 +149,9 @@ class NumpyLearner:
         views = {
             name
             for name in reads
-            if (view := schema.view_of(name)) and view.data_col in columns and name not in columns
+            if (view := schema.view_of(schema.validity_of(name) or name))
+            and view.data_col in columns
+            and name not in columns
         }
         rows = tf.shape(columns["t"])[0] if columns["t"].shape[0] is None else len(columns["t"])
         reader = BatchReader(ArrayRows(columns), schema, self._config.gamma)

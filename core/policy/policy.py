@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -13,21 +13,25 @@ from gymnasium import spaces
 
 from hookrl.core.agent.audit.dummy_pass import refuse_kept_tensors
 from hookrl.core.agent.build import add_target, build, set_up
+from hookrl.core.agent.objectives import Objective
 from hookrl.core.agent.parts import Agent
 from hookrl.core.base import keras_settings
-from hookrl.core.base.errors import DataError, HookError, HookRLError
+from hookrl.core.base.errors import DataError, HookError, HookRLError, warn
 from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.base.run_layout import is_run
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.batch.schema import InfoColumn
 from hookrl.core.batch.views import ViewRequirement
 from hookrl.core.config import limits
-from hookrl.core.config.coerce import whole_number
+from hookrl.core.config.coerce import coerce, whole_number
+from hookrl.core.config.engine_keys import with_model
+from hookrl.core.config.options import Option
 from hookrl.core.config.schedules import Schedule
 from hookrl.core.hooks.checks import specs_for
 from hookrl.core.hooks.manager import HookRelay
 from hookrl.core.hooks.plugins import Algorithm
 from hookrl.core.hooks.tenancy import Tenancy
+from hookrl.core.models.catalog import Role
 from hookrl.core.models.distributions import Distribution
 from hookrl.core.ops.transforms import schedule_value
 from hookrl.core.ops.values import assign_values, read_values
@@ -70,11 +74,14 @@ class Policy:
             if base is Policy:
                 continue
             for name in vars(base).keys() & hooks.keys():
-                raise HookError(
+                message = (
                     f"{base.__name__}.{name} would never be called: a Policy is not customised by "
                     f"subclassing. Write a class with `@hookimpl def {name}(self, ...)`, and pass "
                     "an instance of it as hooks=[...]."
                 )
+                if not hooks[name].is_later:
+                    raise HookError(message)
+                warn(message)
 
     def __init__(
         self,
@@ -179,6 +186,7 @@ class Policy:
         shared: bool = False,
         with_actions: bool = False,
         recurrent: bool = True,
+        role: Role | None = None,
     ) -> Any:
         """A new, built model from the catalog, for this policy's observations.
 
@@ -188,21 +196,29 @@ class Policy:
             config: changes to the policy's `model` config.
             shared: whether the heads share one encoder, rather than each having its own.
             with_actions: whether the batch's `actions` are an input too, as for a critic.
-            recurrent: false leaves out the LSTM, which only the policy's own model can have.
+            recurrent: false leaves out the LSTM, which only `model` and critics can have.
+            role: what `make_encoder` is told. By default it is `"value"` for a head `"values"`,
+                `"critic"` with actions, and else `"policy"`. A model that is given `"critic"` can
+                have an LSTM of its own, which starts each sequence from its initial state.
         """
         agent = self._in_setup("build_model")
         model = self.config.model.replace(config)
         limits.check_config({"model": model})
         if not recurrent:
             model = type(model)({key: value for key, value in model.items() if "lstm" not in key})
-        version = self.config.defaults_version
-        return agent.networks.from_catalog(heads, model, shared, with_actions, version)
+        role = coerce(role, Role | None, "role")
+        return agent.networks.from_catalog(
+            heads, with_model(self.config, model), shared, with_actions, role
+        )
 
-    def track(self, name: str, thing: _Thing, *, target_of: Any = None) -> _Thing:
+    def track(
+        self, name: str, thing: _Thing, *, target_of: Any = None, tau: float | None = None
+    ) -> _Thing:
         """Save and restore a variable, a built model, or a list or dict of them; return it.
 
         A model with `target_of` becomes a target network of that model: it starts as its copy,
-        and follows it by `tau` and `target_network_update_freq`.
+        and follows it by `tau` and `target_network_update_freq`. With a `tau` of its own it
+        is a moving average instead, which moves by that share after every update of any algorithm.
         """
         agent = self._in_setup("track")
         if isinstance(thing, keras.Model) and hasattr(thing, "view_requirements"):
@@ -213,21 +229,56 @@ class Policy:
                 "or a Keras model that has been built."
             )
         agent.state.add(f"tracked/{name}", thing)
+        if tau is not None:
+            tau = _positive(tau, "tau", maximum=1)
+            if target_of is None:
+                raise HookError(f"policy.track({name!r}, ...) has a tau, and so needs target_of.")
         if target_of is not None:
-            add_target(agent, target_of, thing)
+            add_target(agent, target_of, thing, tau)
         return thing
 
-    def add_objective(self, name: str, variables: Any, every: int = 1) -> None:
-        """Add a loss with an optimizer of its own, which steps once in `every` updates.
+    def add_objective(
+        self,
+        name: str,
+        variables: Any,
+        every: int = 1,
+        *,
+        lr: Any = None,
+        grad_clip: float | None = None,
+        source: Callable[[Any, int, int], Any] | None = None,
+    ) -> None:
+        """Add a loss with an optimizer of its own. The `loss` hook is asked with `objective=name`.
 
-        `variables` are tracked ones, or a model. The `loss` hook is asked with `objective=name`.
+        Args:
+            name: its name, which also begins the names of its stats.
+            variables: tracked variables, or a model.
+            every: it steps once in this many updates.
+            lr: its own learning rate or `Schedule`, in place of the config's.
+            grad_clip: its own limit of the gradients, in place of the config's.
+            source: gives it minibatches of its own, which `prepare_batch` doesn't see. It is a
+                `Source` class, or another function of `(config, num_envs, sequence_length)`.
         """
-        every = whole_number(every, "every", 1)
         agent = self._in_setup("add_objective")
-        is_algorithms = agent.caller.running_plugin is agent.algorithm
-        if not is_algorithms:
+        if not (source is None or callable(source)):
+            raise HookError(f"source must be a Source class or a function, not {source!r}.")
+        objective = Objective(
+            name,
+            agent.networks.trainable_part(variables),
+            whole_number(every, "every", 1),
+            is_algorithms=agent.caller.running_plugin is agent.algorithm,
+            lr=coerce(lr, Schedule | None, "lr"),
+            grad_clip=None if grad_clip is None else _positive(grad_clip, "grad_clip"),
+            make_source=source,
+        )
+        if not objective.is_algorithms:
             agent.learner.objectives.ensure_primary(self.model)
-        agent.learner.objectives.add(name, variables, every, is_algorithms)
+        agent.learner.objectives.add(objective)
+
+    def extend_objective(self, name: str, variables: Any) -> None:
+        """Let an objective that exists train these tracked variables, or this model, too."""
+        agent = self._in_setup("extend_objective")
+        agent.learner.objectives.ensure_primary(self.model)
+        agent.learner.objectives.extend(name, variables_of(variables))
 
     def add_view(self, name: str, data_col: str, shift: int | str | Sequence[int]) -> None:
         """Add a column that shows `data_col` at other steps: see `ViewRequirement`."""
@@ -277,6 +328,28 @@ class Policy:
         """The action distribution at each row, or at its next observation, as the hooks give it."""
         model = self.model if model is None else model
         return self._agent.networks.distribution(batch.next() if next else batch, model, {})[0]
+
+    @_plain_python
+    def features(self, batch: SampleBatch, model: Any = None) -> tf.Tensor:
+        """The vector that a model's encoder gives for each row, with its stacked frames supplied.
+
+        The encoder is the layer from `make_encoder`, which comes before `fcnet_hiddens` and any
+        LSTM. A model of your own needs a method `encode(inputs, training)`.
+        """
+        return self._agent.networks.features(batch, self.model if model is None else model)
+
+    @_plain_python
+    def call_python(
+        self, function: Callable[..., Any], arguments: Sequence[Any], result_specs: Any
+    ) -> Any:
+        """In a traced hook, `function(*arguments)` on NumPy arrays, in every execution mode.
+
+        `arguments` are tensors or nests of them. `result_specs` is a `tf.TensorSpec` or a nest of
+        them, in which `None` as the first size stands for the rows of the first argument. The
+        result has no gradient. The function must not use the policy, and is not called while the
+        policy is built.
+        """
+        return self._agent.python_calls(function, arguments, result_specs)
 
     @_plain_python
     def scheduled(self, schedule: Schedule) -> tf.Tensor:
@@ -475,6 +548,10 @@ class Policy:
         It is run and compared with the policy first. Returns the specs of its inputs, by name.
         """
         return export(self._idle().agent, Path(path), format)
+
+
+def _positive(value: Any, name: str, maximum: float | None = None) -> float:
+    return float(Option(None, above=0, maximum=maximum, annotation=float).parse(value, name))
 
 
 def internals_of(policy: Policy) -> Internals:

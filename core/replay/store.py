@@ -107,10 +107,10 @@ class Store:
     def end_fragment(self) -> None:
         self._fresh.assign(self.count)
 
-    def span(self) -> Span:
-        """The steps that can be learnt from."""
+    def span(self, capacity: int | None = None) -> Span:
+        """The steps that can be learnt from, by a source that has that capacity."""
         end = self.count.read_value()
-        first = tf.maximum(end - self.capacity, 0)
+        first = tf.maximum(end - (capacity or self.capacity), 0)
         if self._first_frames is not None:
             oldest = tf.maximum(self._episodes - self._first_frames.length, 0)
             first = tf.maximum(first, self._first_frames.read(oldest, self._envs()).column("time"))

@@ -83,6 +83,9 @@ class RunnerActor:
     def num_envs(self) -> int:
         return int(self._guarded(lambda runner: runner.num_envs))
 
+    def ask_envs(self, requests: list[Any]) -> Any:
+        return self._guarded(lambda runner: runner.ask_envs(requests))
+
     def collect(self, order: Any) -> Any:
         return self._guarded(lambda runner: runner.collect(order))
 

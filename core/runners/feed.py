@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from hookrl.core.base.errors import WarnOnce
+from hookrl.core.envs.training_envs import TrainingEnvs
 from hookrl.core.loop.feed import Feed
 from hookrl.core.loop.fragments import FragmentLayout
 from hookrl.core.loop.loop import Loop
@@ -51,6 +52,9 @@ class RunnerFeed(Feed):
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
         self._should_stop = should_stop
+
+    def training_envs(self) -> TrainingEnvs | None:
+        return TrainingEnvs(self._group.num_lanes, self.pool.ask_envs)
 
     def doubts(self) -> dict[Any, str]:
         """Those that every runner has."""

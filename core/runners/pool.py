@@ -44,6 +44,16 @@ class RunnerPool:
             self._call(index, lambda actor: actor.num_envs.remote())
         return int(self.gather(self.count, lambda: False)[0])
 
+    def ask_envs(self, requests: list[Any]) -> list[Any]:
+        """Pass each runner's environments their requests, once it has done its order."""
+        width = len(requests) // self.count
+        shares = [requests[index * width : (index + 1) * width] for index in range(self.count)]
+        calls = [actor.ask_envs.remote(x) for actor, x in zip(self.actors, shares, strict=True)]
+        try:
+            return [answer for answers in self._ray.get(calls) for answer in answers]
+        except self._ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+
     def order(self, make_order: Callable[[], Order]) -> None:
         """Set every runner to work that is idle."""
         if idle := [index for index in range(self.count) if index not in self._calls]:

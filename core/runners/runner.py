@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from hookrl.core.base.errors import HookRLWarning
+from hookrl.core.base.errors import HookRLError, HookRLWarning
 from hookrl.core.loop.fragments import FragmentLayout
 from hookrl.core.loop.wiring import env_feed_for, open_local_envs, program_for
 from hookrl.core.ops.values import assign_values
@@ -35,6 +35,11 @@ class Runner:
         if envs.host:
             self._feed.attach(envs.host)
         self._program = program_for(agent, self._recorder, self._feed)
+
+    def ask_envs(self, requests: list[Any]) -> list[Any]:
+        if self._feed.envs is None:
+            raise HookRLError("A TensorEnv has no copies to call or to change.")
+        return list(self._feed.envs.ask(requests))
 
     def collect(self, order: Order) -> Fragment:
         counters, recorder = self._counters, self._recorder

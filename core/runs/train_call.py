@@ -126,7 +126,7 @@ class TrainCall:
 
     @may_hang("A hook", patience=20.0)  # It may be saving something of its own.
     def _call(self, hook: str, **arguments: Any) -> None:
-        self._hooks.call(hook, **arguments)
+        self._hooks.call(hook, envs=self._session.feed.training_envs(), **arguments)
 
     def _until_done(self, may_owe_report: bool) -> None:
         policy, plan, session = self._policy, self._plan, self._session

@@ -107,3 +107,10 @@ def unavailable() -> str | None:
     except (OSError, AttributeError, ImportError, tf.errors.OpError) as error:
         return f"this TensorFlow build lacks the XLA callback ({str(error).splitlines()[0][:120]})"
     return None if results == [[4, 12], [1, 3]] else "the XLA callback failed its self-test"
+
+
+def why_no_callback() -> str | None:
+    """`unavailable`, for the devices that this process has."""
+    if tf.config.list_logical_devices("GPU"):
+        return "the callback into Python works only on a CPU"
+    return unavailable()

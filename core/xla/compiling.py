@@ -1,5 +1,6 @@
 """Turns functions of tensors into graphs, and into XLA programs where they compile."""
 
+import contextvars
 import re
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ COMPILE_ERRORS = (
     tf.errors.NotFoundError,
 )
 _TRACES_BEFORE_WARNING = 3
+_FOR_XLA = contextvars.ContextVar("for_xla", default=False)
 
 
 def why_not_compiled(error: Exception) -> str:
@@ -58,8 +60,16 @@ class Compiled:
 def trace(function: Callable[..., Any], arguments: Any, jit: bool = False) -> Any:
     """The graph of a function for some tensors or specs."""
     traced = tf.function(lambda *given: function(*given), autograph=False, jit_compile=jit)
-    with ShortStacks():
-        return traced.get_concrete_function(*arguments)
+    token = _FOR_XLA.set(jit)
+    try:
+        with ShortStacks():
+            return traced.get_concrete_function(*arguments)
+    finally:
+        _FOR_XLA.reset(token)
+
+
+def is_tracing_for_xla() -> bool:
+    return _FOR_XLA.get()
 
 
 class BatchFunction:

@@ -15,6 +15,8 @@ class Faults:
     def __init__(self) -> None:
         self.code = tf.Variable(0, trainable=False, dtype=tf.int64)
         self.enabled = True
+        # What Python code raised inside a program, which is raised in place of its check's message.
+        self.cause: BaseException | None = None
         self._messages: list[str] = []
 
     def check(self, condition: Any, message: str) -> None:
@@ -37,4 +39,7 @@ class Faults:
     def raise_for(self, code: int, when: str = "") -> None:
         if code:
             self.code.assign(0)
+            cause, self.cause = self.cause, None
+            if cause is not None:
+                raise cause
             raise DataError(f"{when}{self._messages[code - 1]}")

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import hookrl
 from hookrl import get_policy, hookimpl
-from support import ROOT, close, make
+from support import EAGER, ROOT, Seen, close, make
 from support.distributions import install
 from support.envs import Bandit
 
@@ -45,7 +45,7 @@ def test_each_example_script(script, capsys):
         distance = abs(extra["policy_actions"][0] - centre) / np.exp(log_scale)
         close(extra["action_logp"], -distance - log_scale - np.log(2))
     else:
-        lowest = {"custom_stats": 0, "safety_shield": 100}
+        lowest = {"custom_stats": 0, "safety_shield": 100, "self_predictive": 0.9, "marwil": 60}
         assert figure > lowest.get(script.stem, 30)  # Random actions last 22 steps on CartPole.
 
 
@@ -59,3 +59,39 @@ def test_qr_dqn_installs_and_learns_the_quantiles_of_a_return(tmp_path, monkeypa
     policy = make(config, algorithm="qr_dqn", env=env)
     hookrl.train(policy, env, 12_000)
     close(np.ravel(policy.model(np.array([[0.5]]))["quantiles"]), [5, 15, 25, 35], atol=1)
+
+
+def test_marwils_returns_and_loss_by_hand():
+    hookrl.register_policy("marwil", runpy.run_path(str(ROOT / "examples/marwil.py"))["MARWIL"])
+    keys = {
+        "gamma": 0.5,
+        "beta": 2.0,
+        "vf_coeff": 3.0,
+        "moving_average_sqd_adv_norm_update_rate": 0.5,
+    }
+    policy = make({**EAGER, **keys}, algorithm="marwil")
+    # So both actions are equally likely, and every value is 0.
+    policy.model.set_weights([0 * each for each in policy.model.get_weights()])
+    steps = {"obs": np.zeros((2, 2)), "new_obs": np.zeros((2, 2)), "actions": [0, 1]}
+    batch = policy.postprocess_trajectory({**steps, "rewards": [1, 4], "terminateds": [0, 1]})
+    close(batch["returns"], [3, 4])
+    # c is 10, and the mean squared advantage 12.5.
+    expected = np.log(2) * (np.exp(0.6) + np.exp(0.8)) / 2 + 3 * 12.5 / 2
+    close(policy.learn_on_batch(batch)["learner_stats"]["loss"], expected)
+    close(policy.tracked["squared_norm"], (100 + 12.5) / 2)
+
+
+@pytest.mark.slow
+def test_dyna_installs_and_imagines_true_rewards_of_actions_not_taken(tmp_path, monkeypatch):
+    install(tmp_path / "site", shutil.copytree(ROOT / "examples/dyna", tmp_path / "source"))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    env = Bandit(gym.spaces.Box(-1, 1, (1,)), lambda action: 2 * action[0])
+    seen = Seen("actions", "rewards", "discounts")
+    config = {"num_steps_sampled_before_learning_starts": 200, "train_batch_size": 100}
+    policy = make(config, ["dyna", seen], algorithm="sac", env=env)
+    hookrl.train(policy, env, 300)
+    assert policy.num_grad_updates == 10 * 100
+    batch = seen.batches[-1]
+    close(np.isin(batch["actions"], env.actions).mean(), 0.1, atol=0.09)
+    close(batch["rewards"], 2 * batch["actions"][:, 0], atol=0.1)
+    assert not batch["discounts"].any()

@@ -29,4 +29,5 @@ def test_each_argument_of_each_spec_has_a_type():
         annotations = getattr(EngineHooks, name).__annotations__
         assert set(annotations) == {*spec.arguments, "return"}
         # An observation has the structure of its space, whatever that is.
-        assert {key for key, value in annotations.items() if value == "Any"} <= {"obs_batch"}
+        observations = {"obs", "return"} if name == "transform_observation" else {"obs_batch"}
+        assert {key for key, value in annotations.items() if value == "Any"} <= observations

@@ -8,6 +8,9 @@ from support import BUILT_IN
 QUICK = {"simple_q"}
 CASES = {name: {"algorithm": name} for name in BUILT_IN["hookrl.algorithms"]}
 CASES |= {name: {"algorithm": "dqn", "hooks": [name]} for name in BUILT_IN["hookrl.extensions"]}
+CASES["droq"].update(algorithm="sac", config={"extensions.droq.updates": 2})
+CASES["drq"]["shown_as"] = "image"
+CASES["her"]["shown_as"] = "goal"
 
 for name, members in CASES.items():
     marks = [] if name in QUICK else [pytest.mark.slow]

@@ -22,11 +22,18 @@ from support import (
 from support.envs import Counter
 
 ALGORITHMS, EXTENSIONS = BUILT_IN["hookrl.algorithms"], BUILT_IN["hookrl.extensions"]
+ON_A_BOX = ("crossq", "ddpg", "td3", "tqc")
+SHOWN_AS = {"drq": "image", "her": "goal"}
 REFUSED = {
-    ("action_mask", "td3 ddpg"): "needs Discrete or MultiDiscrete actions",
+    ("action_mask", "crossq ddpg td3 tqc"): "needs Discrete or MultiDiscrete actions",
     ("munchausen", "a2c bc impala ppo"): "Munchausen.td_target .* has no such hook",
-    ("munchausen", "pqn sac td3 ddpg"): "needs a discrete Q-learner with a target network",
+    ("munchausen", "crossq ddpg iql pqn sac td3 tqc"): "a discrete Q-learner with a target network",
     ("cql", "a2c bc impala ppo"): "needs an algorithm that learns Q-values",
+    ("droq", "a2c bc dqn impala ppo pqn simple_q"): "DroQ.make_critic .* has no such hook",
+    ("droq", "crossq"): "droq replaces plain dense critics",
+    ("drq", "a2c impala ppo"): "drq would make a policy gradient wrong",
+    ("her", "a2c bc impala iql ppo pqn"): "her needs an algorithm that replays",
+    ("lagrangian", "bc iql"): "lagrangian needs to see the cost",
 }
 
 
@@ -39,8 +46,11 @@ def at_once(algorithm, **more):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("extension", EXTENSIONS)
 def test_every_pair_trains_or_is_refused_with_the_reason(extension, algorithm):
-    env = Follow(spaces.Box(0, 1, (1,)) if algorithm in ("td3", "ddpg") else spaces.Discrete(2))
-    config = at_once(algorithm, execution="eager")
+    space = spaces.Box(0, 1, (1,)) if algorithm in ON_A_BOX else spaces.Discrete(2)
+    task = space, SHOWN_AS.get(extension, "number")
+    env, config = Follow(*task), at_once(algorithm, execution="eager")
+    if extension == "droq":
+        config["extensions.droq.updates"] = 1
     for (refusing, algorithms), reason in REFUSED.items():
         if refusing == extension and algorithm in algorithms.split():
             with pytest.raises(HookRLError, match=reason):
@@ -49,22 +59,36 @@ def test_every_pair_trains_or_is_refused_with_the_reason(extension, algorithm):
     ignores_the_bonus = (extension, algorithm) == ("rnd", "bc")
     with told("sets 'rewards', which nothing reads") if ignores_the_bonus else told():
         policy = make(config, [extension], algorithm=algorithm, env=env)
-    lessons = (demonstrations(env.action_space), 1) if algorithm == "bc" else (env, 2)
+    lessons = (demonstrations(*task), 1) if policy.algorithm.needs_dataset else (env, 2)
     stats = hookrl.train(policy, *lessons).metrics[-1]
     assert (stats["num_grad_updates"], stats["skipped_updates"]) == (1, 0)
     assert stats["grad_gnorm"] > 0
 
 
 def test_they_all_combine_in_one_program_and_come_back_by_name(tmp_path):
-    env = Follow(spaces.Discrete(3))
+    env = Follow(spaces.Discrete(3), "goal")
     config = at_once("dqn", extensions={"rnd": {"coef": 0.5}, "reset": {"every": 2}})
-    policy = make(config, list(EXTENSIONS), algorithm="dqn", env=env)
+    policy = make(config, sorted(set(EXTENSIONS) - {"droq", "drq"}), algorithm="dqn", env=env)
     result = hookrl.train(policy, env, 8)
     assert result.execution == "fused" and {"rnd_loss", "cql_gap"} <= set(result.metrics[-1])
     policy.save(tmp_path)
     loaded = hookrl.load(tmp_path)
     assert loaded.config.extensions["rnd"]["coef"] == 0.5
     close(loaded.get_weights(flat=True), policy.get_weights(flat=True), atol=0)
+
+
+def test_droq_drops_out_in_every_critic_and_updates_more_often():
+    env = Follow(spaces.Box(0, 1, (1,)))
+    keys = {"dropout": 0.5, "updates": 3}
+    config = at_once("tqc", execution="eager", num_critics=3, extensions={"droq": keys})
+    policy = make(config, ["droq"], algorithm="tqc", env=env)
+    hookrl.train(policy, env, 4)
+    assert policy.num_grad_updates == 2 * 3
+    obs = {"sign": np.ones((50, 1), np.float32), "t": np.zeros(50, np.int32)}
+    for name in ("critic", "target_critic"):
+        outputs = policy.tracked[name]({"obs": obs, "actions": obs["sign"]})
+        assert [each.shape for each in outputs.values()] == [(50, 25)] * 3
+        assert all(np.std(each[:, 0]) > 0.01 for each in outputs.values())
 
 
 class Forbidding(Counter):

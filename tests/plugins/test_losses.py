@@ -147,8 +147,8 @@ def critics(policy, name, obs, actions=None):
     return np.squeeze([head.numpy() for head in policy.tracked[name](inputs).values()])
 
 
-def fixed_noise(monkeypatch, module):
-    monkeypatch.setattr(f"{module}.random_normal", lambda shape, seed: tf.fill(shape, 3.0))
+def fixed_noise(monkeypatch, module, noise=3.0):
+    monkeypatch.setattr(f"{module}.random_normal", lambda shape, seed: tf.fill(shape, noise))
 
 
 def test_continuous_sac(monkeypatch):
@@ -207,10 +207,116 @@ def test_td3_and_ddpg(algorithm, noise, count, monkeypatch):
     close([result["loss"], result["actor_loss"]], [np.sum(errors**2) / 12, -own.mean()])
 
 
+def fixed_policy(actions, **more):
+    """Hooks under which the policy's action is tanh(0) = 0, with log π = −½ log 2π."""
+    head = keras.layers.Dense(actions, kernel_initializer="zeros")
+    return plugin(make_model=lambda: keras.Sequential([keras.Input([2]), head]), **more)
+
+
+def constant_critics(**values):
+    def make_critic(policy):
+        heads = {
+            name: keras.layers.Dense(
+                len(row),
+                kernel_initializer="zeros",
+                bias_initializer=keras.initializers.Constant(np.float32(row)),
+            )
+            for name, row in values.items()
+        }
+        return policy.build_model(heads, with_actions=True, role="critic")
+
+    return make_critic
+
+
+ONE_STEP = {"obs": [[0, 0]], "actions": [[0]], "new_obs": [[0, 0]], "terminateds": [False]}
+LOGP = -np.log(2 * np.pi) / 2
+
+
+def test_tqc_by_hand(monkeypatch):
+    fixed_noise(monkeypatch, "hookrl.core.models.distributions", 0.0)
+    hooks = [fixed_policy(2, make_critic=constant_critics(q1=[0, 8], q2=[2, 6]))]
+    config = {"gamma": 0.5, "num_quantiles": 2, "dropped_quantiles": 1, "execution": "eager"}
+    policy = make(config, hooks, algorithm="tqc", actions=UNIT)
+    # The reward cancels the entropy bonus. Of 0, 2, 6 and 8, the atoms ½·0 and ½·2 are kept.
+    result = stats(policy, {**ONE_STEP, "rewards": [0.5 * LOGP]})
+    # The levels are ¼ and ¾. Atoms 0 and 1 against quantile
+    #   0: 0 + ¼·0.5;   8: ¼·(7.5 + 6.5);   2: ¾·(1.5 + 0.5);   6: ¼·(5.5 + 4.5).
+    close(result["loss"], (0.125 + 3.5 + 1.5 + 2.5) / 8)
+    # The actor sees the mean of all quantiles, with none dropped.
+    close(result["actor_loss"], LOGP - 4)
+
+
+def test_crossq_normalises_both_ends_of_the_steps_together(monkeypatch):
+    fixed_noise(monkeypatch, "hookrl.core.models.distributions", 0.0)
+    config = {"gamma": 0.5, "critic_hiddens": [], "execution": "eager"}
+    policy = make(config, [fixed_policy(2)], algorithm="crossq", actions=UNIT)
+    assert "target_critic" not in policy.tracked
+    for head, slope in zip(policy.tracked["critic"].heads, (1, 2), strict=True):
+        head.layers[1].set_weights([np.array([[slope], [0], [0]]), np.zeros(1)])
+    step = {**ONE_STEP, "obs": [[3, 0]], "new_obs": [[7, 0]], "rewards": [0.5 * LOGP]}
+    result = policy.learn_on_batch(step)["learner_stats"]
+    # Together, 3 and 7 become ∓z. So Q = (−z, −2z), and the target is ½ · min(z, 2z).
+    z = 2 / np.sqrt(4 + 1e-3)
+    close(result["loss"], 0.5 * ((1.5 * z) ** 2 + (2.5 * z) ** 2))
+    # Only that pass moved the running mean, a hundredth of the way to 5.
+    close(policy.tracked["critic"].heads[0].layers[0].mean, [0.05, 0, 0])
+
+
+@pytest.mark.parametrize("actions", [UNIT, spaces.Discrete(3)])
+def test_iql(actions):
+    config = {"expectile": 0.8, "beta": 20.0, "max_weight": 2.0}
+    policy, batch, discounts = prepared("iql", config, actions=actions)
+
+    def q(name):
+        if actions is UNIT:
+            return critics(policy, name, batch["obs"], batch["actions"])
+        return critics(policy, name, batch["obs"])[:, ROWS, batch["actions"]]
+
+    def v(obs):
+        return critics(policy, "value", obs)
+
+    # Shift V, so that advantages of both signs occur.
+    bias = policy.tracked["value"].weights[-1]
+    bias.assign_add([np.median(q("target_critic").min(0) - v(batch["obs"]))])
+    advantages = q("target_critic").min(0) - v(batch["obs"])
+    weights = np.exp(20 * advantages)
+    assert weights.min() < 1 and weights.max() > 2
+    logp = policy.compute_log_likelihoods(batch["actions"], batch["obs"])
+    errors = q("critic") - (batch["rewards"] + discounts * v(batch["new_obs"]))
+    result = stats(policy, batch)
+    close(result["loss"], np.sum(errors**2) / 12)
+    close(result["value_loss"], np.mean(np.where(advantages > 0, 0.8, 0.2) * advantages**2), 1e-7)
+    close(result["actor_loss"], -np.mean(np.minimum(weights, 2) * logp))
+
+
+def test_any_number_of_critics_and_a_loss_of_their_own(monkeypatch):
+    fixed_noise(monkeypatch, "hookrl.core.models.distributions", 0.0)
+    three = constant_critics(a=[4], b=[2], c=[3])
+    config, step = {"gamma": 0.5, "execution": "eager"}, {**ONE_STEP, "rewards": [0.5 * LOGP]}
+    policy = make(config, [fixed_policy(2, make_critic=three)], algorithm="sac", actions=UNIT)
+    close(stats(policy, step)["loss"], 0.5 * (3**2 + 1**2 + 2**2))  # The target is ½ · 2.
+
+    def critic_loss():
+        return 10 * (yield)
+
+    def soft_value():
+        value, entropy = yield
+        return value + 2, entropy
+
+    wrappers = plugin(wrapper=True, critic_loss=critic_loss, soft_value=soft_value)
+    hooks = [fixed_policy(2, make_critic=three), wrappers]
+    result = stats(make(config, hooks, algorithm="sac", actions=UNIT), step)
+    close([result["loss"], result["actor_loss"]], [5 * (2**2 + 0 + 1**2), LOGP - 4])
+
+
 @pytest.mark.parametrize(
     ("algorithm", "actions", "message"),
     [
-        ("dqn", UNIT, "dqn needs Discrete actions.*that fit: a2c, bc, ddpg, .*ppo, .*sac, td3"),
+        (
+            "dqn",
+            UNIT,
+            "dqn needs Discrete actions.*that fit: a2c, bc, crossq, ddpg, .*ppo, .*sac, td3",
+        ),
         ("td3", spaces.Discrete(2), "td3 needs Box actions.*that fit: a2c, .*dqn"),
         ("sac", spaces.Box(0, np.inf, (1,)), "finite bounds"),
     ],

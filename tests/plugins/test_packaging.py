@@ -30,6 +30,14 @@ def test_plugins_use_only_what_a_third_party_could(path):
             assert {alias.name for alias in node.names} <= set(public)
 
 
+@pytest.mark.parametrize("name", ["tqc", "crossq"])
+def test_a_variant_of_sac_calls_nothing_of_its_parent(name):
+    source = (ROOT / "plugins" / f"{name}.py").read_text()
+    imported = re.findall(r"from hookrl.plugins.(?!layers)\w+ import (.*)", source)
+    assert imported == ["SAC, SACConfig"]  # As `get_policy("sac").algorithm` gives them.
+    assert "self." not in source.partition("(SAC):")[2]
+
+
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_presets_are_valid_and_own_keys_are_documented(name):
     algorithm = hookrl.get_policy(name).algorithm
@@ -41,7 +49,7 @@ def test_presets_are_valid_and_own_keys_are_documented(name):
     assert all(f"`{key}`" in page for key in set(algorithm.Config()) - inherited)
 
 
-@pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"bc"}))
+@pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"bc", "iql"}))
 def test_no_preset_gives_a_warning(name):
     algorithm = hookrl.get_policy(name).algorithm
     is_discrete = not algorithm.action_spaces or spaces.Discrete in algorithm.action_spaces

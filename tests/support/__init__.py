@@ -133,6 +133,24 @@ class Spy:
         return self.kept[name].numpy()
 
 
+class Seen:
+    """Keeps some columns of every train batch, in any mode, as the list `batches`."""
+
+    def __init__(self, *names):
+        self.names, self.batches = names, []
+
+    def keep(self, columns):
+        self.batches.append(columns)
+        return len(self.batches)
+
+    @hookrl.hookimpl
+    def stats_fn(self, policy, train_batch):
+        import tensorflow as tf
+
+        columns = {name: train_batch[name] for name in self.names}
+        return {"seen": policy.call_python(self.keep, [columns], tf.TensorSpec([]))}
+
+
 class Reinforce(hookrl.Algorithm):
     """The least that acts and learns in any action space."""
 

@@ -19,7 +19,6 @@ from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.hooks.checks import ignored_attributes, plugin_label, read_specs
 from hookrl.core.models.forward import run_model
 from hookrl.core.ops.values import preserved
-from hookrl.core.xla.variables import variables_of
 from hookrl.core.xla.writes import write_marks
 
 # A report has these beside the learner's stats.
@@ -57,7 +56,7 @@ class Inventory:
             for attribute, variables in attribute_variables(plugin).items():
                 name = f"{plugin_label(plugin)}.{attribute}"
                 pairs += [(name, each) for each in variables if id(each) not in self.saved]
-        followers = set(map(id, variables_of([target for _, target in targets.pairs])))
+        followers = set(map(id, targets.following_variables()))
         self.names = {id(variable): name for name, variable in pairs}
         self._variables = [variable for _, variable in pairs if id(variable) not in followers]
         self.watched = [each for each in self._variables if id(each) not in self.trained]

@@ -16,13 +16,16 @@ from hookrl.core.agent.audit.ledger import Ledger
 from hookrl.core.agent.hook_caller import NeedsAutoGraphError
 from hookrl.core.agent.parts import Agent
 from hookrl.core.agent.scopes import Scope
-from hookrl.core.base.errors import HookError
-from hookrl.core.batch.contents import PER_SEQUENCE
+from hookrl.core.base.errors import DataError, HookError, did_you_mean
+from hookrl.core.batch.contents import PER_SEQUENCE, Contents
 from hookrl.core.batch.sample_batch import SampleBatch, as_fragment, as_sequences, contents_of
 from hookrl.core.batch.schema import DERIVED
 from hookrl.core.hooks.checks import plugin_label
 from hookrl.core.ops.nests import row_specs, zeros
+from hookrl.core.ops.transforms import dimensions
 from hookrl.core.ops.values import preserved
+from hookrl.core.replay.store import Span
+from hookrl.core.replay.timeline import timeline_at
 from hookrl.core.xla import model_losses
 from hookrl.core.xla.variables import layers_of
 from hookrl.core.xla.writes import write_marks
@@ -87,6 +90,7 @@ def _attempt(agent: Agent, inventory: Inventory, problems: list[str]) -> tuple[L
         marks = zip(inventory.watched, before, write_marks(inventory.watched), strict=True)
         ledger.written = {id(variable) for variable, old, new in marks if old != new}
 
+    agent.python_calls.is_dry = True
     try:
         with _noting_what_hooks_do_themselves(agent):
             if agent.config.execution == "eager":
@@ -97,6 +101,7 @@ def _attempt(agent: Agent, inventory: Inventory, problems: list[str]) -> tuple[L
                 findings.op_types = {op.type for op in graph.get_operations()}
                 refuse_kept_tensors(agent.hooks.plugins)
     finally:
+        agent.python_calls.is_dry = False
         agent.observer.ledger = agent.learner.ledger = None
     return ledgers[-1], findings
 
@@ -203,9 +208,50 @@ def _visit_learning(
 
     batch = as_sequences(_zero_columns(specs, [rows], sequences), length)
     contents_of(batch).on_mean = note_square
+    relabelled = _visit_relabelling(agent, batch, rows)
     batch = agent.normalizer(batch, done=agent.schema.postprocessed)
     findings.stats = list(agent.learner.update(batch, spread=False).stats)
     agent.schema.train_reads = set(contents_of(batch).reads)
+    for name in agent.schema.train_reads:
+        relabelled.note_read(name)
+    if "discounts" in agent.schema.train_reads:
+        relabelled.note_read("terminateds")
+
+
+def _visit_relabelling(agent: Agent, batch: SampleBatch, rows: int) -> Contents:
+    """Gives `batch` the columns that `relabel` adds. Returns the steps that the hooks changed."""
+    schema = agent.schema
+    schema.relabelled, schema.relabel_reads = {}, set()
+    if not agent.learner.relabels:
+        return Contents({})
+    specs = schema.relabel_specs()
+
+    def read(name: str, times: tf.Tensor, envs: tf.Tensor) -> Any:
+        if name not in specs:
+            raise DataError(f"The timeline has no column {name!r}.{did_you_mean(name, specs)}")
+        schema.relabel_reads.add(name)
+        return zeros(specs[name], *dimensions(times))
+
+    steps, places = SampleBatch(zeros(specs, rows)), tf.zeros([rows], tf.int64)
+    span = Span(places[:1], places[:1], places[:1] + 1)
+    agent.learner.relabel(steps, timeline_at(places, places, places, span, read, 1))
+    changed, shown = contents_of(steps), contents_of(batch)
+    schema.relabel_reads |= changed.reads
+    for name in changed.edits:
+        column = tree.map_structure(tf.convert_to_tensor, changed.columns[name])
+        if name in schema.postprocessed:
+            raise HookError(
+                f"relabel sets {name!r} from the raw steps, which would undo what "
+                "postprocess_trajectory makes of it. Make both changes in one of the two."
+            )
+        if name in DERIVED and name != "weights":
+            raise HookError(f"relabel sets {name!r}, which comes later. Set it in prepare_batch.")
+        if any(leaf.shape[:1] != [rows] for leaf in tree.flatten(column)):
+            raise HookError(f"relabel must give {name!r} one entry for each row.")
+        if name not in specs:
+            schema.relabelled[name] = row_specs(column)
+            shown.columns[name], shown.origins[name] = zeros(row_specs(column), rows), name
+    return changed
 
 
 def _axes_in_use(agent: Agent, specs: dict[str, Any]) -> set[Any]:

@@ -182,4 +182,6 @@ def test_validate_spaces_and_divisibility(mode):
 
 def test_no_hook_is_left_out_of_this_file(mode):
     elsewhere = {"make_model", "action_sampler_fn", "validate_spaces", "get_batch_divisibility_req"}
+    # test_encoders.py, test_objectives.py and test_timeline.py have these.
+    elsewhere |= {"make_encoder", "transform_observation", "make_source", "relabel"}
     assert set(read_specs(EngineHooks)) - set(vars(Learning)) == elsewhere

@@ -28,12 +28,12 @@ from support import MODES
 class Summing:
     """Stands in for a learner. It adds up the rewards that it is given."""
 
-    postprocesses = False
+    postprocesses = relabels = False
 
     def __init__(self, counters):
         self.counters, self.total = counters, tf.Variable(0.0)
 
-    def update(self, batch):
+    def update(self, batch, own_batches):
         self.total.assign_add(tf.reduce_sum(batch["rewards"]))
         self.counters.num_grad_updates.assign_add(1)
         return Update([], {}, {}, {}, skipped=tf.constant(0.0), rows=0)

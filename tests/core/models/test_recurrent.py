@@ -1,3 +1,4 @@
+import gymnasium as gym
 import keras
 import numpy as np
 import pytest
@@ -5,7 +6,7 @@ import tensorflow as tf
 
 import hookrl
 from hookrl import hookimpl
-from support import AT_ONCE, EAGER, Spy, close, make, slow, without_updates
+from support import AT_ONCE, EAGER, Spy, close, make, plugin, slow, without_updates
 from support.envs import Counter, Recall
 from support.inside import session_of
 
@@ -106,3 +107,49 @@ def test_only_a_recurrent_simple_q_remembers(use_lstm, low, high):
     policy = make({**config, "exploration_config.epsilon_timesteps": 2000}, env=Recall())
     hookrl.train(policy, Recall, 5000)
     assert low <= hookrl.evaluate(policy, Recall, 200).mean_return <= high
+
+
+def test_a_recurrent_critic_remembers_observations_and_not_the_actions_that_it_values():
+    def extra_learn_fetches_fn(policy, train_batch):
+        def q(batch, actions):
+            critic = policy.tracked["critic"]
+            return policy.hook.critic_values(
+                train_batch=batch.replace(actions=actions), critic=critic
+            )
+
+        taken = train_batch["actions"]
+        return {"now": q(train_batch, taken), "next": q(train_batch.next(), tf.roll(taken, -1, 0))}
+
+    config = {**EAGER, "model.use_lstm": True, "model.lstm_cell_size": 4, "model.max_seq_len": 4}
+    hooks = [plugin(extra_learn_fetches_fn=extra_learn_fetches_fn)]
+    policy = make(config, hooks, actions=gym.spaces.Box(-1, 1, (1,)), algorithm="td3")
+    rng = np.random.default_rng(0)
+    obs, actions = rng.normal(size=(5, 2)), rng.uniform(-1, 1, (4, 1))
+
+    def values(obs, actions):
+        steps = {"rewards": np.zeros(4), "terminateds": np.zeros(4, bool), "t": np.arange(4)}
+        batch = {"obs": obs[:-1], "new_obs": obs[1:], "actions": actions, **steps}
+        batch["state_in"] = [np.zeros((4, 4))] * 2
+        return policy.compute_gradients(batch)[1]
+
+    usual = values(obs, actions)
+    close(usual["next"][:-1], usual["now"][1:])
+    other_action = values(obs, actions * [[-1], [1], [1], [1]])["now"]
+    assert (other_action != usual["now"]).any(1).tolist() == [True, False, False, False]
+    other_obs = values(obs * [[1], [2], [1], [1], [1]], actions)["now"]
+    assert (other_obs != usual["now"]).any(1).tolist() == [False, True, True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["sac", "td3", "ddpg"])
+def test_one_key_gives_an_actor_critic_memory(algorithm):
+    def env():
+        return gym.wrappers.TransformAction(
+            Recall(), lambda x: int(x[0] > 0), gym.spaces.Box(-1, 1, (1,))
+        )
+
+    model = {"fcnet_hiddens": [32], "use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 8}
+    config = {"model": model, "lr": 3e-3, "train_batch_size": 64}
+    policy = make(config, algorithm=algorithm, env=env())
+    hookrl.train(policy, env, 4000)
+    assert hookrl.evaluate(policy, env, 100).mean_return == 1

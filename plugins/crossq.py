@@ -1,0 +1,105 @@
+"""CrossQ (Bhatt et al. 2024)."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tree
+from gymnasium import spaces
+
+from hookrl import HookRLError, Outputs, Policy, SampleBatch, Seed, hookimpl, option
+from hookrl.plugins.layers import BatchRenorm
+from hookrl.plugins.sac import SAC, SACConfig
+
+
+class CrossQConfig(SACConfig):
+    """The config of `crossq`."""
+
+    lr = 1e-3
+    policy_delay = 3
+    critic_hiddens: tuple[int, ...] = option((512, 512), "Widths of a critic's layers.", minimum=1)
+    renorm_momentum: float = option(
+        0.99, "The share of running statistics that a batch leaves.", minimum=0, maximum=1
+    )
+    renorm_warmup: int = option(100_000, "Batches of plain batch normalisation.", minimum=0)
+
+    def validate(self) -> None:
+        usual = SACConfig()
+        if any(self[key] != usual[key] for key in ("tau", "target_network_update_freq")):
+            raise HookRLError("crossq has no target network. Drop tau and its update frequency.")
+        if self.model.use_lstm or self.model.fcnet_use_layernorm:
+            raise HookRLError("crossq normalises over batches, and has no LSTM and no layer norm.")
+
+
+def network(config: CrossQConfig, hiddens: Sequence[int], outputs: int) -> Any:
+    """Dense layers, each with batch renormalisation before it."""
+    layers, activations = [], [config.model.fcnet_activation] * len(hiddens)
+    for width, activation in zip([*hiddens, outputs], [*activations, None], strict=True):
+        layers.append(BatchRenorm(config.renorm_momentum, config.renorm_warmup))
+        layers.append(keras.layers.Dense(width, activation, kernel_initializer="lecun_normal"))
+    return keras.Sequential(layers)
+
+
+def q_values(policy: Policy, batch: SampleBatch, critic: Any, training: bool) -> tf.Tensor:
+    outputs = policy.forward(batch, critic, training=training)
+    return tf.concat([outputs[name] for name in outputs if name != "state_out"], 1)
+
+
+class CrossQ(SAC):
+    """`sac` without target networks, whose critics normalise both ends of a step together."""
+
+    Config = CrossQConfig
+    action_spaces = (spaces.Box,)
+    presets = Path(__file__).parent / "presets" / "crossq.toml"
+
+    @hookimpl
+    def make_model(self, policy: Policy, config: CrossQConfig) -> Any:
+        actor = network(config, config.model.fcnet_hiddens, policy.num_outputs)
+        return policy.build_model(actor, {"fcnet_hiddens": []})
+
+    @hookimpl
+    def make_critic(self, policy: Policy) -> Any:
+        names = ["q1", "q2"] if policy.config.twin_q else ["q1"]
+        heads = {name: network(policy.config, policy.config.critic_hiddens, 1) for name in names}
+        return policy.build_model(heads, {"fcnet_hiddens": []}, with_actions=True, role="critic")
+
+    @hookimpl
+    def setup(self, policy: Policy) -> None:
+        config = policy.config
+        critic = policy.track("critic", policy.hook.make_critic())
+        log_alpha = policy.track("log_alpha", tf.Variable(math.log(config.initial_alpha)))
+        policy.add_objective("critic", critic, lr=config.critic_lr)
+        policy.add_objective("actor", policy.model, config.policy_delay, lr=config.actor_lr)
+        policy.add_objective("temperature", log_alpha, config.policy_delay, lr=config.alpha_lr)
+
+    @hookimpl
+    def optimizer(self, config: CrossQConfig) -> Any:
+        return keras.optimizers.Adam(config.lr, beta_1=0.5, epsilon=config.adam_epsilon)
+
+    @hookimpl
+    def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
+        """By the running statistics, which only `critic_loss` moves."""
+        return q_values(policy, train_batch, critic, training=False)
+
+    @hookimpl
+    def td_target(self, train_batch: SampleBatch) -> tf.Tensor:
+        return train_batch["rewards"] + train_batch["discounts"] * train_batch["next_values"]
+
+    @hookimpl
+    def critic_loss(
+        self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, seed: Seed
+    ) -> tf.Tensor:
+        a_t, logp_t = policy.distribution(train_batch, next=True).sample_with_logp(seed)
+        ends = train_batch, train_batch.next().replace(actions=tf.stop_gradient(a_t))
+        critic = policy.tracked["critic"]
+        inputs = [{name: end[name] for name in ("obs", *critic.view_requirements)} for end in ends]
+        both = SampleBatch(tree.map_structure(lambda *x: tf.concat(x, 0), *inputs))
+        q_tm1, q_t = tf.split(q_values(policy, both, critic, training=True), 2)
+        v_t = tf.reduce_min(q_t, 1) - tf.exp(policy.tracked["log_alpha"]) * logp_t
+        target = policy.hook.td_target(train_batch=train_batch.replace(next_values=v_t))
+        errors = q_tm1 - tf.stop_gradient(target)[:, None]
+        outputs.update(q_values=q_tm1, td_error=tf.reduce_mean(errors, 1))
+        return train_batch.mean(train_batch["weights"] * 0.5 * tf.reduce_sum(tf.square(errors), 1))

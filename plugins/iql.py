@@ -1,0 +1,74 @@
+"""Implicit Q-learning (Kostrikov et al. 2022)."""
+
+from typing import Any
+
+import tensorflow as tf
+from gymnasium import spaces
+
+from hookrl import HookRLError, Outputs, Policy, SampleBatch, hookimpl, option
+from hookrl.ops import select
+from hookrl.plugins.a2c import GaussianHead
+from hookrl.plugins.critics import ActorCritic, CriticConfig
+
+
+class IQLConfig(CriticConfig):
+    """The config of `iql`."""
+
+    expectile: float = option(0.7, "The expectile of Q that V learns.", above=0, maximum=1)
+    beta: float = option(3.0, "How sharply the actor prefers an advantage.", minimum=0)
+    max_weight: float = option(100.0, "The limit of a step's weight in the actor's loss.", above=0)
+
+    def validate(self) -> None:
+        if self.model.use_lstm:
+            raise HookRLError("iql has no recurrent value function. Use model.framestack.")
+
+
+class IQL(ActorCritic):
+    """Learns values of a dataset's own actions only, and copies those that do better than usual."""
+
+    Config = IQLConfig
+    needs_dataset = True
+    action_spaces = (spaces.Box, spaces.Discrete)
+
+    @hookimpl
+    def make_model(self, policy: Policy, action_space: Any) -> Any:
+        if not isinstance(action_space, spaces.Box):
+            return None
+        return policy.build_model(GaussianHead(policy.num_outputs // 2))
+
+    @hookimpl
+    def setup(self, policy: Policy) -> None:
+        self.add_critics(policy)
+        self.value = policy.track("value", policy.build_model({"values": 1}))
+        policy.add_objective("value", self.value, lr=policy.config.critic_lr)
+        policy.add_objective("actor", policy.model, lr=policy.config.actor_lr)
+
+    def advantage(self, policy: Policy, batch: SampleBatch) -> tf.Tensor:
+        """min Q_target(s, a) − V(s), which passes a gradient to V alone."""
+        q = policy.hook.critic_values(train_batch=batch, critic=self.target_critic)
+        q_tm1 = select(q, batch["actions"][:, None]) if q.shape.rank == 3 else q
+        v_tm1 = policy.forward(batch, self.value)["values"][:, 0]
+        return tf.stop_gradient(tf.reduce_min(q_tm1, 1)) - v_tm1
+
+    @hookimpl
+    def td_target(self, policy: Policy, train_batch: SampleBatch) -> tf.Tensor:
+        v_t = policy.forward(train_batch.next(), self.value)["values"][:, 0]
+        return train_batch["rewards"] + train_batch["discounts"] * v_t
+
+    @hookimpl
+    def loss(
+        self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, objective: str
+    ) -> tf.Tensor | None:
+        config = policy.config
+        if objective == "critic":
+            return policy.hook.critic_loss(train_batch=train_batch, outputs=outputs)
+        if objective == "value":
+            advantage = self.advantage(policy, train_batch)
+            side = tf.where(advantage < 0, 1 - config.expectile, config.expectile)
+            return train_batch.mean(side * tf.square(advantage))
+        if objective == "actor":
+            outputs["advantages"] = tf.stop_gradient(self.advantage(policy, train_batch))
+            weight = tf.minimum(tf.exp(config.beta * outputs["advantages"]), config.max_weight)
+            logp = policy.distribution(train_batch).logp(train_batch["actions"])
+            return -train_batch.mean(weight * logp)
+        return None

@@ -1,0 +1,76 @@
+"""A Lagrange multiplier on an episode's cost, moved by a PI controller (Stooke et al. 2020)."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from hookrl import Config, Extension, HookRLError, Policy, Rollouts, SampleBatch, hookimpl, option
+
+
+class LagrangianConfig(Config):
+    """The config of `lagrangian`."""
+
+    key: str = option("cost", "The key of a step's cost in info.")
+    limit: float = option(25.0, "The mean cost of an episode to stay under.", above=0)
+    rate: float = option(0.02, "The multiplier's rise in an episode at twice the limit.", minimum=0)
+    gain: float = option(0.5, "What is added to it while the cost is twice the limit.", minimum=0)
+    episodes: float = option(10.0, "About how many episodes the cost is averaged over.", minimum=1)
+
+
+class Lagrangian(Extension):
+    """Takes λ times each step's cost off its reward, and raises λ while episodes cost too much."""
+
+    name = "lagrangian"
+    Config = LagrangianConfig
+
+    @hookimpl
+    def setup(self, policy: Policy) -> None:
+        if policy.algorithm.needs_dataset:
+            raise HookRLError("lagrangian needs to see the cost of the policy's own episodes.")
+        policy.add_info_column(self.config.key, default=0.0)
+        names = ("open_cost", "cost", "episodes", "integral", "multiplier")
+        self.state = {name: tf.Variable(0.0, trainable=False, name=name) for name in names}
+        policy.track("lagrangian", self.state)
+        self.on_policy = issubclass(policy.algorithm.source, Rollouts)
+
+    @hookimpl
+    def on_train_start(self, envs: Any) -> None:
+        if envs is None:
+            raise HookRLError("lagrangian needs to see the cost of the policy's own episodes.")
+
+    def episode_cost(self) -> tf.Tensor:
+        return tf.math.divide_no_nan(self.state["cost"], self.state["episodes"])
+
+    def observe(self, fragment: SampleBatch) -> None:
+        """An episode's cost is the recent cost over the recent ends, so no episode is followed."""
+        config, state, valid = self.config, self.state, fragment["valid"]
+        ends = valid & (fragment["terminateds"] | fragment["truncateds"])
+        ended = tf.reduce_sum(tf.cast(ends, tf.float32))
+        cost = state["open_cost"] + tf.reduce_sum(
+            tf.where(valid, fragment[f"new_{config.key}"], 0.0)
+        )
+        state["open_cost"].assign(tf.where(ended > 0, 0.0, cost))
+        kept = tf.exp(-ended / config.episodes)
+        state["cost"].assign(kept * state["cost"] + tf.where(ended > 0, cost, 0.0))
+        state["episodes"].assign(kept * state["episodes"] + ended)
+        excess = self.episode_cost() / config.limit - 1
+        state["integral"].assign(tf.nn.relu(state["integral"] + config.rate * ended * excess))
+        state["multiplier"].assign(tf.nn.relu(state["integral"] + config.gain * excess))
+
+    def charge(self, batch: SampleBatch) -> None:
+        batch["rewards"] -= self.state["multiplier"] * batch[f"new_{self.config.key}"]
+
+    @hookimpl
+    def postprocess_trajectory(self, sample_batch: SampleBatch) -> None:
+        self.observe(sample_batch)
+        if self.on_policy:  # Before the advantages are computed.
+            self.charge(sample_batch)
+
+    @hookimpl
+    def relabel(self, train_batch: SampleBatch) -> None:
+        if not self.on_policy:  # At each replay, with the multiplier of that time.
+            self.charge(train_batch)
+
+    @hookimpl
+    def stats_fn(self) -> dict[str, Any]:
+        return {"episode_cost": self.episode_cost(), "cost_multiplier": self.state["multiplier"]}

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import hookrl
+from support import AT_ONCE, EAGER, Seen, close, make
+from support.envs import Bandit, Counter
+
+
+def test_the_multiplier_by_hand_and_what_replay_is_charged():
+    # Steps pay 1 and 2, and cost 1.5 and 2.5: twice the limit.
+    keys = {"key": "clock", "limit": 2, "rate": 0.1, "gain": 0.5}
+    env, seen = Counter((2,)), Seen("rewards", "t")
+    config = {**AT_ONCE, **EAGER, "extensions": {"lagrangian": keys}}
+    result = hookrl.train(make(config, ["lagrangian", seen], env=env), env, 6, report_every=1)
+    # The integral rises by 0.1 with each episode, and the gain adds 0.5.
+    close([row["cost_multiplier"] for row in result.metrics], [0, 0.6, 0.6, 0.7, 0.7, 0.8])
+    close(result.metrics[-1]["episode_cost"], 4)
+    assert result.metrics[-1]["episode_return_mean"] == 3
+    batch = seen.batches[-1]
+    close(batch["rewards"], np.where(batch["t"] == 0, 1 - 0.8 * 1.5, 2 - 0.8 * 2.5))
+
+
+def test_under_the_limit_nothing_is_charged():
+    env, seen = Counter((2,)), Seen("rewards", "t")
+    config = {**AT_ONCE, **EAGER, "extensions": {"lagrangian": {"key": "clock", "limit": 5}}}
+    hookrl.train(make(config, ["lagrangian", seen], env=env), env, 4)
+    close(seen.batches[-1]["rewards"], seen.batches[-1]["t"] + 1)
+
+
+class Throttle(Bandit):
+    """Pays the square root of what it costs, so the best action is the limit."""
+
+    def __init__(self):
+        super().__init__(spaces.Box(0, 1, (1,)), lambda action: np.sqrt(action[0]))
+
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": action[0]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "steps"), [("sac", 8000), ("ppo", 100_000)])
+def test_it_ends_at_the_limit(algorithm, steps):
+    keys = {"limit": 0.3, "rate": 0.0005, "episodes": 100}
+    config = {"lr": 3e-3, "model.fcnet_hiddens": [32], "extensions": {"lagrangian": keys}}
+    config |= {"rollout_fragment_length": 32} if algorithm == "ppo" else {}
+    policy, env = make(config, ["lagrangian"], algorithm=algorithm, env=Throttle()), Throttle()
+    hookrl.train(policy, Throttle, steps)
+    hookrl.evaluate(policy, env, 500, explore=True)
+    close(np.mean(env.actions), 0.3, atol=0.03)
