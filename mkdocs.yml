@@ -38,6 +38,7 @@ nav:
       - customise.md
       - plugins.md
       - environments.md
+      - many-agents.md
       - debugging.md
       - runs.md
       - export.md

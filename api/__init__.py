@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from hookrl.core.config.options import option as option
     from hookrl.core.config.schedules import Schedule as Schedule
     from hookrl.core.envs.tensor_env import TensorEnv as TensorEnv
+    from hookrl.core.envs.zoo.describing import describe_agents as describe_agents
     from hookrl.core.hooks.marks import hookimpl as hookimpl
     from hookrl.core.hooks.marks import hookspec as hookspec
     from hookrl.core.hooks.plugins import Algorithm as Algorithm
@@ -42,11 +43,12 @@ if TYPE_CHECKING:
     from hookrl.core.replay.sources import Source as Source
     from hookrl.core.replay.store import Span as Span
     from hookrl.core.replay.timeline import Timeline as Timeline
-    from hookrl.core.runs.collect import collect as collect
-    from hookrl.core.runs.evaluate import EvalResult as EvalResult
-    from hookrl.core.runs.evaluate import evaluate as evaluate
+    from hookrl.core.runs.playing.collect import collect as collect
+    from hookrl.core.runs.playing.evaluate import EvalResult as EvalResult
+    from hookrl.core.runs.playing.evaluate import evaluate as evaluate
     from hookrl.core.runs.train import train as train
     from hookrl.core.runs.train_call import TrainResult as TrainResult
+    from hookrl.core.teams.team import Team as Team
     from hookrl.registry.policies import get_policy as get_policy
     from hookrl.registry.policies import list_policies as list_policies
     from hookrl.registry.policies import register_policy as register_policy
@@ -76,12 +78,14 @@ _NAMES_BY_MODULE = {
     "core.hooks.marks": ["hookimpl", "hookspec"],
     "core.ops.aliases": ["Outputs", "Seed", "Tensor"],
     "core.policy.policy": ["Policy"],
-    "core.runs.collect": ["collect"],
-    "core.runs.evaluate": ["EvalResult", "evaluate"],
+    "core.runs.playing.collect": ["collect"],
+    "core.runs.playing.evaluate": ["EvalResult", "evaluate"],
     "core.loop.tallies": ["Episode"],
     "core.runs.train_call": ["TrainResult"],
     "core.envs.tensor_env": ["TensorEnv"],
     "core.runs.train": ["train"],
+    "core.teams.team": ["Team"],
+    "core.envs.zoo.describing": ["describe_agents"],
     "registry.policies": ["get_policy", "list_policies", "register_policy"],
 }
 _SUBMODULES = ["distributions", "ops", "testing"]

@@ -1,30 +1,30 @@
 """`load` and `resume`, which join checkpoints to the registry."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from hookrl.core.base.run_layout import open_checkpoint
-from hookrl.core.policy.loading import load_checkpoint
-from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.resume import resume_run
 from hookrl.core.runs.train_call import TrainResult
+from hookrl.core.teams.loading import load_checkpoint
 from hookrl.registry.policies import Resolver
 
 
 def load(
     path: str | os.PathLike[str],
-    hooks: Sequence[Any] = (),
+    hooks: Sequence[Any] | Mapping[str, Sequence[Any]] = (),
     *,
     best: bool = False,
     existing_model: Any = None,
-) -> Policy:
-    """The policy that `policy.save` wrote; or, from a run folder, its latest or its `best`.
+) -> Any:
+    """The `Policy` or `Team` that `save` wrote; or, from a run folder, its latest or its `best`.
 
     Installed extensions come back by name. Any other hook must be passed again, since no code is
     ever taken from the folder. So must an `existing_model` that no policy made, which then gets the
-    saved weights.
+    saved weights. For a team, `hooks` may also be a dict of lists by policy, and `existing_model`
+    is a dict of models.
     """
     return open_checkpoint(
         Path(path), lambda found: load_checkpoint(found, hooks, Resolver(), existing_model), best
@@ -37,7 +37,7 @@ def resume(
     *,
     env: Any = None,
     eval_env: Any = None,
-    hooks: Sequence[Any] = (),
+    hooks: Sequence[Any] | Mapping[str, Sequence[Any]] = (),
     progress: bool = False,
     existing_model: Any = None,
 ) -> TrainResult:
@@ -53,7 +53,7 @@ def resume(
         existing_model: as in `load`.
     """
 
-    def load_policy(folder: Path) -> Policy:
+    def load_policy(folder: Path) -> Any:
         return load_checkpoint(folder, hooks, Resolver(), existing_model)
 
     return resume_run(Path(path), steps, env, eval_env, progress, load_policy)

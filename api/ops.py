@@ -19,6 +19,7 @@ from hookrl.core.ops.transforms import (
     zero_logps_from_actions,
 )
 from hookrl.core.ops.weights import clip_gradients, update_target_network
+from hookrl.core.xla.control_flow import when
 
 __all__ = [
     "clip_gradients",
@@ -40,5 +41,6 @@ __all__ = [
     "update_target_network",
     "vtrace",
     "warn_if_infinite_kl_divergence",
+    "when",
     "zero_logps_from_actions",
 ]

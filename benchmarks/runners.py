@@ -9,6 +9,7 @@ import gymnasium as gym
 
 import hookrl
 from hookrl.core.runs.session import slot_of
+from hookrl.core.teams.team import roster_of
 
 WAIT, FRAGMENT = 0.005, 128
 # Each iteration is one rollout of every runner, learnt from in 4 epochs of minibatches of 128.
@@ -32,7 +33,7 @@ def measure(runners: int) -> float:
     started = time.perf_counter()
     hookrl.train(policy, Waiting, 2 * FRAGMENT * runners)
     start = time.perf_counter() - started
-    pool, spent = slot_of(policy).session.feed.pool, {"order": 0.0, "fragments": 0.0}
+    pool, spent = slot_of(roster_of(policy)).session.feed.pool, {"order": 0.0, "fragments": 0.0}
 
     def timed(name: str, method: Any) -> Any:
         def call(*arguments: Any) -> Any:
@@ -53,13 +54,13 @@ def measure(runners: int) -> float:
         f"{ms['order']:.1f} ms to send weights, {ms['fragments']:.1f} ms until all have answered, "
         f"{learning:.1f} ms to store and learn. Transfer alone: {round_trip(policy):.1f} ms."
     )
-    slot_of(policy).session.feed.close()
+    slot_of(roster_of(policy)).session.feed.close()
     return rate
 
 
 def round_trip(policy: Any) -> float:
     """Weights out and whole fragments back, with no step taken, in milliseconds."""
-    feed, times = slot_of(policy).session.feed, []
+    feed, times = slot_of(roster_of(policy)).session.feed, []
     for _ in range(21):
         started = time.perf_counter()
         feed._order(first=FRAGMENT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from hookrl.core.hooks.marks import spec_with
@@ -64,6 +65,9 @@ class EngineHooks:
         `"critic"`. The layer gets observations in their space's structure, with an axis of frames
         after the rows if `model.framestack` is above 1. A critic's actions join its vector, and the
         `fcnet_hiddens` layers follow. Default: convolutions for images, and one-hots for indices.
+
+        A layer with `column_specs`, a dict of `tf.TensorSpec`s by column name, gets a dict of those
+        columns and `"obs"`.
         """
 
     @spec_with("first", traced=False)
@@ -143,11 +147,17 @@ class EngineHooks:
 
     @spec_with("chained")
     def postprocess_trajectory(
-        self, sample_batch: SampleBatch, policy: Policy, seed: Seed
+        self,
+        sample_batch: SampleBatch,
+        policy: Policy,
+        seed: Seed,
+        other_agent_batches: Mapping[Any, SampleBatch] = MappingProxyType({}),
     ) -> Mapping[str, Any] | None:
         """Add or change columns of a `[time, env]` fragment, once, before it is learnt from.
 
         `terminateds` and `truncateds` mark episode ends. Extensions run before the algorithm.
+        `other_agent_batches` has each other agent's fragment of the same steps, in which `valid`
+        is false where it didn't act.
         """
 
     @spec_with("chained")

@@ -12,7 +12,7 @@ from support import BUILT_IN, ROOT
 
 CORE = [
     *("base", "config", "hooks", "ops", "spaces", "batch", "models", "replay", "datasets"),
-    *("xla", "agent", "envs", "policy", "loop", "runners", "runs"),
+    *("xla", "agent", "envs", "policy", "teams", "loop", "runners", "runs"),
 ]
 LAYERS = [*(f"core/{name}" for name in CORE), "registry", "api", "plugins"]
 WITHOUT_TENSORFLOW = ["core/base", "core/config", "core/hooks"]

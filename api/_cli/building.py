@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import hookrl
-from hookrl._cli import common, hook_files
+from hookrl._cli import common, hook_files, teams
 from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.base.quiet_import import import_tensorflow, start_tensorflow
+from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.config import limits
 from hookrl.core.config.options import merge, nest_dotted
 from hookrl.core.config.presets import Preset, find_preset
@@ -35,18 +36,28 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="train on an .npz file, a Minari folder or a Minari id; ENV is then for evaluation",
     )
+    parser.add_argument(
+        "--policies",
+        choices=["shared", "each"],
+        default="shared",
+        help="in a PettingZoo environment: one policy for all agents (default), or one for each",
+    )
     parser.add_argument("--no-preset", action="store_true", help="ignore the environment's preset")
     common.add_hook_flag(parser)
 
 
 @dataclasses.dataclass(frozen=True)
 class Built:
-    """A policy, what it trains on, and the preset that shaped it. A dataset may have no `env`."""
+    """A policy or team, what it trains on, and its preset. A dataset may have no `env`."""
 
     policy: Any
     env: Any
     dataset: Any
     preset: Preset | None
+
+    @property
+    def policies(self) -> dict[str, Any]:
+        return self.policy.policies if isinstance(self.policy, hookrl.Team) else {"": self.policy}
 
 
 def build(
@@ -72,6 +83,8 @@ def build(
     dataset = None if arguments.dataset is None else open_dataset(arguments.dataset)
     hooks = hook_files.load_hooks(arguments.hook)
     env, spaces = _environment(arguments, dataset)
+    if arguments.policies == "each" and not isinstance(spaces, teams.Lineup):
+        raise ConfigError("--policies each needs a PettingZoo environment.")
     policy_class = hookrl.get_policy(arguments.algorithm)
     algorithm = policy_class.algorithm
     preset = (
@@ -81,7 +94,10 @@ def build(
     )
     config = _over(preset.stretched(steps, algorithm.Config) if preset else {}, given)
     with _located(file, flags):
-        policy = policy_class(*spaces, config, hooks=hooks)
+        if isinstance(spaces, teams.Lineup):
+            policy = teams.build(policy_class, spaces, config, hooks, arguments.policies == "each")
+        else:
+            policy = policy_class(spaces[0], spaces[1], config, hooks=hooks)
     start_tensorflow()
     return Built(policy, env, dataset, preset)
 
@@ -97,14 +113,18 @@ def _located(file: Any, flags: dict[str, Any]) -> Iterator[None]:
         raise file.locate(error) from None
 
 
-def _environment(arguments: argparse.Namespace, dataset: Any) -> tuple[Any, tuple[Any, Any]]:
-    """ENV, or else the one that the dataset names if that can be made; and the spaces."""
+def _environment(arguments: argparse.Namespace, dataset: Any) -> tuple[Any, Any]:
+    """ENV, or else the one that the dataset names if that can be made; and its spaces or agents."""
     from hookrl.core.base.env_ids import EnvId, recorded_env
     from hookrl.core.spaces.as_json import same_space
 
-    def spaces_of(env: EnvId) -> tuple[Any, Any]:
-        (probe := env()).close()
-        return probe.observation_space, probe.action_space
+    def spaces_of(env: EnvId) -> Any:
+        with contextlib.closing(env()) as probe:
+            if has_agents(probe) and dataset is None:
+                return teams.line_up(probe)
+            if has_agents(probe):
+                raise ConfigError("--dataset holds one agent's steps, so ENV must be gymnasium's.")
+            return probe.observation_space, probe.action_space
 
     keywords = common.parse_env_kwargs(arguments.env_kwargs)
     if arguments.env is not None:

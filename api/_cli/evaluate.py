@@ -12,19 +12,37 @@ from hookrl._cli import common, reopening
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reopening.add_playing_flags(parser)
     parser.add_argument("--video", type=Path, metavar="FILE", help="record them, as .mp4 or .gif")
+    parser.add_argument(
+        "--against",
+        metavar="random|DIR",
+        help="in a PettingZoo environment, play each seat against random moves or a saved policy",
+    )
+    parser.add_argument("--explore", action="store_true", help="explore as in training")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from hookrl._cli.video import recording
 
     env, policy = reopening.saved_environment(arguments), reopening.load_policy(arguments)
+    against = arguments.against
+    if against not in (None, "random"):
+        against = reopening.load_opponent(Path(against), arguments)
     with contextlib.ExitStack() as stack:
         if arguments.video:
-            env = stack.enter_context(recording(env, policy.observation_space, arguments.video))
-        result = hookrl.evaluate(policy, env, arguments.episodes, seed=arguments.seed)
+            space = getattr(policy, "observation_space", None)
+            env = stack.enter_context(recording(env, space, arguments.video))
+        chosen = {name: getattr(arguments, name) for name in ("episodes", "explore", "seed")}
+        result = hookrl.evaluate(policy, env, against=against, **chosen)
     if arguments.json:
-        fields = ("mean_return", "returns", "lengths")
-        common.print_json({field: getattr(result, field) for field in fields})
-    else:
-        mean, spread = result.mean_return, statistics.pstdev(result.returns)
-        print(f"mean return {mean:.1f} ± {spread:.1f} in {arguments.episodes} episodes")
+        report = {name: getattr(result, name) for name in ("mean_return", "returns", "lengths")}
+        if result.agent_returns:
+            report["agent_returns"] = {str(n): x for n, x in result.agent_returns.items()}
+        common.print_json(report | result.outcomes)
+        return
+    mean, spread = result.mean_return, statistics.pstdev(result.returns)
+    print(f"mean return {mean:.1f} ± {spread:.1f} in {arguments.episodes} episodes")
+    for agent, own in result.agent_returns.items():
+        print(f"  {agent}: {own:.2f}")
+    if result.outcomes:
+        shares = (f"{n} {x} ({x / arguments.episodes:.0%})" for n, x in result.outcomes.items())
+        print(", ".join(shares))

@@ -34,29 +34,38 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.env, arguments.no_preset = "CartPole-v1" if discrete else "Pendulum-v1", True
     built = building.build(arguments)
     report = {"env": arguments.env, "preset": built.preset and built.preset.name}
-    report |= _describe(built.policy, built.dataset or built.env)
+    execution = _execution(built)
+    reports = {name: report | execution | _describe(x) for name, x in built.policies.items()}
     if arguments.json:
-        common.print_json(report)
-    else:
-        _show(report)
+        common.print_json(reports.get("", {"policies": reports}))
+        return
+    for name, own in reports.items():
+        if name:
+            print(f"\npolicy: {name}")
+        _show(own)
+
+
+def _execution(built: building.Built) -> dict[str, str]:
+    from hookrl.core.runs.feed_choice import open_session
+    from hookrl.core.teams.team import roster_of
+
+    roster = roster_of(built.policy)
+    if built.dataset is None and roster.first.algorithm.needs_dataset:
+        return {"execution": "unknown", "execution_reason": "that depends on the --dataset"}
+    program = open_session(roster, built.dataset or built.env).program
+    return {"execution": program.mode, "execution_reason": program.reason}
 
 
 def _size(variables: Iterable[Any]) -> int:
     return sum(math.prod(variable.shape) for variable in variables)
 
 
-def _describe(policy: Any, env: Any) -> dict[str, Any]:
-    from hookrl.core.datasets.dataset import Dataset
+def _describe(policy: Any) -> dict[str, Any]:
     from hookrl.core.policy.policy import internals_of
-    from hookrl.core.runs.feed_choice import open_session
     from hookrl.core.xla.variables import variables_of
 
     agent = internals_of(policy).agent
     schema, findings = agent.schema, agent.findings
-    execution = {"execution": "unknown", "execution_reason": "that depends on the --dataset"}
-    if isinstance(env, Dataset) or not policy.algorithm.needs_dataset:
-        program = open_session(policy, env).program
-        execution = {"execution": program.mode, "execution_reason": program.reason}
     models = {"model": policy.model, "target_model": policy.target_model, **policy.tracked}
     config = [item for item in leaf_keys(policy.config) if item[0] != "extensions"]
     for plugin in agent.hooks.plugins:
@@ -65,7 +74,6 @@ def _describe(policy: Any, env: Any) -> dict[str, Any]:
                 plugin.config, f"extensions.{getattr(plugin, 'name', type(plugin).__name__)}."
             )
     return {
-        **execution,
         "hooks": {name: agent.hooks.roles(name) for name in agent.hooks.specs},
         "columns": {
             "read in acting": sorted(schema.acting_reads),

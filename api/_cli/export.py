@@ -4,6 +4,7 @@ import argparse
 import warnings
 from pathlib import Path
 
+import hookrl
 from hookrl._cli import reopening
 from hookrl.core.base.errors import HookRLWarning, warn
 from hookrl.core.base.quiet_import import native_output_hidden
@@ -17,7 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="saved_model",
         help="default: saved_model",
     )
-    parser.add_argument("--out", type=Path, metavar="PATH", required=True, help="where to write it")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="PATH",
+        required=True,
+        help="where to write it; for a team, a folder for each policy's",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,6 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     for each in caught:
         if issubclass(each.category, HookRLWarning):
             warn(str(each.message))
-    print(f"Wrote {arguments.out}, which agrees with the policy. Its inputs:")
-    for name, spec in inputs.items():
-        print(f"  {name}  {spec.dtype.name}  {['batch', *spec.shape[1:]]}".replace("'", ""))
+    written = inputs if isinstance(policy, hookrl.Team) else {arguments.out: inputs}
+    for path, specs in written.items():
+        print(f"Wrote {path}, which agrees with the policy. Its inputs:")
+        for name, spec in specs.items():
+            print(f"  {name}  {spec.dtype.name}  {['batch', *spec.shape[1:]]}".replace("'", ""))

@@ -21,17 +21,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _setting(run: dict[str, Any], folder: Path) -> tuple[str, str, str]:
     """A run's environment, its label, and all else that must be the same among seeds."""
+    from hookrl.core.base.run_layout import policies_in
+
     try:
-        env = run["env_name"]
-        label = " + ".join([run["algorithm"]["name"], *(hook["name"] for hook in run["hooks"])])
+        env, policies = run["env_name"], policies_in(run)
+        names = [
+            [each["algorithm"]["name"], *(x["name"] for x in each["hooks"])] for each in policies
+        ]
+        label = ", ".join(dict.fromkeys(map(" + ".join, names)))
+        if "team" in run:
+            label += f", a team of {len(policies)}"
         # Runs from before and after a change of defaults are one setting.
-        config = {**run["config"], "seed": None, "defaults_version": None}
+        config = [{**each["config"], "seed": None, "defaults_version": None} for each in policies]
     except (KeyError, TypeError, AttributeError) as error:
         raise HookRLError(
             f"The run.json of {folder} is damaged: its env, algorithm, hooks or config is missing "
             "or of the wrong type."
         ) from error
-    rest = [run.get(key) for key in ("observation_space", "dataset", "eval_env_name")]
+    rest = [run.get(key) for key in ("observation_space", "dataset", "eval_env_name", "team")]
     return str(env or "unnamed environment"), label, json.dumps([config, rest], sort_keys=True)
 
 

@@ -64,3 +64,15 @@ def environment(arguments: argparse.Namespace, record: dict[str, Any] | None) ->
 def load_policy(arguments: argparse.Namespace) -> Any:
     start_tensorflow()
     return hookrl.load(arguments.folder, hook_files.load_hooks(arguments.hook), best=arguments.best)
+
+
+def load_opponent(folder: Path, arguments: argparse.Namespace) -> Any:
+    """It takes those of the `--hook`s that it was saved with."""
+    from hookrl.core.base.archive import read_manifest
+    from hookrl.core.base.run_layout import open_checkpoint, policies_in
+    from hookrl.core.hooks.checks import plugin_label
+
+    saved = policies_in(open_checkpoint(folder, read_manifest))
+    had = {hook["name"] for policy in saved for hook in policy["hooks"]}
+    given = hook_files.load_hooks(arguments.hook)
+    return hookrl.load(folder, [hook for hook in given if plugin_label(hook) in had])

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from hookrl.core.base.archive import read_manifest
-    from hookrl.core.base.run_layout import open_checkpoint, read_run
+    from hookrl.core.base.run_layout import open_checkpoint, policies_in, read_run
 
     saved, env = read_run(arguments.folder), None
     if arguments.dataset and not saved.get("dataset"):
@@ -38,9 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
         env = reopening.environment(arguments, saved.get("env"))
     given = {"env": arguments.dataset, "eval_env": env} if saved.get("dataset") else {"env": env}
     with warnings.catch_warnings(action="ignore"):  # `resume` names a damaged one.
-        config = open_checkpoint(arguments.folder, read_manifest)["config"]
-    (start_tensorflow if config.get("num_devices", 1) == 1 else import_tensorflow)()
-    common.join_ray(arguments.ray_address, config.get("num_env_runners", 0))
+        configs = [
+            each["config"] for each in policies_in(open_checkpoint(arguments.folder, read_manifest))
+        ]
+    is_sharded = any(config.get("num_devices", 1) > 1 for config in configs)
+    (import_tensorflow if is_sharded else start_tensorflow)()
+    common.join_ray(arguments.ray_address, configs[0].get("num_env_runners", 0))
     hooks, shown = hook_files.load_hooks(arguments.hook), not arguments.json
     result = hookrl.resume(arguments.folder, arguments.steps, hooks=hooks, progress=shown, **given)
     show_result(result, arguments.json)

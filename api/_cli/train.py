@@ -16,7 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         into.add_argument(flag, type=common.count(flag, minimum), metavar="N", help=help, **more)
 
     parser.add_argument("algorithm", metavar="ALGORITHM", help="its name, as in hookrl list")
-    parser.add_argument("env", metavar="ENV", nargs="?", help="a gymnasium id, or module:Env-v0")
+    parser.add_argument(
+        "env",
+        metavar="ENV",
+        nargs="?",
+        help="a gymnasium id, module:Env-v0, or a PettingZoo id such as mpe2:mpe/simple_spread-v4",
+    )
     count(
         "--steps",
         1,
@@ -54,7 +59,9 @@ def _train(arguments: argparse.Namespace, seed: int | None, out: Path | None, sh
     built = building.build(arguments, seed, arguments.steps)
     if arguments.seeds and built.env is None:
         raise hookrl.HookRLError("--seeds compares returns, so give an ENV to evaluate in.")
-    common.join_ray(arguments.ray_address, built.policy.config.num_env_runners)
+    common.join_ray(
+        arguments.ray_address, next(iter(built.policies.values())).config.num_env_runners
+    )
     if shown or (not arguments.json and seed == arguments.seeds[0]):
         print(f"preset: {built.preset.name if built.preset else 'none'}", flush=True)
     result = hookrl.train(
@@ -77,10 +84,18 @@ def _train_and_evaluate(arguments: argparse.Namespace, seed: int) -> float:
     return hookrl.evaluate(result.policy, env, _FINAL_EPISODES).mean_return
 
 
+def _timestep(policy: Any) -> int:
+    from hookrl.core.runs.session import slot_of
+    from hookrl.core.teams.team import roster_of
+
+    session = slot_of(roster_of(policy)).session
+    return session.timestep if session else 0
+
+
 def show_result(result: Any, as_json: bool) -> None:
     if as_json:
         fields = ("steps", "seconds", "compile_seconds", "execution", "execution_reason")
-        last = result.metrics[-1] if result.metrics else {"timestep": result.policy.global_timestep}
+        last = result.metrics[-1] if result.metrics else {"timestep": _timestep(result.policy)}
         common.print_json({**last, **{field: getattr(result, field) for field in fields}})
     else:
         waited = result.compile_seconds

@@ -11,6 +11,7 @@ import gymnasium as gym
 from hookrl.core.base.archive import writing
 from hookrl.core.base.env_ids import EnvId, make_env
 from hookrl.core.base.errors import HookRLError, import_extra
+from hookrl.core.base.zoo_ids import has_agents, is_turn_based
 
 
 class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
@@ -25,6 +26,30 @@ class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
         if result[2] or result[3]:
             self._writer.append_data(self.env.render())
         return result
+
+
+def _agents_recorder(env: Any, writer: Any) -> Any:
+    from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
+
+    base: Any = BaseWrapper if is_turn_based(env) else BaseParallelWrapper
+
+    class Recorder(base):
+        def step(self, action: Any) -> Any:
+            if action is None:  # An agent that has ended takes its leave.
+                return self.env.step(action)
+            writer.append_data(self.env.render())
+            result = self.env.step(action)
+            if _is_over(self.env):
+                writer.append_data(self.env.render())
+            return result
+
+    return Recorder(env)
+
+
+def _is_over(env: Any) -> bool:
+    if is_turn_based(env):
+        return all(env.terminations[agent] or env.truncations[agent] for agent in env.agents)
+    return not env.agents
 
 
 @contextlib.contextmanager
@@ -49,6 +74,6 @@ def recording(env_id: EnvId, observation_space: Any, path: Path) -> Iterator[gym
             path.parent.mkdir(parents=True, exist_ok=True)
             with imageio.get_writer(path.resolve(), mode="I", **settings) as writer:
                 try:
-                    yield _Recorder(env, writer)
+                    yield (_agents_recorder if has_agents(env) else _Recorder)(env, writer)
                 except gym.error.DependencyNotInstalled as error:
                     raise HookRLError(f"{error}. Run: pip install 'hookrl[video]'") from error

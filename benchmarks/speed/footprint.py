@@ -13,6 +13,7 @@ from memory import resident_mb
 
 import hookrl
 from hookrl.core.runs.session import slot_of
+from hookrl.core.teams.team import roster_of
 
 POLICIES, CAPACITY = 15, 250_000
 # A step of two such observations takes about 2 kB, so that 500,000 steps take 1 GB.
@@ -60,7 +61,7 @@ def one_process(what: str, capacity: int, folder: str) -> None:
     else:
         result = hookrl.resume(folder, GIGABYTE + 5000, env=Wide)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(slot_of(result.policy).session.group.experience.store.bytes / 1e6, peak / 1e6)
+    print(slot_of(roster_of(result.policy)).session.groups["main"].store.bytes / 1e6, peak / 1e6)
 
 
 def saved() -> None:

@@ -10,6 +10,7 @@ from worker import make_policy
 
 import hookrl
 from hookrl.core.runs.session import slot_of
+from hookrl.core.teams.team import roster_of
 
 ROUNDS, CALLS, STEPS = 9, 100_000, 20_000
 
@@ -18,7 +19,7 @@ def main() -> None:
     work = next(iter(WORK.values()))
     policy, env = make_policy(work), gym.make(work.env)
     hookrl.train(policy, work.env, work.warm_up)
-    arrays = slot_of(policy).session.feed.envs.arrays
+    arrays = slot_of(roster_of(policy)).session.feed.envs.arrays
     env.reset(seed=0)
     result, (view,) = env.step(0), arrays.views["new_obs"]
 

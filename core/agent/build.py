@@ -21,6 +21,7 @@ from hookrl.core.agent.parts import Agent
 from hookrl.core.agent.scopes import Scopes
 from hookrl.core.agent.shards import Shards
 from hookrl.core.agent.state import State
+from hookrl.core.agent.teammates import Teammates
 from hookrl.core.base.errors import HookError, warn
 from hookrl.core.batch.schema import Schema
 from hookrl.core.config.engine_keys import AlgorithmConfig, TargetConfig
@@ -31,6 +32,7 @@ from hookrl.core.hooks.tenancy import Tenancy
 from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.models.catalog import CatalogModel
 from hookrl.core.models.exploration import Exploration
+from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.faults import Faults
 from hookrl.core.xla.python_calls import PythonCalls
@@ -45,10 +47,13 @@ def build(
     specs: Mapping[str, Spec],
     tenancies: Mapping[int, Tenancy],
     policy: Callable[[], object],
+    agents: Agents | None = None,
 ) -> Agent:
     """The parts, with no model yet: no hook has run. `policy()` is what hooks get as `policy`."""
     shards = Shards(config.num_devices)  # Before any op, as it may split the CPU.
     schema = Schema(codecs.observations.specs, codecs.actions.specs)
+    if agents is not None:
+        schema.add_agent_columns(agents.state_space.shape[0])
     state, counters, faults, scopes = State(), Counters(), Faults(), Scopes()
     streams = RandomStreams(config.seed or 0)
 
@@ -83,6 +88,7 @@ def build(
         exploration=exploration,
         networks=networks,
         python_calls=PythonCalls(faults),
+        teammates=Teammates(agents, scopes),
         actor=Actor(hooks, scopes, faults, networks, history, codecs.actions),
         learner=Learner(hooks, scopes, counters, networks, objectives, shards),
     )
@@ -118,6 +124,7 @@ def set_up(agent: Agent, existing_model: Any = None) -> None:
     if networks.initial_state():
         networks.sequence_length = agent.config.model.max_seq_len
     agent.findings = run_dummy_pass(agent)
+    agent.schema.drop_unread_agent_columns()
     agent.findings.problems += _idle_keys(agent)
     for problem in agent.findings.problems:
         warn(problem)

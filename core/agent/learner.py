@@ -98,7 +98,10 @@ class Learner:
         """Let the hooks change a `[time, env]` fragment in place, and return it."""
         timestep = self._counters.timestep.read_value()
         with self._scopes.entered(Scope("postprocess", timestep, timestep)):
-            self._hooks.call("postprocess_trajectory", sample_batch=fragment)
+            others: Mapping[Any, Any] = contents_of(fragment).others or {}
+            self._hooks.call(
+                "postprocess_trajectory", sample_batch=fragment, other_agent_batches=others
+            )
         return fragment
 
     def relabel(self, steps: SampleBatch, timeline: Timeline) -> None:

@@ -14,7 +14,7 @@ from hookrl.core.batch.sample_batch import SampleBatch, contents_of
 from hookrl.core.batch.schema import Schema
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.hooks.manager import HookManager
-from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, Recipe, Role
+from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, Recipe, Role, column_specs
 from hookrl.core.models.distributions import DiagGaussian, Distribution
 from hookrl.core.models.encoder import default_encoder
 from hookrl.core.models.forward import initial_state, model_inputs, run_encoder, run_model
@@ -112,6 +112,7 @@ class Networks:
     def zero_batch(self, model: Any, rows: int) -> SampleBatch:
         """Zeros for all that a model may read."""
         specs = {**self.schema.acting_specs(), "actions": self._codecs.actions.specs}
+        specs |= column_specs(model)
         state = zeros(row_specs(initial_state(model), 0), rows)
         return SampleBatch(zeros(specs, rows), state_in=state)
 

@@ -12,6 +12,7 @@ from hookrl.core.agent.networks import Networks
 from hookrl.core.agent.observer import Observer
 from hookrl.core.agent.scopes import Scopes
 from hookrl.core.agent.state import State
+from hookrl.core.agent.teammates import Teammates
 from hookrl.core.base.errors import WarnOnce
 from hookrl.core.batch.schema import Schema
 from hookrl.core.config.engine_keys import AlgorithmConfig
@@ -51,6 +52,7 @@ class Agent:
     exploration: Exploration
     networks: Networks
     python_calls: PythonCalls
+    teammates: Teammates
     actor: Actor
     learner: Learner
     findings: Findings = dataclasses.field(default_factory=Findings)

@@ -24,6 +24,8 @@ class Scope:
     calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     passes: SharedPasses = dataclasses.field(default_factory=SharedPasses)
     model_losses: ModelLosses | None = None
+    # The scopes that its hooks have opened in teammates.
+    guests: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
 class Scopes:
@@ -51,6 +53,7 @@ class Scopes:
         outer = getattr(self._local, "scope", None)
         self._local.scope = scope
         try:
-            yield
+            with scope.guests:
+                yield
         finally:
             self._local.scope = outer

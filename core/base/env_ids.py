@@ -1,4 +1,4 @@
-"""Makes a gymnasium environment from its id, with errors that say what to do."""
+"""Makes an environment from its id, with errors that say what to do."""
 
 import contextlib
 import dataclasses
@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
+from hookrl.core.base.zoo_ids import ZOO_MODULES, make_zoo_env, zoo_ids
 
 # An id with this prefix trains on a tensor twin, and stands for gymnasium's own everywhere else.
 TENSOR_PREFIX = "tensor/"
@@ -39,6 +40,10 @@ def is_env_record(record: Any) -> bool:
     return isinstance(fields.get("id"), str) and isinstance(fields.get("keywords"), Mapping)
 
 
+def imports_unknown_code(env_id: str) -> bool:
+    return env_id.rpartition(":")[0] not in ("", *ZOO_MODULES)
+
+
 def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
     """The environment that a folder names, unless making it would import a module."""
     if record is None:
@@ -47,7 +52,7 @@ def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
         raise HookRLError(
             f"{folder} names its environment as {record!r}, which is no id with keywords."
         )
-    if ":" in record["id"]:
+    if imports_unknown_code(record["id"]):
         raise HookRLError(
             f"{folder} names the environment {record['id']!r}, and no module is imported on a "
             "folder's word. If you trust it, give it with --env, or env=."
@@ -58,7 +63,7 @@ def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
 def make_env(
     env_id: str, keywords: Mapping[str, Any] | None = None, observation_space: Any = None
 ) -> gym.Env[Any, Any]:
-    """`gym.make`, also for `module:Env-v0`.
+    """`gym.make`, also for `module:Env-v0`, and for the ids of PettingZoo.
 
     Atari games get the standard preprocessing, unless a policy's `observation_space` has other
     frames than that gives.
@@ -70,12 +75,16 @@ def make_env(
     if _ATARI.fullmatch(name):
         ale = import_extra("ale_py", "atari", env_id)
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    if module in ZOO_MODULES:
+        import_extra(module, "pettingzoo", env_id)
     try:
         if module:
             importlib.import_module(module)
     except ImportError as error:
         raise HookRLError(f"Cannot import the module of {env_id}: {error}.") from error
     try:
+        if name not in gym.registry and name in zoo_ids():
+            return make_zoo_env(name, keywords)
         defaults = {"frameskip": 1} if is_atari else {}
         env = gym.make(name, **{"disable_env_checker": True, **defaults, **keywords})
     except gym.error.DependencyNotInstalled as error:
@@ -99,6 +108,8 @@ def make_env(
 
 
 def _suggestion(name: str) -> str:
+    if "/" in name and (hint := did_you_mean(name, zoo_ids())).startswith(" Did you mean "):
+        return hint
     latest = {spec.name: spec.id for spec in gym.registry.values() if spec.namespace is None}
     with contextlib.suppress(gym.error.Error):
         name = gym.envs.registration.parse_env_id(name)[1]

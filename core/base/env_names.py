@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 
 from hookrl.core.base.env_ids import TENSOR_PREFIX, record_env
+from hookrl.core.base.zoo_ids import has_agents
 
 _DEEPEST, _LONGEST = 4, 160
 # Runs that differ only in these are in the same environment.
@@ -27,6 +28,8 @@ def name_env(env: Any, made: Any = None) -> str:
     for each in (env, made):
         if isinstance(each, gym.Env) and (record := record_spec(each.spec)):
             return name_record(record)
+        if has_agents(each):
+            return _shortened(f"{each.unwrapped} with {len(each.possible_agents)} agents")
     return _shortened(_name(env, _DEEPEST) or type(env).__name__)
 
 

@@ -1,7 +1,7 @@
 """Where things lie in a run folder, and how they are read. Imports no TensorFlow."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,6 +41,11 @@ def read_run(folder: Path) -> dict[str, Any]:
         problem = "it cannot be read" if isinstance(error, RecursionError) else repr(error)
         raise CheckpointError(f"{folder / RUN_FILE} is damaged: {problem}.") from error
     return upgrade.run(run)
+
+
+def policies_in(described: Mapping[str, Any]) -> list[Any]:
+    """What a `run.json` or a checkpoint says of its policy, or of each policy of its team."""
+    return list(described["policies"].values()) if "team" in described else [described]
 
 
 def checkpoints(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import DataError, did_you_mean
+from hookrl.core.batch.other_batches import OtherBatches
 from hookrl.core.ops.transforms import dimensions
 
 # These have one entry for each sequence. All other columns have one for each row.
@@ -28,7 +29,7 @@ class Edit:
             source.note_read()
 
 
-def _ignore(x: tf.Tensor) -> None:
+def _ignore(*arguments: Any) -> None:
     """A function with a name, so that a batch can be pickled."""
 
 
@@ -45,6 +46,8 @@ class Contents:
         edits: how each column that was replaced came to be.
         dealt: by a column's id, each device's share of it, where those exist already.
         on_mean: sees whatever `mean` is given.
+        others: the rows of the other agents, if there are any.
+        on_others: is called when a hook asks for those.
     """
 
     columns: dict[str, Any]
@@ -56,6 +59,8 @@ class Contents:
     edits: dict[str, Edit] = dataclasses.field(default_factory=dict)
     dealt: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
     on_mean: Callable[[tf.Tensor], None] = _ignore
+    others: OtherBatches | None = None
+    on_others: Callable[[], None] = _ignore
 
     def copy(self) -> "Contents":
         return dataclasses.replace(

@@ -26,6 +26,16 @@ class SampleBatch(MutableMapping[str, Any]):
         given = {**(columns or {}), **more}
         self._contents = Contents(given, origins={name: name for name in given})
 
+    @property
+    def other_agents(self) -> Mapping[Any, "SampleBatch"]:
+        """In a learning hook, each other agent's rows at the same steps of the same copies.
+
+        Their `valid` is false where that agent didn't act. A policy that several agents share finds
+        all of those here, and there `valid` is also false in each agent's own rows.
+        """
+        self._contents.on_others()
+        return self._contents.others or {}
+
     def replace(self, **columns: Any) -> Self:
         """A copy with some columns added or changed."""
         copy = object.__new__(type(self))
@@ -42,6 +52,7 @@ class SampleBatch(MutableMapping[str, Any]):
         copy = self.replace()
         following = contents_of(copy)
         following.previous = own
+        following.others = own.others and own.others.each(SampleBatch.next)
         for name, column in own.columns.items():
             if name.startswith(NEXT):
                 now = name.removeprefix(NEXT)
@@ -71,14 +82,7 @@ class SampleBatch(MutableMapping[str, Any]):
         if not self._contents.is_fragment:
             return function(self)
         steps, envs = dimensions(self._contents.columns["terminateds"])
-        rows = self.replace()
-        flat = contents_of(rows)
-        flat.is_fragment = False
-        flat.sequence_length = steps
-        for name, column in self._contents.columns.items():
-            if name not in PER_SEQUENCE:
-                flat.columns[name] = reshape_head(swap_head(column), 2, [envs * steps])
-        return swap_head(reshape_head(function(rows), 1, [envs, steps]))
+        return swap_head(reshape_head(function(_as_rows(self)), 1, [envs, steps]))
 
     def __getitem__(self, name: str) -> Any:
         return self._contents.read(name)
@@ -102,6 +106,18 @@ class SampleBatch(MutableMapping[str, Any]):
 def contents_of(batch: SampleBatch) -> Contents:
     """The engine's way into a batch."""
     return batch._contents  # noqa: SLF001
+
+
+def _as_rows(fragment: SampleBatch) -> SampleBatch:
+    own, rows = contents_of(fragment), fragment.replace()
+    steps, envs = dimensions(own.columns["terminateds"])
+    flat = contents_of(rows)
+    flat.is_fragment, flat.sequence_length = False, steps
+    flat.others = own.others and own.others.each(_as_rows)
+    for name, column in own.columns.items():
+        if name not in PER_SEQUENCE:
+            flat.columns[name] = reshape_head(swap_head(column), 2, [envs * steps])
+    return rows
 
 
 def as_fragment(columns: Mapping[str, Any]) -> SampleBatch:

@@ -1,7 +1,7 @@
 """Which columns exist, which the hooks read, and so which are stored."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -23,6 +23,10 @@ _ALWAYS_STORED = {
 }
 _VALID = "_valid"
 DERIVED = {"discounts": FLOAT, "weights": FLOAT, "valid": BOOL, "n_steps": INT, "seq_lens": INT}
+# The columns of a policy that knows its agents. They come the way that `info` columns do.
+AGENT_INDEX, GLOBAL_STATE, ENV_EPS_ID = "agent_index", "global_state", "env_eps_id"
+# The environment's step at which an action was chosen, by which other agents' rows are found.
+CLOCK = "agents/clock"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,22 @@ class InfoColumn:
 
     default: Any
     method: str | None
+
+
+@dataclasses.dataclass
+class OtherReads:
+    """The columns that hooks read of other agents. `None` means that none asks for those agents.
+
+    Attributes:
+        runs_teammates: whether a hook asks for their policies, which read columns of their own.
+    """
+
+    fragment: set[str] | None = None
+    train: set[str] | None = None
+    runs_teammates: bool = False
+
+    def __bool__(self) -> bool:
+        return self.fragment is not None or self.train is not None
 
 
 class Schema:
@@ -53,6 +73,8 @@ class Schema:
         self.fragment_reads: set[str] = set()
         self.relabel_reads: set[str] = set()
         self.train_reads: set[str] = set()
+        self.other_reads = OtherReads()
+        self.agent_columns: set[str] = set()
 
     @property
     def learning_reads(self) -> set[str]:
@@ -64,6 +86,28 @@ class Schema:
         if self.inputs.get(name) != spec or name not in self.info:
             self._refuse_taken(name)
         self.inputs[name], self.info[name] = spec, source
+
+    def add_agent_columns(self, state_size: int) -> None:
+        self.add_info(AGENT_INDEX, INT, InfoColumn(None, None))
+        self.add_info(GLOBAL_STATE, tf.TensorSpec([state_size]), InfoColumn(None, None))
+        self.add_info(ENV_EPS_ID, INT, InfoColumn(-1, None))
+        self.agent_columns = {AGENT_INDEX, GLOBAL_STATE, ENV_EPS_ID}
+
+    def drop_unread_agent_columns(self) -> None:
+        """Call once the reads are known. One that only learning reads is not needed to act."""
+        others = {*(self.other_reads.fragment or ()), *(self.other_reads.train or ())}
+        acting = self._origins(self.acting_reads)
+        kept = acting | self._origins(self.learning_reads | others)
+        kept |= {view.data_col for view in self.views.values()}
+        for name in self.agent_columns - kept:
+            del self.inputs[name], self.info[name]
+        self.agent_columns &= kept
+        for name in self.agent_columns - acting:
+            self.info[name] = InfoColumn(0, None)
+
+    def _origins(self, names: Iterable[str]) -> set[str]:
+        shown = {view.data_col if (view := self.view_of(name)) else name for name in names}
+        return {name.removeprefix(NEXT) for name in shown}
 
     def add_view(self, name: str, view: ViewRequirement) -> None:
         if view != ViewRequirement(name) and self.views.get(name) != view:
@@ -134,20 +178,22 @@ class Schema:
         view = self.view_of(name)
         return (view.data_col if view else name).removeprefix(NEXT) == "obs"
 
-    def stored_specs(self) -> dict[str, Any]:
-        """What a step must keep so that learning finds all that it reads."""
+    def stored_specs(self, lent: Collection[str] = ()) -> dict[str, Any]:
+        """What a step must keep so that learning finds all that it reads, and teammates `lent`."""
         needed = set(_ALWAYS_STORED)
-        for name in self.learning_reads:
+        for name in {*self.learning_reads, *lent}:
             view = self.view_of(name)
             needed.add(name if view is None else view.data_col)
             if view is not None and name.startswith(NEXT):
                 needed.add(NEXT + view.data_col)
-        return {name: spec for name, spec in self.step_specs().items() if name in needed}
+        specs = {**self.step_specs(), CLOCK: INT}
+        return {name: spec for name, spec in specs.items() if name in needed}
 
-    def reach(self) -> tuple[int, int]:
+    def reach(self, lent: Collection[str] = ()) -> tuple[int, int]:
         """How many steps back and ahead the views of learning look."""
         shifts = [0]
-        for view in self._read_views(self.fragment_reads | self.relabel_reads | self.train_reads):
+        names = {*self.fragment_reads, *self.relabel_reads, *self.train_reads, *lent}
+        for view in self._read_views(names):
             shifts += shifts_of(view)
         return -min(shifts), max(shifts)
 

@@ -65,7 +65,7 @@ RLLIB = {
     "evaluation_*": "`--eval-every` and `--eval-episodes`",
     "min_*_per_iteration metrics_*": "the argument `report_every` of `train`",
     "export_native_model_files": "`hookrl export`",
-    "multiagent policies* policy_map* count_steps_by": "nothing: there is one agent",
+    "multiagent policies* policy_map* count_steps_by": "`hookrl.Team`, or `--policies each`",
 }
 
 STABLE_BASELINES3 = {

@@ -1,5 +1,6 @@
 """Lanes whose environments are stepped in Python."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -7,8 +8,8 @@ import tree
 
 from hookrl.core.batch.packing import Packing
 from hookrl.core.envs.host_envs import HostEnvs
-from hookrl.core.envs.lanes import Lanes, LaneSpec, Outcome
-from hookrl.core.envs.step_arrays import FILLER, TERMINATED, TRUNCATED, StepArrays
+from hookrl.core.envs.lanes import Lanes, LaneSpec, Link, Outcome
+from hookrl.core.envs.step_arrays import ACTS, FILLER, STARTS, TERMINATED, TRUNCATED, StepArrays
 from hookrl.core.xla.callback import Callback
 from hookrl.core.xla.faults import Faults
 
@@ -16,59 +17,90 @@ _FINE, _STOP, _FAILED = 0, 1, 2
 
 
 class HostLanes(Lanes):
-    """Calls Python directly where the program is Python, and through the callback under XLA."""
+    """Packs actions for Python, and unpacks what that wrote into `arrays`.
+
+    Attributes:
+        sent: the matrices in which Python finds `actions` and `fault`.
+    """
 
     def __init__(self, spec: LaneSpec, count: int, faults: Faults) -> None:
         super().__init__(spec, count)
         self._faults = faults
-        self._arrays = StepArrays(spec, count, self.check)
+        self.arrays = StepArrays(spec, count, self.check)
         actions = spec.codecs.actions.reader.specs
         # In the same matrix as the actions, to save a copy.
         wide = any(leaf.dtype == tf.int64 for leaf in tree.flatten(actions))
         self._fault_dtype = tf.int64 if wide else tf.int32
-        self._sent = Packing({"actions": actions, "fault": tf.TensorSpec([], self._fault_dtype)})
-        self._sent_matrices = self._sent.allocate(count)
-        views = self._sent.views(self._sent_matrices)
-        self._actions, (self._fault,) = views["actions"], views["fault"]
-        self._callback: Callback | None = None
-
-    def attach(self, envs: HostEnvs) -> None:
-        self.envs = envs
-        envs.bind(self.spec.codecs.actions, self._arrays)
+        self._packing = Packing({"actions": actions, "fault": tf.TensorSpec([], self._fault_dtype)})
+        self.sent = self._packing.allocate(count)
+        views = self._packing.views(self.sent)
+        self.actions, (self.fault,) = views["actions"], views["fault"]
 
     def reset(self, seeds: list[int]) -> dict[str, list[Any]]:
-        self.envs.reset(seeds)
-        return self._arrays.inputs(first=True)
+        return self.arrays.first_inputs()
 
     def send(self, env_actions: Any) -> list[tf.Tensor]:
         # The fault stops a bad action, and as it comes out of the last step it orders the calls.
         fault = tf.cast(self._faults.code, self._fault_dtype)
-        return self._sent.pack({"actions": env_actions, "fault": tf.fill([self.count], fault)})
+        return self._packing.pack({"actions": env_actions, "fault": tf.fill([self.count], fault)})
 
-    def exchange(self, sent: list[tf.Tensor]) -> list[tf.Tensor]:
-        if not tf.executing_eagerly():
+    def receive(self, answer: list[tf.Tensor]) -> Outcome:
+        columns = self.arrays.packing.unpack(answer)
+        flags, status = columns.pop("flags"), columns.pop("status")[0]
+
+        def has(bit: int) -> tf.Tensor:
+            return tf.bitwise.bitwise_and(flags, bit) != 0
+
+        self._faults.note(status != _FAILED, Faults.ENVIRONMENT)
+        columns.update(terminateds=has(TERMINATED), truncateds=has(TRUNCATED))
+        if self.spec.agents:
+            return Outcome(columns, ~has(FILLER), status == _STOP, has(STARTS), has(ACTS))
+        return Outcome(columns, flags != FILLER, status == _STOP)
+
+
+class HostLink(Link):
+    """Calls Python directly where the program is Python, and through the callback under XLA."""
+
+    def __init__(self, lanes: Sequence[HostLanes]) -> None:
+        super().__init__()
+        self._lanes = lanes
+        self._sent = [matrix for each in lanes for matrix in each.sent]
+        self._answers = [matrix for each in lanes for matrix in each.arrays.matrices]
+        self._actions = [leaf for each in lanes for leaf in each.actions]
+        self._callback: Callback | None = None
+
+    def attach(self, envs: HostEnvs) -> None:
+        self.envs = envs
+        for each in self._lanes:
+            envs.bind(each.spec.codecs.actions, each.arrays)
+
+    def reset(self, seeds: list[int]) -> None:
+        self.envs.reset(seeds)
+
+    def exchange(self, sent: list[Any]) -> list[Any]:
+        tensors = [tensor for each in sent for tensor in each]
+        if tf.executing_eagerly():
+            for matrix, tensor in zip(self._sent, tensors, strict=True):
+                matrix[...] = tensor.numpy()
+            self._step()
+            answers = [tf.constant(matrix.copy()) for matrix in self._answers]
+        else:
             if self._callback is None:
-                self._callback = Callback(self._step, self._sent_matrices, self._arrays.matrices)
-            return self._callback(sent)
-        for matrix, tensor in zip(self._sent_matrices, sent, strict=True):
-            matrix[...] = tensor.numpy()
-        self._step()
-        return [tf.constant(matrix.copy()) for matrix in self._arrays.matrices]
+                self._callback = Callback(self._step, self._sent, self._answers)
+            answers = self._callback(tensors)
+        in_order = iter(answers)
+        return [[next(in_order) for _ in each.arrays.matrices] for each in self._lanes]
 
     def _step(self) -> None:
         status = _FAILED
         try:
-            if not self._fault[0]:
+            for each in self._lanes:
+                if each.fault[0]:
+                    break
+            else:
                 self.envs.step(self._actions)
                 status = _STOP if self.should_stop() else _FINE
         except BaseException as error:  # Raised again once the program has stopped.
             self.error = error
-        self._arrays.status[0] = status
-
-    def receive(self, answer: list[tf.Tensor]) -> Outcome:
-        columns = self._arrays.packing.unpack(answer)
-        flags, status = columns.pop("flags"), columns.pop("status")[0]
-        self._faults.note(status != _FAILED, Faults.ENVIRONMENT)
-        columns["terminateds"] = tf.bitwise.bitwise_and(flags, TERMINATED) != 0
-        columns["truncateds"] = tf.bitwise.bitwise_and(flags, TRUNCATED) != 0
-        return Outcome(columns, flags != FILLER, status == _STOP)
+        for each in self._lanes:
+            each.arrays.status[0] = status

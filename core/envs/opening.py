@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from hookrl.core.base.env_ids import TENSOR_PREFIX, make_env, record_env
 from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, WarnOnce, did_you_mean
+from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.envs.async_envs import AsyncEnvs
 from hookrl.core.envs.classic_control import TWINS
@@ -23,24 +24,45 @@ from hookrl.core.spaces.codecs import Codecs
 _STATISTICS = {"obs_rms": 'observation_filter="MeanStdFilter"', "return_rms": "normalize_rewards"}
 
 
-def open_envs(env: Any, codecs: Codecs, copies: int, processes: bool = False) -> HostEnvs:
-    """`copies` of an id or a factory, or the one object that was given."""
+class FirstCopy(NamedTuple):
+    """An environment, with the factory that made it if hookrl is its owner."""
+
+    env: Any
+    factory: Callable[[], Any] | None
+
+
+def first_copy(env: Any, observation_space: Any = None) -> FirstCopy:
+    """Only a copy shows what kind of environment an id or a factory stands for."""
     env = gymnasium_factory(env) if isinstance(env, TensorEnv) else env
     if record := record_env(env):
-        env = functools.partial(
-            make_env, record["id"], record["keywords"], codecs.observation_space
-        )
-    owned = callable(env) and not isinstance(env, gym.Env | gym.vector.VectorEnv)
+        env = functools.partial(make_env, record["id"], record["keywords"], observation_space)
+    owned = callable(env) and not _is_env(env)
     first = env() if owned else env
-    if not isinstance(first, gym.Env | gym.vector.VectorEnv):
+    if not _is_env(first):
         raise HookRLError(
-            "env must be an id, an Env, a VectorEnv, a TensorEnv, or a function that makes one; "
-            f"got {first!r}."
+            "env must be an id, an Env, a VectorEnv, a TensorEnv, a PettingZoo environment, or a "
+            f"function that makes one; got {first!r}."
         )
-    envs = _one(first, env if owned else None)
+    return FirstCopy(first, env if owned else None)
+
+
+def _is_env(env: Any) -> bool:
+    return isinstance(env, gym.Env | gym.vector.VectorEnv) or has_agents(env)
+
+
+@contextlib.contextmanager
+def first_closed_on_failure(first: FirstCopy) -> Iterator[None]:
+    with closed_on_failure(first.env if first.factory else None):
+        yield
+
+
+def open_envs(first: FirstCopy, codecs: Codecs, copies: int, processes: bool = False) -> HostEnvs:
+    """`copies` of a gymnasium environment that has a factory, or the one object that was given."""
+    env = first.factory
+    envs = _one(first.env, env)
     with closed_on_failure(envs):
         _check_spaces(codecs, envs.observation_space, envs.action_space)
-        if not (owned and isinstance(envs, EnvList)):
+        if env is None or not isinstance(envs, EnvList):
             return envs
         if not processes:
             return _with_copies(envs.envs, env, copies)
@@ -65,7 +87,7 @@ def _with_copies(made: list[Any], factory: Callable[[], Any], copies: int) -> En
 
 
 @contextlib.contextmanager
-def closed_on_failure(envs: HostEnvs | None) -> Iterator[None]:
+def closed_on_failure(envs: Any) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -75,18 +97,13 @@ def closed_on_failure(envs: HostEnvs | None) -> Iterator[None]:
 
 
 def open_training_envs(
-    env: Any, codecs: Codecs, config: AlgorithmConfig, warn_once: WarnOnce
+    first: FirstCopy, codecs: Codecs, config: AlgorithmConfig, warn_once: WarnOnce
 ) -> HostEnvs:
     """`open_envs` as the config says. An object's own size wins over the algorithm's default."""
     processes = config.gym_env_vectorize_mode == "async"
-    envs = open_envs(env, codecs, config.num_envs, processes)
+    envs = open_envs(first, codecs, config.num_envs, processes)
     with closed_on_failure(envs):
-        if config.num_envs not in (envs.num_envs, type(config)().num_envs):
-            raise ConfigError(
-                f"num_envs is {config.num_envs}, and the environment given has {envs.num_envs}. "
-                "Pass an id or a factory, which can be copied.",
-                "num_envs",
-            )
+        check_num_envs(config, envs.num_envs)
         if processes and not envs.owned:
             raise ConfigError(
                 "gym_env_vectorize_mode async needs an id or a factory, not an object."
@@ -95,6 +112,15 @@ def open_training_envs(
             for problem in empty_statistics(envs):
                 warn_once(problem)
     return envs
+
+
+def check_num_envs(config: AlgorithmConfig, count: int) -> None:
+    if config.num_envs not in (count, type(config)().num_envs):
+        raise ConfigError(
+            f"num_envs is {config.num_envs}, and the environment given has {count}. "
+            "Pass an id or a factory, which can be copied.",
+            "num_envs",
+        )
 
 
 def empty_statistics(envs: HostEnvs) -> Iterator[str]:

@@ -13,8 +13,11 @@ from hookrl.core.envs.lanes import LaneSpec
 from hookrl.core.envs.step_check import FLAGS, NUMBERS, OBSERVATION, LeafCheck, StepCheck
 from hookrl.core.ops.nests import path_name
 
-# The bits of the column `flags`. A filler is a step that an environment spent on its autoreset.
+# The bits of the column `flags`. A filler is a step in which a lane completes no transition, as
+# during an autoreset.
 TERMINATED, TRUNCATED, FILLER = 1, 2, 4
+# Only the lanes of agents have these: an episode begins, and the next step needs an action.
+STARTS, ACTS = 8, 16
 
 # Calls a method of one copy by its name. It gives `None` if the copy has none.
 MethodCaller = Callable[[int, str], Any]
@@ -24,11 +27,12 @@ class StepArrays:
     """One step of some environments.
 
     `new_obs` is what the step returned. `obs` is written only by a reset, and is what the next
-    action is chosen from wherever `flags` is not 0. `info` columns come in the same pairs.
+    action is chosen from wherever an episode starts. `info` columns come in the same pairs.
     """
 
     def __init__(self, spec: LaneSpec, num_envs: int, check: StepCheck) -> None:
         self._inputs, self._info = spec.schema.inputs, spec.schema.info
+        self.agents, self.agent_columns = spec.agents, spec.schema.agent_columns
         self._reader, self.check = spec.codecs.observations, check
         specs = {**self._inputs, **{NEXT + name: each for name, each in self._inputs.items()}}
         self.packing = Packing({**specs, "rewards": FLOAT, "flags": INT, "status": INT})
@@ -119,13 +123,14 @@ class StepArrays:
             value = source.default if value is None else value
             view[index] = self.check.info_value(name, value, self._inputs[name].dtype)
 
-    def inputs(self, first: bool = False) -> dict[str, list[Any]]:
-        """Copies of the leaves that the next actions are chosen from."""
-        restarted = (self.flags != 0) | first
+    def first_inputs(self) -> dict[str, list[Any]]:
+        """After a reset, copies of the leaves that the first actions are chosen from."""
+        return {name: [leaf.copy() for leaf in self.views[name]] for name in self._inputs}
 
-        def latest(of_reset: Any, of_step: Any) -> Any:
-            rows = np.expand_dims(restarted, tuple(range(1, of_reset.ndim)))
-            return np.where(rows, of_reset, of_step)
+    def starting(self) -> Any:
+        """Which lanes have begun an episode with the last step."""
+        return self.flags & STARTS != 0 if self.agents else self.flags != 0
 
-        views = self.views
-        return {name: list(map(latest, views[name], views[NEXT + name])) for name in self._inputs}
+    def acting(self) -> Any:
+        """Which lanes act at the next step."""
+        return self.flags & ACTS != 0 if self.agents else np.ones(len(self.flags), bool)

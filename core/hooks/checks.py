@@ -17,13 +17,14 @@ class Spec:
     """A hook's rules and every argument that it offers.
 
     `is_later` is true for the names in `later_hooks` of its class. A plugin may have used such a
-    name for a plain method before the hook existed.
+    name for a plain method before the hook existed. A call may leave out the `defaults`.
     """
 
     rules: Rules
     arguments: tuple[str, ...]
     doc: str
     is_later: bool
+    defaults: Mapping[str, Any]
     is_engines: bool = False
 
 
@@ -36,7 +37,8 @@ def read_specs(namespace: type) -> dict[str, Spec]:
                 rules = function.rules
                 if name in vars(base).get("plain_hooks", ()):
                     rules = dataclasses.replace(rules, traced=False)
-                own = list(inspect.signature(function).parameters)[1:]
+                parameters = inspect.signature(function).parameters
+                own = list(parameters)[1:]
                 common = ["policy", "seed"] if rules.traced else ["policy"]
                 arguments = tuple(dict.fromkeys(own + common))
                 specs[name] = Spec(
@@ -44,6 +46,7 @@ def read_specs(namespace: type) -> dict[str, Spec]:
                     arguments,
                     inspect.getdoc(function) or "",
                     name in vars(base).get("later_hooks", ()),
+                    {n: p.default for n, p in parameters.items() if p.default is not p.empty},
                 )
     return specs
 

@@ -70,6 +70,10 @@ class HookManager:
         """A hook's implementations, from the highest precedence to the lowest."""
         return self._implementations[hook]
 
+    def policy(self) -> Any:
+        """The policy whose hooks these are."""
+        return self._policy()
+
     def is_used(self, hook: str) -> bool:
         """Whether one of the engine's hooks has an implementation."""
         return self.specs[hook].is_engines and bool(self._implementations[hook])
@@ -102,6 +106,7 @@ class HookManager:
         """Call a hook and return its combined result."""
         if hook not in self.specs:
             raise HookError(f"There is no hook {hook}.{did_you_mean(hook, self.specs)}")
+        arguments = {**self.specs[hook].defaults, **arguments}
         expected = set(self.specs[hook].arguments) - {"policy", "seed"}
         if set(arguments) != expected:
             raise HookError(f"{hook} takes {sorted(expected)}, and was given {sorted(arguments)}.")
@@ -144,9 +149,9 @@ class HookManager:
 
     @contextlib.contextmanager
     def _running(self, implementation: Implementation) -> Iterator[None]:
-        if tenancy := self._tenancies.get(id(implementation.plugin)):
-            tenancy.enter()
-        with self._caller.running(implementation):
+        tenancy = self._tenancies.get(id(implementation.plugin))
+        entered = tenancy.entered() if tenancy else contextlib.nullcontext()
+        with entered, self._caller.running(implementation):
             yield
 
     def _editing(

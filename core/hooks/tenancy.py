@@ -1,6 +1,8 @@
 """Lets several policies use one hook object, each with what its own construction put there."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 # Who used each object last, by its id. A tenancy keeps its object, so the id is not given away.
@@ -17,6 +19,7 @@ class Tenancy:
         earlier = _latest.get(id(plugin))
         self.names: set[str] = earlier.names if earlier else set()
         self.left: dict[str, Any] = {}
+        self.running_hooks = 0
         self.enter()
         self._found = dict(self._attributes)
 
@@ -27,8 +30,20 @@ class Tenancy:
                 self.names.add(name)
         self._found = {}
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Around each of the plugin's hooks, which may run inside one for a teammate."""
+        outer = _latest.get(id(self._plugin))
+        self.enter()
+        self.running_hooks += 1
+        try:
+            yield
+        finally:
+            self.running_hooks -= 1
+            if outer is not None and outer.running_hooks:
+                outer.enter()
+
     def enter(self) -> None:
-        """Call before each of the plugin's hooks."""
         other = _latest.get(id(self._plugin))
         if other is self:
             return

@@ -1,13 +1,14 @@
 """A group's stored steps: keeps them raw, and reads them back as hooks should see them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from hookrl.core.agent.learner import Update
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.batch.sample_batch import SampleBatch, as_sequences, contents_of
+from hookrl.core.loop.other_agents import OtherAgents
 from hookrl.core.loop.schedule import Step
 from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.ops.nests import reshape_head, zero_variable
@@ -17,12 +18,26 @@ from hookrl.core.replay.sources import Replay, Selection, Source, capacity_key
 from hookrl.core.replay.store import Store
 from hookrl.core.replay.timeline import timeline_at
 
+# The entry of a minibatch's columns that holds those of the other agents.
+_OTHERS = "agents/others"
+
+
+class Loan(NamedTuple):
+    """What a store must keep for hooks that read other agents: columns, and steps of each lane."""
+
+    columns: frozenset[str] = frozenset()
+    steps: int = 0
+
 
 class Experience:
     """A store, the source that picks from it, and the normalisers that learn from its steps.
 
     With a `fragment_length` of 0 it is given all its steps beforehand, as from a dataset.
-    `own_sources` has those of the objectives that have one, by their names.
+    `own_sources` has those of the objectives that have one, by their names. A `loan` says that its
+    lanes are agents, which need not take every step.
+
+    Attributes:
+        others: where the other agents' steps are, if its hooks read them.
     """
 
     def __init__(
@@ -32,7 +47,10 @@ class Experience:
         gamma: float,
         fragment_length: int,
         own_sources: Mapping[str, Source] | None = None,
+        loan: Loan | None = None,
     ) -> None:
+        self.has_agents, loan = loan is not None, loan or Loan()
+        self.others: OtherAgents | None = None
         self.source, self.normalizer, self.fragment_length = source, normalizer, fragment_length
         self._schema, self._gamma = normalizer.schema, gamma
         self.own_sources = dict(own_sources or {})
@@ -46,10 +64,11 @@ class Experience:
         self.store = Store(
             self._schema,
             source.num_envs,
-            largest.capacity,
+            max(largest.capacity, loan.steps),
             history,
             capacity_key(largest),
             replayed,
+            loan.columns,
         )
         self._reader = BatchReader(self.store, self._schema, gamma)
         self._discounted_returns = zero_variable([source.num_envs], tf.float32)
@@ -87,6 +106,8 @@ class Experience:
         # A lane that lost steps to autoresets is filled up with its earlier ones.
         fresh = times >= self.store.span().fresh
         fragment = self._reader.fragment(self._schema.fragment_reads, starts, length, fresh)
+        if self.others is not None:
+            contents_of(fragment).others = self.others.fragments(times, fresh)
         changed = contents_of(change(self.normalizer(fragment))).columns
         columns = {name: changed[name] for name in self._schema.postprocessed}
         lanes = tf.broadcast_to(tf.range(count, dtype=tf.int64), times.shape)
@@ -109,18 +130,35 @@ class Experience:
             read = self._reader.column_at
             relabel(steps, timeline_at(times, sampled_times, lanes, stored, read, source.capacity))
 
+        read = self._on_real_steps(selection) if self.has_agents else selection
         columns = self._reader.minibatch(
-            selection,
+            read,
             source.n_step,
             source.burn_in,
             self.normalizer.rewards,
             with_timeline if relabel else None,
         )
+        if self.others is not None:
+            columns[_OTHERS], is_whole = self.others.minibatches(read, source)
+            columns["valid"] &= is_whole
         return selection, columns
+
+    def _on_real_steps(self, selection: Selection) -> Selection:
+        """The padding for an agent that has never acted shows the steps of another."""
+        count = self.store.count.read_value()
+        is_empty, fullest = tf.gather(count, selection.envs) == 0, tf.argmax(count)
+        return selection._replace(
+            times=tf.where(is_empty, tf.gather(count, fullest) - 1, selection.times),
+            envs=tf.where(is_empty, fullest, selection.envs),
+        )
 
     def as_batch(self, selection: Selection, columns: dict[str, Any]) -> SampleBatch:
         """What `sample` gave, as the hooks get it."""
-        batch = as_sequences(columns, selection.valid.shape[1])
+        columns, length = dict(columns), selection.valid.shape[1]
+        others = columns.pop(_OTHERS, None)
+        batch = as_sequences(columns, length)
+        if self.others is not None and others:
+            contents_of(batch).others = self.others.as_batches(others, length)
         return self.normalizer(batch, done={"rewards", *self._schema.postprocessed})
 
     def learned(self, selection: Selection, own: Mapping[str, Selection], update: Update) -> None:

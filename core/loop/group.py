@@ -11,7 +11,9 @@ from hookrl.core.loop.schedule import COLLECT, Step
 from hookrl.core.loop.tallies import EpisodeLog, StatSums
 from hookrl.core.loop.target_updates import TargetUpdates
 from hookrl.core.ops.nests import zero_variable
+from hookrl.core.ops.values import prefixed
 from hookrl.core.replay.sources import Selection, Source
+from hookrl.core.replay.store import Store
 from hookrl.core.xla.faults import Faults
 
 # An iteration's phases are COLLECT and these.
@@ -38,7 +40,7 @@ class Group:
     ) -> None:
         self.experience, self._learner, self._targets = experience, learner, targets
         self.counters, self._streams, self._faults = counters, streams, faults
-        self.num_lanes = experience.source.num_envs
+        self.num_lanes, self.store = experience.source.num_envs, experience.store
         self.episodes, self.stats = EpisodeLog(self.num_lanes), StatSums(stat_names)
         self.phase = zero_variable([], tf.int64)
         self.position = zero_variable([], tf.int64)
@@ -60,9 +62,11 @@ class Group:
         timestep.assign_add(tf.reduce_sum(tf.cast(step.live, tf.int64)))
         self.experience.keep(step)
         self.episodes.add(step, timestep)
-        taken = tf.cast(self._faults.are_none(), tf.int64)
-        finished = self.position.assign_add(taken) >= self.experience.fragment_length
-        self._advance(finished, COLLECT, BEGIN)
+        if self.experience.has_agents:  # They may sit steps out, so the busiest one counts.
+            self.position.assign(tf.reduce_max(self.store.count - self.store.span().fresh))
+        else:
+            self.position.assign_add(tf.cast(self._faults.are_none(), tf.int64))
+        self._advance(self.position >= self.experience.fragment_length, COLLECT, BEGIN)
 
     def tick(self) -> None:
         """The phase COLLECT, where there is nothing to collect."""
@@ -119,3 +123,21 @@ class Group:
         self.experience.store.end_fragment()
         self._targets.after_iteration()
         self._advance(True, END, COLLECT)
+
+
+class FrozenGroup:
+    """The lanes of a policy that only acts. It has a `store` if a teammate reads its steps."""
+
+    def __init__(self, num_lanes: int, counters: Counters, store: Store | None) -> None:
+        self.num_lanes, self.counters, self.store = num_lanes, counters, store
+        self.episodes, self.stats = EpisodeLog(num_lanes), StatSums([])
+        self.variables = {
+            "episode_returns": self.episodes.returns,
+            **prefixed("store/", store.variables if store else {}),
+        }
+
+    def record(self, step: Step) -> None:
+        self.counters.timestep.assign_add(tf.reduce_sum(tf.cast(step.live, tf.int64)))
+        if self.store is not None:
+            self.store.add(*step)
+        self.episodes.add(step, self.counters.timestep)

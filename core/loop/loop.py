@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from hookrl.core.loop.clock import Clock
-from hookrl.core.loop.group import END, Group
+from hookrl.core.loop.group import END, FrozenGroup, Group
 from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
 
 # A group has a piece for each of its phases but COLLECT.
@@ -17,13 +17,14 @@ _PIECES_OF_A_GROUP = END
 class Loop:
     """All groups take each step together. Then each whose fragment is full learns, in turn."""
 
-    def __init__(self, clock: Clock, groups: Sequence[Group]) -> None:
+    def __init__(self, clock: Clock, groups: Sequence[Group | FrozenGroup]) -> None:
         self.clock, self.groups = clock, list(groups)
+        self.learners = [group for group in groups if isinstance(group, Group)]
 
     @property
     def between_steps(self) -> bool:
         """Whether no update is owed for the steps so far."""
-        return all(int(group.phase) == COLLECT for group in self.groups)
+        return all(int(group.phase) == COLLECT for group in self.learners)
 
     def start(self, until: tf.Tensor, max_updates: tf.Tensor) -> tf.Tensor:
         self.clock.allow(until, max_updates)
@@ -32,22 +33,24 @@ class Loop:
     def record(self, steps: Sequence[Step], stop: Any = False) -> tf.Tensor:
         for group, step in zip(self.groups, steps, strict=True):
             group.record(step)
+        self.clock.count_step([step.live for step in steps])
         self.clock.stop_if(stop)
         return self._due()
 
     def tick(self) -> tf.Tensor:
         """In place of `record`, where there is nothing to collect."""
-        for group in self.groups:
+        for group in self.learners:
             group.tick()
         return self._due()
 
     def cut_episodes(self, which: Sequence[tf.Tensor]) -> None:
         for group, lanes in zip(self.groups, which, strict=True):
-            group.experience.store.cut_episodes(lanes)
+            if group.store is not None:
+                group.store.cut_episodes(lanes)
 
     def pieces(self, compiled: Compile, compiled_learner: Compile) -> list[Piece]:
         pieces = []
-        for group in self.groups:
+        for group in self.learners:
             pieces += self._pieces_of(group, compiled, compiled_learner)
         return pieces
 
@@ -74,7 +77,7 @@ class Loop:
     def _due(self) -> tf.Tensor:
         """The piece of the first group that owes work; else the next step, if there may be one."""
         due = tf.where(self.clock.may_collect(), np.int64(COLLECT), HALT)
-        for index in reversed(range(len(self.groups))):
-            phase = self.groups[index].phase.read_value()
+        for index in reversed(range(len(self.learners))):
+            phase = self.learners[index].phase.read_value()
             due = tf.where(phase != COLLECT, phase + index * _PIECES_OF_A_GROUP, due)
         return tf.where(self.clock.may_work(), due, HALT)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from hookrl.core.base.errors import ConfigError, warn
-from hookrl.core.loop.feed import Feed
+from hookrl.core.loop.feeds.feed import Feed
 from hookrl.core.loop.schedule import Compile, Sink, run_schedule
 from hookrl.core.xla.callback import why_no_callback
 from hookrl.core.xla.compiling import COMPILE_ERRORS, Compiled, trace, why_not_compiled

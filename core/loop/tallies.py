@@ -1,7 +1,7 @@
 """Episode returns and learner stats, summed inside the graph until Python asks for them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,14 @@ class Episode:
         length: its steps.
         timestep: the policy's `global_timestep` when it ended.
         env_index: which copy of the environment it ran in.
+        agent: whose episode it was, in a PettingZoo environment.
     """
 
     episode_return: float
     length: int
     timestep: int
     env_index: int
+    agent: Any = None
 
 
 class EpisodeLog:
@@ -55,12 +57,18 @@ class EpisodeLog:
         place = (self._written.assign_add(1) - 1) % self.ticks
         self._log.scatter_nd_update([[place]], tf.stack([total, length, time], 1)[None])
 
-    def take(self) -> list[Episode]:
+    def take(self, agents: Sequence[Any] = ()) -> list[Episode]:
+        """`agents` has the ids of each copy's lanes, if they have any."""
         log = self._log.numpy()[: int(self._written)]
         self._written.assign(0)
-        ticks, envs = np.nonzero(log[:, :, 1])
-        rows = zip(log[ticks, envs].tolist(), envs.tolist(), strict=True)
-        return [Episode(total, int(length), int(time), env) for (total, length, time), env in rows]
+        ticks, lanes = np.nonzero(log[:, :, 1])
+        episodes, ids = [], agents or [None]
+        for (total, length, time), lane in zip(
+            log[ticks, lanes].tolist(), lanes.tolist(), strict=True
+        ):
+            copy, place = divmod(lane, len(ids))
+            episodes.append(Episode(total, int(length), int(time), copy, ids[place]))
+        return episodes
 
 
 class StatSums:

@@ -1,22 +1,24 @@
 """Picks from a policy's parts what each part of a loop needs."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from hookrl.core.agent.parts import Agent
-from hookrl.core.base.errors import HookError
+from hookrl.core.base.errors import ConfigError, HookError
+from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.envs.host_envs import HostEnvs
-from hookrl.core.envs.host_lanes import HostLanes
-from hookrl.core.envs.lanes import Lanes, LaneSpec
-from hookrl.core.envs.opening import open_training_envs, tensor_env_for
+from hookrl.core.envs.host_lanes import HostLanes, HostLink
+from hookrl.core.envs.lanes import Lanes, LaneSpec, Link
+from hookrl.core.envs.opening import FirstCopy, first_copy, open_training_envs, tensor_env_for
 from hookrl.core.envs.tensor_env import TensorEnv
 from hookrl.core.envs.tensor_lanes import TensorLanes
 from hookrl.core.loop.clock import Clock
-from hookrl.core.loop.collector import Collector
-from hookrl.core.loop.env_feed import EnvFeed
-from hookrl.core.loop.experience import Experience
-from hookrl.core.loop.feed import Feed
+from hookrl.core.loop.experience import Experience, Loan
+from hookrl.core.loop.feeds.collector import Collector
+from hookrl.core.loop.feeds.env_feed import EnvFeed
+from hookrl.core.loop.feeds.feed import Feed
 from hookrl.core.loop.group import Group
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.program import Program, Workload
@@ -26,14 +28,14 @@ from hookrl.core.models.catalog import CatalogModel
 from hookrl.core.replay.sources import Source, batch_size_key
 
 
-def lane_spec_for(agent: Agent) -> LaneSpec:
+def lane_spec_for(agent: Agent, ids: tuple[Any, ...] = ()) -> LaneSpec:
     scales_bytes = isinstance(agent.networks.model, CatalogModel)
-    return LaneSpec(agent.codecs, agent.schema, scales_bytes)
+    return LaneSpec(agent.codecs, agent.schema, scales_bytes, ids)
 
 
 def loop_on_lanes(agent: Agent, count: int) -> Loop:
-    source = _source(agent, agent.config, count)
-    return _loop(agent, source, agent.config, agent.config.rollout_fragment_length)
+    sources = sources_for(agent, agent.config, count)
+    return _alone(agent, group_for(agent, sources, agent.config.rollout_fragment_length))
 
 
 def loop_on_dataset(agent: Agent, rows: int) -> Loop:
@@ -43,10 +45,34 @@ def loop_on_dataset(agent: Agent, rows: int) -> Loop:
         updates_per_iteration=1,
         num_steps_sampled_before_learning_starts=0,
     )
-    source = _source(agent, config, 1)
+    sources = sources_for(agent, config, 1)
     if len(agent.hooks.implementations("make_source")) > 1:
-        source.updates = 1  # A dataset's steps count updates, whatever a hook makes of the config.
-    return _loop(agent, source, config, fragment_length=0)
+        # A dataset's steps count updates, whatever a hook makes of the config.
+        sources.shared.updates = 1
+    return _alone(agent, group_for(agent, sources, fragment_length=0))
+
+
+def _alone(agent: Agent, group: Group) -> Loop:
+    return Loop(Clock(agent.counters.timestep, [agent.faults]), [group])
+
+
+class Sources(NamedTuple):
+    """The source of a policy, and those of its objectives that have their own."""
+
+    shared: Source
+    own: dict[str, Source]
+
+
+def sources_for(agent: Agent, config: AlgorithmConfig, count: int) -> Sources:
+    source = _source(agent, config, count)
+    agent.learner.check_divides(source.batch_size, source.sequence_length, batch_size_key(source))
+    sizes = source.num_envs, agent.networks.sequence_length
+    own = {
+        each.name: _checked(each.make_source(config, *sizes), f"The source of {each.name!r}")
+        for each in agent.learner.objectives
+        if each.make_source
+    }
+    return Sources(source, own)
 
 
 def _source(agent: Agent, config: AlgorithmConfig, count: int) -> Source:
@@ -63,21 +89,17 @@ def _checked(source: Any, who: str) -> Source:
     return source
 
 
-def _loop(agent: Agent, source: Source, config: AlgorithmConfig, fragment_length: int) -> Loop:
-    learner, counters, faults = agent.learner, agent.counters, agent.faults
-    learner.check_divides(source.batch_size, source.sequence_length, batch_size_key(source))
-    sizes = source.num_envs, agent.networks.sequence_length
-    own = {
-        each.name: _checked(each.make_source(config, *sizes), f"The source of {each.name!r}")
-        for each in learner.objectives
-        if each.make_source
-    }
-    experience = Experience(source, agent.normalizer, config.gamma, fragment_length, own)
+def group_for(
+    agent: Agent, sources: Sources, fragment_length: int, loan: Loan | None = None
+) -> Group:
+    learner, counters, config = agent.learner, agent.counters, agent.config
+    experience = Experience(
+        sources.shared, agent.normalizer, config.gamma, fragment_length, sources.own, loan
+    )
     every = max(each.every for each in learner.objectives if each.is_algorithms)
-    targets = TargetUpdates(agent.networks.targets, counters, agent.config, every)
+    targets = TargetUpdates(agent.networks.targets, counters, config, every)
     stats = agent.findings.stats
-    group = Group(experience, learner, targets, counters, agent.streams, faults, stats)
-    return Loop(Clock(counters.timestep, faults), [group])
+    return Group(experience, learner, targets, counters, agent.streams, agent.faults, stats)
 
 
 def env_feed_for(agent: Agent, sink: Sink, count: int, tensor_env: TensorEnv | None) -> EnvFeed:
@@ -86,16 +108,26 @@ def env_feed_for(agent: Agent, sink: Sink, count: int, tensor_env: TensorEnv | N
     lanes: Lanes
     if tensor_env is None:
         lanes = HostLanes(spec, count, agent.faults)
+        link: Link = HostLink([lanes])
     else:
         lanes = TensorLanes(spec, count, tensor_env, lambda: streams.seed("environment", timestep))
-    collector = Collector(agent.actor, lanes, agent.counters, agent.faults)
-    return EnvFeed(sink, collector, timestep, streams, agent.faults)
+        link = Link()
+    stored = agent.schema.stored_specs()
+    collector = Collector(agent.actor, lanes, agent.counters, agent.faults, stored)
+    return EnvFeed(sink, {"": collector}, link, timestep, streams, [agent.faults])
 
 
-def program_for(agent: Agent, sink: Sink, feed: Feed) -> Program:
-    config = agent.config
-    workload = Workload(config.execution, agent.findings.op_types, config.num_devices)
-    return Program(sink, feed, workload)
+def program_for(agents: Sequence[Agent], sink: Sink, feed: Feed) -> Program:
+    modes = {agent.config.execution for agent in agents} - {"auto"} or {"auto"}
+    if len(modes) > 1:
+        raise ConfigError(
+            f"A team trains in one program, and its policies ask for execution "
+            f"{' and '.join(sorted(modes))}. Give them the same, or auto.",
+            "execution",
+        )
+    op_types = {op for agent in agents for op in agent.findings.op_types}
+    devices = max(agent.config.num_devices for agent in agents)
+    return Program(sink, feed, Workload(modes.pop(), op_types, devices))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +139,12 @@ class LocalEnvs:
     count: int
 
 
-def open_local_envs(agent: Agent, env: Any) -> LocalEnvs:
+def open_local_envs(agent: Agent, env: Any) -> LocalEnvs | FirstCopy:
+    """A PettingZoo environment comes as its first copy, as one policy may not be all it needs."""
     if tensor_env := tensor_env_for(env, agent.codecs, agent.config):
         return LocalEnvs(tensor_env, None, agent.config.num_envs)
-    envs = open_training_envs(env, agent.codecs, agent.config, agent.warn_once)
+    first = first_copy(env, agent.codecs.observation_space)
+    if has_agents(first.env):
+        return first
+    envs = open_training_envs(first, agent.codecs, agent.config, agent.warn_once)
     return LocalEnvs(None, envs, envs.num_envs)

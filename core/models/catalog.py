@@ -46,6 +46,11 @@ class Recipe:
         return views
 
 
+def column_specs(layer: Any) -> dict[str, tf.TensorSpec]:
+    """The columns that an encoder or a model reads beside observations and views."""
+    return dict(getattr(layer, "column_specs", {}))
+
+
 class CatalogModel(keras.Model):
     """Encoders, an optional LSTM after each, and heads. One head alone gives a plain tensor."""
 
@@ -65,6 +70,9 @@ class CatalogModel(keras.Model):
         self._early = tuple(name for name in views if name not in ("frames", *late))
         others = [leaf for name in self._early for leaf in views[name][1]]
         self.towers = [Tower(make(), others, config, version) for make in encoders]
+        self.column_specs = {
+            name: spec for each in self.towers for name, spec in column_specs(each.encoder).items()
+        }
         self.cells = [
             keras.layers.LSTMCell(config.lstm_cell_size) for _ in encoders if config.use_lstm
         ]
@@ -112,16 +120,23 @@ class CatalogModel(keras.Model):
 
     def features(self, inputs: Any, training: bool = False) -> tf.Tensor:
         """What the first tower's encoder gives."""
-        observations = inputs[self._observed] if self.view_requirements else inputs
-        return self.towers[0].encoder(observations, training=training)
+        return self._encoded(self.towers[0].encoder, self._columns(inputs), training)
+
+    def _columns(self, inputs: Any) -> Any:
+        return inputs if self.view_requirements or self.column_specs else {"obs": inputs}
+
+    def _encoded(self, encoder: Any, columns: Any, training: bool) -> tf.Tensor:
+        inputs = columns[self._observed]
+        if names := column_specs(encoder):
+            inputs = {"obs": inputs, **{name: columns[name] for name in names}}
+        return encoder(inputs, training=training)
 
     def encode(self, inputs: Any, training: bool = False) -> list[Any]:
         """Each tower's features, followed by any actions that join later."""
-        columns = inputs if self.view_requirements else {"obs": inputs}
+        columns = self._columns(inputs)
         others = [leaf for name in self._early for leaf in tree.flatten(columns[name])]
         encoders = {id(tower.encoder): tower.encoder for tower in self.towers}
-        observations = columns[self._observed]
-        encoded = {key: each(observations, training=training) for key, each in encoders.items()}
+        encoded = {key: self._encoded(each, columns, training) for key, each in encoders.items()}
         features = [tower(encoded[id(tower.encoder)], others) for tower in self.towers]
         return features + (tree.flatten(columns["actions"]) if self.action_towers else [])
 

@@ -8,7 +8,7 @@ import tree
 
 from hookrl.core.base.errors import HookError
 from hookrl.core.batch.sample_batch import SampleBatch, contents_of
-from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel
+from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, column_specs
 from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
 from hookrl.core.ops.transforms import dimensions
 
@@ -20,9 +20,9 @@ def initial_state(model: Any) -> list[tf.Tensor]:
 
 
 def model_inputs(model: Any, read: Callable[[str], Any]) -> Any:
-    """The observation, or a dict of it and the model's `view_requirements` if it has any."""
-    views = getattr(model, "view_requirements", None)
-    return {name: read(name) for name in ("obs", *views)} if views else read("obs")
+    """The observation, or a dict of it and the other columns that the model asks for."""
+    names = [*(getattr(model, "view_requirements", None) or ()), *column_specs(model)]
+    return {name: read(name) for name in ("obs", *names)} if names else read("obs")
 
 
 def run_model(model: Any, batch: SampleBatch, training: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from hookrl.core.hooks.checks import plugin_label
 from hookrl.core.hooks.plugins import Algorithm, Extension, lay_keys_over
 from hookrl.core.policy.provenance import HookRecord
 from hookrl.core.replay.sources import Source
+from hookrl.core.spaces.agents import Agents, has_spaces
 from hookrl.core.spaces.reader import check_space
 
 
@@ -43,6 +44,16 @@ def check_spaces(
         raise SpaceError(
             f"{name} needs {' or '.join(kind.__name__ for kind in accepted)} actions, and the "
             f"action space is {action_space}. Installed algorithms that fit: {fitting}."
+        )
+
+
+def check_agents(agents: Any, observation_space: Any, action_space: Any) -> None:
+    if not isinstance(agents, Agents):
+        raise SpaceError(f"agents must come from hookrl.describe_agents(env), and is {agents!r}.")
+    if not any(has_spaces(agents, each, observation_space, action_space) for each in agents):
+        raise SpaceError(
+            f"None of the agents {list(agents)} has the policy's spaces, {observation_space} and "
+            f"{action_space}."
         )
 
 

@@ -44,6 +44,17 @@ class ExportGraph:
         names = _names("obs", self._codecs.observations.paths)
         self._spaces = dict(zip(names, leaf_spaces(self._codecs.observations.space), strict=True))
         read = {view.data_col if (view := schema.view_of(n)) else n for n in schema.acting_reads}
+        faults.enabled = False
+        try:
+            self._trace(schema, read)
+            # A central critic in the same model reads the state, and the actions don't need it.
+            if unused := schema.agent_columns & self._unused_info():
+                self._trace(schema, read - unused)
+        finally:
+            faults.enabled = True
+        self._refuse_python()
+
+    def _trace(self, schema: Schema, read: set[str]) -> None:
         keys = [key for key in schema.info if key in read]
         self._info = dict(zip(_names("info", [(key,) for key in keys]), keys, strict=True))
         parts = {**self._spaces, **{name: schema.inputs[key] for name, key in self._info.items()}}
@@ -52,12 +63,18 @@ class ExportGraph:
         parts |= {f"state_{i}": part for i, part in enumerate(self._initial)}
         self.specs = [tf.TensorSpec([None, *x.shape], x.dtype, name) for name, x in parts.items()]
         self.function = tf.function(self._act, input_signature=self.specs, autograph=False)
-        faults.enabled = False
-        try:
-            self.concrete = self.function.get_concrete_function()
-        finally:
-            faults.enabled = True
-        self._refuse_python()
+        self.concrete = self.function.get_concrete_function()
+
+    def _unused_info(self) -> set[str]:
+        """The `info` columns on which no output depends."""
+        reached, waiting = set(), [tensor.op for tensor in self.concrete.outputs]
+        while waiting:
+            if (op := waiting.pop()) not in reached:
+                reached.add(op)
+                waiting += [tensor.op for tensor in op.inputs]
+        inputs = zip(self.specs, self.concrete.inputs, strict=False)
+        unused = {spec.name for spec, tensor in inputs if tensor.op not in reached}
+        return {key for name, key in self._info.items() if name in unused}
 
     def _act(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         given = {spec.name: tensor for spec, tensor in zip(self.specs, tensors, strict=True)}

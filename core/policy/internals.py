@@ -47,7 +47,14 @@ class Internals:
         eager = config.execution == "eager"
         self.acting = NumpyActor(agent.actor, schema, codecs, counters, faults, eager)
         self.learning = NumpyLearner(
-            agent.learner, agent.networks, agent.normalizer, codecs, counters, faults, config
+            agent.learner,
+            agent.networks,
+            agent.normalizer,
+            codecs,
+            counters,
+            faults,
+            config,
+            agent.teammates.agents,
         )
         state = [np.array(part) for part in agent.networks.initial_state()]
         # A run of the first release must find the same episodes again.

@@ -10,7 +10,6 @@ import numpy as np
 from hookrl.core.agent.parts import Agent
 from hookrl.core.agent.state import State
 from hookrl.core.base import upgrade
-from hookrl.core.base.archive import read_arrays, read_manifest
 from hookrl.core.base.errors import CheckpointError, DataError, HookRLWarning, warn
 from hookrl.core.ops.values import assign_values, read_values
 from hookrl.core.policy.assembly import resolve_hooks
@@ -18,14 +17,19 @@ from hookrl.core.policy.model_origins import sample_outputs
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.policy.provenance import HookRecord
 from hookrl.core.policy.saving import PASS_MODEL_AGAIN
+from hookrl.core.spaces.agents import agents_from_json
 from hookrl.core.spaces.as_json import space_from_json
 
 
-def load_checkpoint(
-    folder: Path, hooks: Sequence[Any], resolver: Any, existing_model: Any = None
+def restore_policy(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    values: dict[str, Any],
+    hooks: Sequence[Any],
+    resolver: Any,
+    existing_model: Any = None,
 ) -> Policy:
-    manifest = read_manifest(folder)
-    values = read_arrays(folder, manifest["arrays"]["policy"])
+    """The policy that a manifest describes, with the `values` of its variables."""
     if existing_model is None and manifest.get("existing_model"):
         existing_model = remake_model(manifest["existing_model"], hooks, resolver)
     lacks_model = "existing_model" in manifest and existing_model is None
@@ -92,12 +96,14 @@ def rebuild(
                 f"extension. Pass it again: hooks=[{saved.name}()], or --hook file.py:{saved.name}."
             )
     policy_class: type[Policy] = resolver.policy_class(**description["algorithm"])
+    agents = description.get("agents")
     return policy_class(
         space_from_json(description["observation_space"]),
         space_from_json(description["action_space"]),
         description["config"],
         hooks=ordered + [plugin for _, plugin in given],
         existing_model=existing_model,
+        agents=agents and agents_from_json(agents),
     )
 
 

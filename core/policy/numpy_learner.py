@@ -12,7 +12,15 @@ from hookrl.core.agent.learner import Learner
 from hookrl.core.agent.networks import Networks
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.contents import PER_SEQUENCE
-from hookrl.core.batch.sample_batch import INSIDE, SampleBatch, as_sequences, contents_of
+from hookrl.core.batch.other_batches import given_batches
+from hookrl.core.batch.sample_batch import (
+    INSIDE,
+    SampleBatch,
+    as_fragment,
+    as_sequences,
+    contents_of,
+)
+from hookrl.core.batch.schema import Schema
 from hookrl.core.batch.user_columns import count_rows, read_columns
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.engine_keys import AlgorithmConfig
@@ -23,6 +31,7 @@ from hookrl.core.ops.transforms import dimensions
 from hookrl.core.policy.train_columns import in_sequences, train_columns
 from hookrl.core.replay.batch_reader import BatchReader
 from hookrl.core.replay.row_sources import ArrayRows
+from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.compiling import BatchFunction
 from hookrl.core.xla.faults import Faults
@@ -40,7 +49,9 @@ class NumpyLearner:
         counters: Counters,
         faults: Faults,
         config: AlgorithmConfig,
+        agents: Agents | None = None,
     ) -> None:
+        self._agents = agents
         self._learner, self._networks, self._normalizer = learner, networks, normalizer
         self._schema, self._codecs = normalizer.schema, codecs
         self._counters, self._faults, self._config = counters, faults, config
@@ -63,6 +74,10 @@ class NumpyLearner:
         return to_numpy(grads), self._info(info, columns["valid"])
 
     def _columns(self, batch: Any) -> tuple[dict[str, Any], int]:
+        if self._agents is not None and self._schema.other_reads.train is not None:
+            raise DataError(
+                "A hook reads train_batch.other_agents, which only hookrl.train can supply."
+            )
         columns = read_columns(batch, self._schema, self._codecs)
         columns = train_columns(columns, self._schema, self._config.gamma)
         state, length = self._networks.initial_state(), self._networks.sequence_length
@@ -131,7 +146,7 @@ class NumpyLearner:
         grads = tree.map_structure(lambda g: None if g is None else g[0], given["grads"])
         self._learner.apply(grads, dict(given["outputs"]))
 
-    def postprocess(self, batch: Any) -> SampleBatch:
+    def postprocess(self, batch: Any, others: Mapping[Any, Any]) -> SampleBatch:
         columns = read_columns(batch, self._schema, self._codecs)
         rows = count_rows(columns)
         for name in ("rewards", "terminateds"):
@@ -141,10 +156,30 @@ class NumpyLearner:
             state = columns.get("state_in") or [np.array(x)[None] for x in initial]
             columns["state_in"] = [np.repeat(part[:1], rows, 0) for part in state]
         columns.pop("seq_lens", None)
-        return SampleBatch({**batch, **to_numpy(self._postprocess(columns))})
+        aligned = [self._other_columns(agent, each, rows) for agent, each in others.items()]
+        added = self._postprocess([columns, aligned], tuple(others))
+        return SampleBatch({**batch, **to_numpy(added)})
 
-    def _traced_postprocess(self, columns: dict[str, Any]) -> dict[str, Any]:
-        schema = self._schema
+    def _other_columns(self, agent: Any, batch: Any, rows: int) -> dict[str, Any]:
+        """Another agent's batch, cut or padded to `rows`."""
+        batch = batch[-1] if isinstance(batch, tuple) else batch
+        schema, codecs = self._schema, self._codecs
+        if self._agents is not None and agent in self._agents.ids:
+            codecs = Codecs.of(
+                self._agents.observation_spaces[agent],
+                self._agents.action_spaces[agent],
+                self._config.normalize_actions,
+            )
+            schema = Schema(codecs.observations.specs, codecs.actions.specs)
+        columns = read_columns(batch, schema, codecs)
+        columns = {name: x for name, x in columns.items() if name not in PER_SEQUENCE}
+        places, own = np.arange(rows), count_rows(columns)
+        columns = tree.map_structure(lambda x: x[np.minimum(places, own - 1)], columns)
+        columns.setdefault("terminateds", np.zeros(rows, bool))
+        return {**columns, "valid": columns.get("valid", True) & (places < own)}
+
+    def _traced_postprocess(self, given: Any, agents: tuple[Any, ...]) -> dict[str, Any]:
+        schema, (columns, aligned) = self._schema, given
         reads = schema.fragment_reads | schema.train_reads
         views = {
             name
@@ -161,6 +196,8 @@ class NumpyLearner:
         added = {
             name: column for name, column in contents_of(fragment).columns.items() if name in shown
         }
+        others = map(as_fragment, tree.map_structure(lambda x: x[:, None], aligned))
+        contents_of(fragment).others = given_batches(dict(zip(agents, others, strict=True)))
         fragment = self._learner.postprocess(self._normalizer(fragment))
         added.update({name: contents_of(fragment).columns[name] for name in schema.postprocessed})
         return dict(tree.map_structure(lambda x: x[:, 0], added))

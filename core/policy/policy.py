@@ -41,6 +41,7 @@ from hookrl.core.policy.internals import Internals
 from hookrl.core.policy.model_origins import note_model
 from hookrl.core.policy.provenance import Provenance
 from hookrl.core.policy.saving import save_checkpoint
+from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.variables import variables_of
 
@@ -57,12 +58,16 @@ class Policy:
         config: a dict of the keys that differ from the algorithm's defaults, or a config.
         hooks: objects, modules or names of installed extensions. The last one goes first.
         existing_model: another policy's `model`, to share instead of making one.
+        agents: what `describe_agents` says of a PettingZoo environment. Hooks that look at other
+            agents or at the state need it, and a policy that learns on its own does not.
 
     Attributes:
         algorithm: the `Algorithm` class, to inherit from for a variant of it.
+        agents: the argument of that name.
     """
 
     algorithm: ClassVar[type[Algorithm]]
+    agents: Agents | None = None
     _origin: ClassVar[tuple[str, str]]
     _resolver: ClassVar[Any]
 
@@ -91,6 +96,7 @@ class Policy:
         *,
         hooks: Sequence[Any] = (),
         existing_model: Any = None,
+        agents: Agents | None = None,
     ) -> None:
         if not hasattr(self, "algorithm"):
             raise HookRLError("Policy has no algorithm. Use hookrl.get_policy(name)(...).")
@@ -98,6 +104,9 @@ class Policy:
         keras_settings.check_backend()
         assembly.check_algorithm(algorithm)
         assembly.check_spaces(algorithm, self._origin[0], observation_space, action_space, resolver)
+        if agents is not None:
+            assembly.check_agents(agents, observation_space, action_space)
+            self.agents = agents
         plugins, records = assembly.resolve_hooks(hooks, resolver)
         tenancies = {id(plugin): Tenancy(plugin) for plugin in plugins}
         resolved = assembly.resolve_config(algorithm, config, plugins)
@@ -106,7 +115,7 @@ class Policy:
         codecs = Codecs.of(observation_space, action_space, resolved.normalize_actions)
         specs = specs_for(resolver.engine_hooks, algorithm)
         self._agent = build(
-            algorithm(), plugins, codecs, resolved, specs, tenancies, weakref.ref(self)
+            algorithm(), plugins, codecs, resolved, specs, tenancies, weakref.ref(self), agents
         )
         self._internals = Internals(self._agent, provenance, resolver)
         with keras_settings.naming_precision():
@@ -352,6 +361,15 @@ class Policy:
         return self._agent.python_calls(function, arguments, result_specs)
 
     @_plain_python
+    def teammate(self, agent: Any) -> "Policy":
+        """The policy that acts for an agent, which may be this one.
+
+        In a learning hook, its `distribution` and `forward` take that agent's rows from
+        `train_batch.other_agents`. Only this policy's own weights are trained through them.
+        """
+        return self._agent.teammates.policy_of(agent)
+
+    @_plain_python
     def scheduled(self, schedule: Schedule) -> tf.Tensor:
         """The value that a `Schedule` of the config has now."""
         return schedule_value(schedule, self._agent.counters.timestep)
@@ -462,9 +480,19 @@ class Policy:
 
     # Learning.
 
-    def postprocess_trajectory(self, batch: Mapping[str, Any]) -> SampleBatch:
-        """One episode's batch, with its views and with what the hooks of that name add."""
-        return self._idle().learning.postprocess(batch)
+    def postprocess_trajectory(
+        self,
+        batch: Mapping[str, Any],
+        other_agent_batches: Mapping[Any, Any] | None = None,
+        episode: Any = None,
+    ) -> SampleBatch:
+        """One episode's batch, with its views and with what the hooks of that name add.
+
+        `other_agent_batches` has each other agent's batch from the same first step on, alone or as
+        the last item of a tuple, as in RLlib. `episode` is there for RLlib's callers: no hook can
+        ask for it.
+        """
+        return self._idle().learning.postprocess(batch, other_agent_batches or {})
 
     def learn_on_batch(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Make one update, and return `learner_stats` and what `extra_learn_fetches_fn` adds.

@@ -7,6 +7,7 @@ from typing import Any
 
 from hookrl.core.agent.parts import Agent
 from hookrl.core.base.parcels import Parcel
+from hookrl.core.spaces.agents import agents_to_json
 from hookrl.core.spaces.as_json import space_to_json
 
 
@@ -39,7 +40,9 @@ class Provenance:
 def describe_policy(agent: Agent, provenance: Provenance) -> dict[str, Any]:
     """All that it takes to build the policy again, but for its variables, as JSON."""
     packages = ("hookrl", "tensorflow", "keras", "gymnasium", "numpy")
+    agents = agent.teammates.agents
     return {
+        **({} if agents is None else {"agents": agents_to_json(agents)}),
         "algorithm": {"name": provenance.algorithm, "distribution": provenance.distribution},
         "hooks": [dataclasses.asdict(record) for record in provenance.hooks],
         "config": agent.config.to_dict(),

@@ -21,9 +21,19 @@ def save_checkpoint(
     more_arrays: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> None:
     """`more` joins the manifest, and each group of `more_arrays` gets a file."""
-    manifest = describe_policy(agent, provenance) | _describe_model(agent, provenance)
+    manifest = describe_checkpoint(agent, provenance)
     arrays = {"policy": read_values(agent.state.variables()), **(more_arrays or {})}
     write_archive(folder, {**manifest, **(more or {})}, arrays)
+    warn_of_what_is_left_out(agent, provenance, manifest)
+
+
+def describe_checkpoint(agent: Agent, provenance: Provenance) -> dict[str, Any]:
+    return describe_policy(agent, provenance) | _describe_model(agent, provenance)
+
+
+def warn_of_what_is_left_out(
+    agent: Agent, provenance: Provenance, manifest: Mapping[str, Any]
+) -> None:
     if provenance.shares_model and manifest["existing_model"] is None:
         agent.warn_once(
             "A checkpoint holds the weights of existing_model, but not the code that makes it. "

@@ -21,7 +21,7 @@ _OF_LAST_STEP = ("terminateds", "truncateds")
 
 
 class _Steps:
-    """Some steps of a stored, and their neighbours in time."""
+    """Some stored steps, and their neighbours in time."""
 
     def __init__(
         self, stored: RowSource, schema: Schema, times: tf.Tensor, envs: tf.Tensor
@@ -94,14 +94,20 @@ class BatchReader:
     ) -> SampleBatch:
         """A `[time, env]` batch, not yet postprocessed, from each environment's `starts` on."""
         (num_envs,) = dimensions(starts)
-        envs = tf.range(num_envs, dtype=tf.int64)
         times = tf.range(tf.cast(length, tf.int64))[:, None] + starts
+        return self.fragment_at(names, times, tf.range(num_envs, dtype=tf.int64), valid)
+
+    def fragment_at(
+        self, names: Iterable[str], times: tf.Tensor, envs: tf.Tensor, valid: tf.Tensor
+    ) -> SampleBatch:
+        """The same for any `[time, env]` times, and the lane of each of their columns."""
+        length, num_envs = dimensions(valid)
         steps = self._steps(tf.reshape(times, [-1]), tf.tile(envs, [length]))
         columns = self._transitions(steps, {*names, *_OF_LAST_STEP})
         columns = reshape_head(columns, 1, [length, num_envs])
         columns.update(valid=valid, seq_lens=tf.fill([num_envs], length))
         if "state_in" in names:
-            columns["state_in"] = self._steps(starts, envs).column("state_in")
+            columns["state_in"] = self._steps(times[0], envs).column("state_in")
         return as_fragment(columns)
 
     def minibatch(
@@ -129,12 +135,38 @@ class BatchReader:
         columns["seq_lens"] = tf.reduce_sum(tf.cast(selection.valid, tf.int32), 1)
         weights = tf.broadcast_to(selection.weights[:, None], selection.valid.shape)
         columns["weights"] *= tf.reshape(weights, [-1])
-        if "state_in" in names:
-            columns["state_in"] = self._sequences(selection, -burn_in, 1).column("state_in")
-            if burn_in:
-                columns["burn_in"] = self._context(selection, -burn_in, burn_in)
-            if n_step > 1:
-                columns["lookahead"] = self._context(selection, length, n_step - 1)
+        return columns | self._memory(names, selection, length, n_step, burn_in)
+
+    def sequences_at(
+        self,
+        names: set[str],
+        times: tf.Tensor,
+        selection: Selection,
+        n_step: int,
+        burn_in: int,
+        reward_filter: Callable[[Any], Any],
+    ) -> dict[str, Any]:
+        """Like `minibatch`, for sequences whose `[sequences, length]` times may have jumps."""
+        envs = tf.broadcast_to(selection.envs[:, None], times.shape)
+        steps = self._steps(tf.reshape(times, [-1]), tf.reshape(envs, [-1]))
+        columns = self._transitions(steps, names, n_step, reward_filter=reward_filter)
+        columns["valid"] = tf.reshape(selection.valid, [-1])
+        columns["seq_lens"] = tf.reduce_sum(tf.cast(selection.valid, tf.int32), 1)
+        spans = times[:, -1] + 1 - selection.times
+        return columns | self._memory(names, selection, spans, n_step, burn_in)
+
+    def _memory(
+        self, names: set[str], selection: Selection, spans: Any, n_step: int, burn_in: int
+    ) -> dict[str, Any]:
+        """What a recurrent model needs beside the sequences, which cover `spans` steps."""
+        if "state_in" not in names:
+            return {}
+        columns = {"state_in": self._sequences(selection, -burn_in, 1).column("state_in")}
+        if burn_in:
+            columns["burn_in"] = self._context(names, selection, -burn_in, burn_in)
+        if n_step > 1:
+            after = selection._replace(times=selection.times + spans)
+            columns["lookahead"] = self._context(names, after, 0, n_step - 1)
         return columns
 
     def column_at(self, name: str, times: tf.Tensor, envs: tf.Tensor) -> Any:
@@ -160,10 +192,12 @@ class BatchReader:
         envs = tf.broadcast_to(selection.envs[:, None], times.shape)
         return self._steps(tf.reshape(times, [-1]), tf.reshape(envs, [-1]))
 
-    def _context(self, selection: Selection, offset: int, length: int) -> dict[str, Any]:
+    def _context(
+        self, read: set[str], selection: Selection, offset: int, length: int
+    ) -> dict[str, Any]:
         """What a recurrent model needs of the steps just outside the sequences."""
         steps = self._sequences(selection, offset, length)
-        names = {"t", *(self._schema.train_reads & {*self._schema.acting_specs(), "actions"})}
+        names = {"t", *(read & {*self._schema.acting_specs(), "actions"})}
         columns: dict[str, Any] = {}
         for name in sorted(names):
             columns |= _read(steps, name, name in self._schema.postprocessed)

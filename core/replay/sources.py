@@ -122,7 +122,10 @@ class Replay(Source):
         if self._tree is None:
             envs = tf.zeros(shape, tf.int64)
             if self.num_envs > 1:
-                envs = random_index(shape, fold_seed(seed, 0), self.num_envs)
+                # Each lane as often as it has steps: an agent may have few, or none.
+                bounds = tf.cumsum(span.end - span.first)
+                places = random_index(shape, fold_seed(seed, 0), bounds[-1])
+                envs = tf.searchsorted(bounds, places, side="right", out_type=tf.int64)
             first = tf.gather(span.first, envs)
             times = first + random_index(shape, seed, tf.gather(span.end, envs) - first)
             weights = tf.ones(shape)

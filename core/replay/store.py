@@ -1,7 +1,7 @@
 """Keeps the latest steps of each lane in variables."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -37,17 +37,26 @@ class Span(NamedTuple):
 class Store:
     """A ring of the stored columns, in which each lane has its own write position.
 
-    Positions differ only where a lane spends steps on autoresets, which are not stored.
+    Positions differ only where lanes sit steps out: for an autoreset, or as agents that don't act.
     Steps that are `replayed` can wait for their views of the future, and can share their frames:
     `obs` is then read from the previous step's `new_obs`.
     """
 
     def __init__(
-        self, schema: Schema, num_envs: int, capacity: int, history: int, key: str, replayed: bool
+        self,
+        schema: Schema,
+        num_envs: int,
+        capacity: int,
+        history: int,
+        key: str,
+        replayed: bool,
+        lent: Collection[str] = (),
     ) -> None:
+        """`lent` has the columns that other agents' hooks read."""
         self.num_envs, self.capacity = num_envs, capacity
         self._ahead = schema.reach()[1] if replayed else 0
-        specs, length = schema.stored_specs(), capacity + history + schema.reach()[0] + 1
+        specs, length = schema.stored_specs(lent), capacity + history + schema.reach(lent)[0] + 1
+        self.names = frozenset(specs)
         self._first_frames: Ring | None = None
         frame = Packing({"obs": schema.inputs["obs"]}).row_bytes
         if (

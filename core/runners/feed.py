@@ -8,15 +8,14 @@ import tensorflow as tf
 
 from hookrl.core.base.errors import WarnOnce
 from hookrl.core.envs.training_envs import TrainingEnvs
-from hookrl.core.loop.feed import Feed
-from hookrl.core.loop.fragments import FragmentLayout
+from hookrl.core.loop.feeds.feed import Feed
+from hookrl.core.loop.feeds.fragments import FragmentLayout
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
 from hookrl.core.ops.values import read_values
 from hookrl.core.runners.messages import Order
 from hookrl.core.runners.pool import RunnerPool
 from hookrl.core.xla.control_flow import repeat
-from hookrl.core.xla.faults import Faults
 
 
 class RunnerFeed(Feed):
@@ -32,14 +31,13 @@ class RunnerFeed(Feed):
         loop: Loop,
         pool: RunnerPool,
         weights: Mapping[str, Any],
-        faults: Faults,
         warn_once: WarnOnce,
         runs_ahead: bool,
     ) -> None:
-        super().__init__(loop.clock.timestep, faults)
+        super().__init__(loop.clock.timestep, loop.clock.faults)
         self._loop, self.pool, self._weights = loop, pool, weights
         self._warn_once, self._runs_ahead = warn_once, runs_ahead
-        (self._group,) = loop.groups
+        (self._group,) = loop.learners
         self._own(pool.close)
         self._layout = FragmentLayout(self._group.experience.normalizer.schema)
         lanes = self._group.num_lanes

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.loop.fragments import FragmentLayout
+from hookrl.core.loop.feeds.fragments import FragmentLayout
 from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
 from hookrl.core.xla.faults import Faults
 

@@ -5,14 +5,20 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from hookrl.core.base.errors import HookRLError, HookRLWarning
-from hookrl.core.loop.fragments import FragmentLayout
+from hookrl.core.base.errors import ConfigError, HookRLError, HookRLWarning
+from hookrl.core.envs.opening import FirstCopy
+from hookrl.core.loop.feeds.fragments import FragmentLayout
 from hookrl.core.loop.wiring import env_feed_for, open_local_envs, program_for
 from hookrl.core.ops.values import assign_values
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.runners.messages import Fragment, Order
 from hookrl.core.runners.recorder import Recorder
 from hookrl.core.xla.variables import is_seed_state
+
+NO_RUNNERS_FOR_AGENTS = (
+    "Runners step gymnasium environments only. With PettingZoo, leave num_env_runners at 0, and "
+    "raise num_envs."
+)
 
 
 class Runner:
@@ -27,6 +33,8 @@ class Runner:
         self._warnings: list[str] = []
         with self._keeping_warnings():
             envs = open_local_envs(agent, env)
+        if isinstance(envs, FirstCopy):
+            raise ConfigError(NO_RUNNERS_FOR_AGENTS, "num_env_runners")
         self.num_envs = envs.count
         self._counters, self._weights = agent.counters, agent.state.weights()
         layout, length = FragmentLayout(agent.schema), agent.config.rollout_fragment_length
@@ -34,7 +42,7 @@ class Runner:
         self._feed = env_feed_for(agent, self._recorder, envs.count, envs.tensor)
         if envs.host:
             self._feed.attach(envs.host)
-        self._program = program_for(agent, self._recorder, self._feed)
+        self._program = program_for([agent], self._recorder, self._feed)
 
     def ask_envs(self, requests: list[Any]) -> list[Any]:
         if self._feed.envs is None:

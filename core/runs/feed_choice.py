@@ -4,15 +4,17 @@ import contextlib
 import time
 from typing import Any
 
-from hookrl.core.base.errors import HookRLError, warn
+from hookrl.core.base.errors import ConfigError, HookRLError, warn
+from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.datasets.columns import fingerprint_of
 from hookrl.core.datasets.dataset import Dataset
-from hookrl.core.envs.opening import closed_on_failure
-from hookrl.core.loop.dataset_feed import DatasetFeed, store_dataset
-from hookrl.core.loop.env_feed import EnvFeed
-from hookrl.core.loop.feed import Feed
+from hookrl.core.envs.opening import FirstCopy, closed_on_failure, first_copy
+from hookrl.core.loop.feeds.dataset_feed import DatasetFeed, store_dataset
+from hookrl.core.loop.feeds.env_feed import EnvFeed
+from hookrl.core.loop.feeds.feed import Feed
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.wiring import (
+    LocalEnvs,
     env_feed_for,
     loop_on_dataset,
     loop_on_lanes,
@@ -24,27 +26,42 @@ from hookrl.core.replay.sources import Replay
 from hookrl.core.runners.feed import RunnerFeed
 from hookrl.core.runners.pool import RunnerPool
 from hookrl.core.runners.recipe import RunnerRecipe
+from hookrl.core.runners.runner import NO_RUNNERS_FOR_AGENTS
+from hookrl.core.runs.agent_sessions import (
+    link_teammates,
+    open_agent_session,
+    warn_if_replay_is_lost,
+)
 from hookrl.core.runs.session import Session, slot_of
+from hookrl.core.teams.roster import Roster
 
 
-def open_session(policy: Policy, env: Any) -> Session:
-    """The policy's session for `env`. Open episodes go on only in environments that it owns."""
-    internals, session = internals_of(policy).idle(), slot_of(policy).session
+def open_session(roster: Roster, env: Any) -> Session:
+    """The session for `env`. Open episodes go on only in environments that it owns."""
+    session = slot_of(roster).session
     if session is not None and session.is_running:
         raise HookRLError("This policy is already being trained, so train cannot be called now.")
-    internals.agent.learner.shards.devices()  # Fails now if there are too few.
+    for name, internals in roster.internals.items():
+        internals.idle().agent.learner.shards.devices()  # Fails now if there are too few.
+        learns_online = name in roster.trained and not isinstance(env, Dataset)
+        if learns_online and internals.agent.algorithm.needs_dataset:
+            raise HookRLError(
+                f"{internals.provenance.algorithm} learns from logged steps. Pass a dataset in "
+                "place of the environment, or --dataset."
+            )
     if isinstance(env, Dataset):
-        return _on_dataset(policy, env)
-    if policy.algorithm.needs_dataset:
-        raise HookRLError(
-            f"{internals.provenance.algorithm} learns from logged steps. Pass a dataset in place "
-            "of the environment, or --dataset."
-        )
+        return _on_dataset(roster.only_policy("a dataset"), env)
     if session is not None and session.makes_copies and session.env == env:
+        link_teammates(roster, session.seating)
         return session
-    if policy.config.num_env_runners:
-        return _on_runners(policy, env)
-    return _on_local_envs(policy, env)
+    if roster.is_team or has_agents(env):
+        return open_agent_session(roster, env, first_copy(env))
+    if roster.first.config.num_env_runners:
+        return _on_runners(roster.first, env)
+    envs = open_local_envs(internals_of(roster.first).agent, env)
+    if isinstance(envs, FirstCopy):
+        return open_agent_session(roster, env, envs)
+    return _on_local_envs(roster.first, env, envs)
 
 
 def open_empty_dataset_session(policy: Policy, fingerprint: str, rows: int) -> Session:
@@ -52,12 +69,11 @@ def open_empty_dataset_session(policy: Policy, fingerprint: str, rows: int) -> S
     agent = internals_of(policy).agent
     agent.learner.shards.devices()
     loop = loop_on_dataset(agent, rows)
-    return _begin(policy, loop, DatasetFeed(loop, agent.faults, fingerprint))
+    return _begin(policy, loop, DatasetFeed(loop, fingerprint))
 
 
-def _on_local_envs(policy: Policy, env: Any) -> Session:
-    agent, session = internals_of(policy).agent, slot_of(policy).session
-    envs = open_local_envs(agent, env)
+def _on_local_envs(policy: Policy, env: Any, envs: LocalEnvs) -> Session:
+    agent, session = internals_of(policy).agent, _session_of(policy)
     with closed_on_failure(envs.host):
         loop = _loop_for(policy, envs.count)
         # A program that calls Python can step any other environments as well.
@@ -76,12 +92,14 @@ def _on_local_envs(policy: Policy, env: Any) -> Session:
 
 def _on_runners(policy: Policy, env: Any) -> Session:
     agent, started = internals_of(policy).agent, time.perf_counter()
+    if policy.agents is not None:
+        raise ConfigError(NO_RUNNERS_FOR_AGENTS, "num_env_runners")
     pool = RunnerPool(RunnerRecipe(policy, env), policy.config.num_env_runners)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(pool.close)
         loop = _loop_for(policy, pool.count * pool.num_envs())
         weights, runs_ahead = agent.state.weights(), policy.config.async_env_runners
-        feed = RunnerFeed(loop, pool, weights, agent.faults, agent.warn_once, runs_ahead)
+        feed = RunnerFeed(loop, pool, weights, agent.warn_once, runs_ahead)
         session = _begin(policy, loop, feed)
         on_failure.pop_all()
     session.env = env
@@ -90,7 +108,7 @@ def _on_runners(policy: Policy, env: Any) -> Session:
 
 
 def _on_dataset(policy: Policy, dataset: Dataset) -> Session:
-    internals, session = internals_of(policy), slot_of(policy).session
+    internals, session = internals_of(policy), _session_of(policy)
     if not issubclass(policy.algorithm.source, Replay):
         raise HookRLError(
             f"{internals.provenance.algorithm} learns from its own latest steps, so it cannot "
@@ -104,27 +122,34 @@ def _on_dataset(policy: Policy, dataset: Dataset) -> Session:
         elif session.feed.fingerprint == fingerprint:
             return session
     loop = loop_on_dataset(internals.agent, len(columns["t"]))
-    feed = DatasetFeed(loop, internals.agent.faults, fingerprint)
-    store_dataset(loop.groups[0], columns, eager=policy.config.execution == "eager")
+    feed = DatasetFeed(loop, fingerprint)
+    store_dataset(loop.learners[0], columns, eager=policy.config.execution == "eager")
     feed.raise_fault()
     return _begin(policy, loop, feed)
 
 
+def _session_of(policy: Policy) -> Session | None:
+    return slot_of(Roster.alone(policy)).session
+
+
 def _begin(policy: Policy, loop: Loop, feed: Feed) -> Session:
-    internals, slot = internals_of(policy), slot_of(policy)
-    program = program_for(internals.agent, loop, feed)
-    if slot.session is not None:
-        slot.session.feed.close()
-    slot.session = Session(loop, feed, program, internals.activity, policy.config.num_env_runners)
-    return slot.session
+    internals = internals_of(policy)
+    schema = internals.agent.schema
+    if policy.agents is not None and (schema.agent_columns or schema.other_reads):
+        raise HookRLError(
+            f"The policy's hooks read the agents {list(policy.agents)}, so it needs their "
+            "PettingZoo environment."
+        )
+    program = program_for([internals.agent], loop, feed)
+    session = Session(loop, feed, program, [internals.activity], policy.config.num_env_runners)
+    return slot_of(Roster.alone(policy)).begin(session)
 
 
 def _loop_for(policy: Policy, num_lanes: int) -> Loop:
     """The last session's loop if it has as many lanes, so that its stored steps stay."""
-    earlier = slot_of(policy).session
+    earlier = _session_of(policy)
     if earlier is not None and not isinstance(earlier.feed, DatasetFeed):
-        if earlier.group.num_lanes == num_lanes:
+        if earlier.copies == num_lanes and earlier.seating is None:
             return earlier.loop
-        if isinstance(earlier.group.experience.source, Replay):
-            warn("Replay starts empty, as the number of environments has changed.")
+        warn_if_replay_is_lost(earlier)
     return loop_on_lanes(internals_of(policy).agent, num_lanes)

@@ -11,7 +11,8 @@ from hookrl.core.base.errors import CheckpointError, ConfigError, warn
 from hookrl.core.config.coerce import coerce, whole_number
 
 # What a checkpoint decides, whatever `run.json` says.
-_DESCRIBED = ("algorithm", "hooks", "config", "observation_space", "action_space")
+_OF_A_POLICY = ("algorithm", "hooks", "config", "observation_space", "action_space", "agents")
+_DESCRIBED = (*_OF_A_POLICY, "team", "policies")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +90,7 @@ def warn_of_edits(run: Mapping[str, Any], manifest: Mapping[str, Any], path: Pat
     known = {"format_version", "versions", *_DESCRIBED, *(f.name for f in dataclasses.fields(Plan))}
     edits = [f"{name} is no setting of a run" for name in run if name not in known]
     for name in _DESCRIBED:
-        edits += _differences(name, run.get(name), manifest[name])
+        edits += _differences(name, run.get(name), manifest.get(name))
     if edits:
         warn(
             f"Changes to {path} have no effect on the policy, which comes from the checkpoint, "
@@ -99,7 +100,7 @@ def warn_of_edits(run: Mapping[str, Any], manifest: Mapping[str, Any], path: Pat
 
 def _differences(name: str, given: Any, saved: Any) -> Iterator[str]:
     if isinstance(given, dict) and isinstance(saved, dict):
-        for key in given:
+        for key in given.keys() - {"versions"} if name.startswith("policies.") else given:
             if key in saved:
                 yield from _differences(f"{name}.{key}", given[key], saved[key])
             else:

@@ -47,7 +47,7 @@ class Progress:
         if not math.isnan(metrics["episode_return_mean"]):
             parts.append(f"return {metrics['episode_return_mean']:.1f}")
         else:
-            if not math.isnan(metrics["loss"]):
+            if not math.isnan(metrics.get("loss", math.nan)):
                 parts.append(f"loss {metrics['loss']:.4g}")
             if not math.isnan(metrics["eval_return_mean"]):
                 parts.append(f"evaluation {metrics['eval_return_mean']:.1f}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from hookrl.core.base import run_layout as layout
 from hookrl.core.base.archive import read_arrays, read_manifest, writing
-from hookrl.core.base.env_ids import record_env, recorded_env
+from hookrl.core.base.env_ids import imports_unknown_code, record_env, recorded_env
 from hookrl.core.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.datasets.files import open_dataset
@@ -20,6 +20,7 @@ from hookrl.core.runs.plans import Plan, read_plan, warn_of_edits
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.snapshot import dataset_rows, restore_snapshot
 from hookrl.core.runs.train_call import TrainCall, TrainResult
+from hookrl.core.teams.team import Team, roster_of
 
 
 def resume_run(
@@ -28,7 +29,7 @@ def resume_run(
     env: Any,
     eval_env: Any,
     progress: bool,
-    load_policy: Callable[[Path], Policy],
+    load_policy: Callable[[Path], Policy | Team],
 ) -> TrainResult:
     run = layout.read_run(folder)
     saved = read_plan(run, folder / layout.RUN_FILE)
@@ -42,15 +43,17 @@ def resume_run(
 
     with locked(folder):
         path, manifest, arrays, policy = layout.open_checkpoint(folder, load)
-        internals = internals_of(policy)
-        if len(internals.provenance.hooks) != len(manifest["hooks"]):
+        roster, reached = roster_of(policy), manifest["session"]["timestep"]
+        internals = internals_of(roster.first)
+        had = [len(each["hooks"]) for each in layout.policies_in(manifest)]
+        if [len(each.provenance.hooks) for each in roster.internals.values()] != had:
             raise CheckpointError(
                 "A run is resumed with the hooks that it had. To add one, use hookrl.load and "
                 "train into a new folder."
             )
-        if steps is not None and until < policy.global_timestep:
+        if steps is not None and until < reached:
             raise ConfigError(
-                f"The run is already at step {policy.global_timestep:,}, and steps is the total "
+                f"The run is already at step {reached:,}, and steps is the total "
                 f"to reach, so it cannot be {until:,}."
             )
         warn_of_edits(run, manifest, folder / layout.RUN_FILE)
@@ -58,20 +61,20 @@ def resume_run(
         arrays |= _kept_steps(folder, dataset, env)
         if dataset and env is None:
             session = open_empty_dataset_session(
-                policy, dataset["fingerprint"], dataset_rows(arrays)
+                roster.first, dataset["fingerprint"], dataset_rows(arrays)
             )
         else:
             with preserved(internals.agent.state.variables()):  # A dataset moves the normalisers.
-                session = open_session(policy, env)
-        with internals.acting.uncounted():
+                session = open_session(roster, env)
+        with roster.uncounted():
             restore_snapshot(session, manifest, arrays, internals.agent.codecs.actions.specs)
         _set_later_ones_aside(folder, path)
         plan = _in_environments(saved, env, eval_env, session.example_env)
         plan = dataclasses.replace(plan, until=until)
-        continued = RunFolder(folder, policy, session, plan).continued()
+        continued = RunFolder(folder, roster, session, plan).continued()
         if eval_env is None and (plan.eval_env_name or not session.makes_copies):
             plan = dataclasses.replace(plan, eval_every=0)
-        was_due = saved.reports_at(policy.global_timestep, session.group.num_lanes)
+        was_due = saved.reports_at(reached, session.copies)
         call = TrainCall(policy, session, plan, env if eval_env is None else eval_env, progress)
         return call.run(continued, may_owe_report=was_due and int(path.name) > 0)
 
@@ -102,7 +105,7 @@ def _environments(plan: Plan, folder: Path, env: Any, eval_env: Any) -> tuple[An
         env = None if env is None else open_dataset(env)
         if eval_env is None and plan.env is not None:
             eval_env = recorded_env(plan.env, folder)
-    if eval_env is None and plan.eval_env and ":" not in plan.eval_env["id"]:
+    if eval_env is None and plan.eval_env and not imports_unknown_code(plan.eval_env["id"]):
         eval_env = recorded_env(plan.eval_env, folder)
     if eval_env is None and plan.eval_env_name and plan.eval_every:
         warn(

@@ -14,14 +14,13 @@ from hookrl.core.base import run_layout as layout
 from hookrl.core.base.archive import FORMAT_VERSION, array_files, read_manifest, write_json, writing
 from hookrl.core.base.errors import CheckpointError, warn
 from hookrl.core.base.run_layout import DATASET
-from hookrl.core.policy.policy import Policy, internals_of
-from hookrl.core.policy.provenance import describe_policy
-from hookrl.core.policy.saving import save_checkpoint
 from hookrl.core.runs.lock import locked
 from hookrl.core.runs.logs import Logs
 from hookrl.core.runs.plans import Plan
 from hookrl.core.runs.session import Session, slot_of
 from hookrl.core.runs.snapshot import take_snapshot
+from hookrl.core.teams.roster import Roster
+from hookrl.core.teams.saving import describe_roster, save_roster
 
 _KEPT_CHECKPOINTS = 2
 _DEFAULT_SECONDS = 60.0
@@ -32,11 +31,10 @@ _DEFAULT_COST = 0.03
 class RunFolder:
     """Enter `opened`; or, holding the lock of a run whose checkpoint was loaded, `continued`."""
 
-    def __init__(self, path: Path, policy: Policy, session: Session, plan: Plan) -> None:
-        self.path, self._policy, self._plan = path, policy, plan
-        self._session, self._internals = session, internals_of(policy)
+    def __init__(self, path: Path, roster: Roster, session: Session, plan: Plan) -> None:
+        self.path, self._roster, self._session, self._plan = path, roster, session, plan
         self._next_checkpoint = 0.0
-        self._saved_step = policy.global_timestep
+        self._saved_step = session.timestep
         self._best, self._best_from = -float("inf"), None
         with contextlib.suppress(CheckpointError):
             best = read_manifest(path / layout.BEST)
@@ -45,24 +43,24 @@ class RunFolder:
     @classmethod
     @contextlib.contextmanager
     def opened(
-        cls, path: Path, policy: Policy, session: Session, plan: Plan
+        cls, path: Path, roster: Roster, session: Session, plan: Plan
     ) -> Iterator["RunFolder"]:
         """A new run, or the one whose newest checkpoint this policy wrote."""
         with contextlib.ExitStack() as stack:
-            own_id = slot_of(policy).checkpoint_id
+            own_id = slot_of(roster).checkpoint_id
             if layout.is_run(path) and own_id is not None:
                 stack.enter_context(locked(path))
                 newest = layout.open_checkpoint(path, read_manifest)
                 if newest.get("id") != own_id:
                     layout.refuse_used(path)
-                yield stack.enter_context(cls(path, policy, session, plan).continued())
+                yield stack.enter_context(cls(path, roster, session, plan).continued())
             else:
-                run = cls._created(path, policy, session, plan, stack)
+                run = cls._created(path, roster, session, plan, stack)
                 yield stack.enter_context(run.logging())
 
     @classmethod
     def _created(
-        cls, path: Path, policy: Policy, session: Session, plan: Plan, stack: Any
+        cls, path: Path, roster: Roster, session: Session, plan: Plan, stack: Any
     ) -> "RunFolder":
         layout.refuse_used(path)
         # Under another name until it can be resumed, unless the user has made the folder.
@@ -74,7 +72,7 @@ class RunFolder:
             layout.refuse_used(path)
         else:
             stack.callback(shutil.rmtree, draft, ignore_errors=True)
-        run = cls(draft, policy, session, plan)
+        run = cls(draft, roster, session, plan)
         run.save()
         run.write_plan()
         if draft != path:
@@ -95,12 +93,12 @@ class RunFolder:
 
     @contextlib.contextmanager
     def logging(self) -> Iterator["RunFolder"]:
-        with contextlib.closing(Logs(self.path, self._policy.global_timestep)) as self.logs:
+        with contextlib.closing(Logs(self.path, self._session.timestep)) as self.logs:
             yield self
 
     def write_plan(self) -> None:
         content = {
-            **describe_policy(self._internals.agent, self._internals.provenance),
+            **describe_roster(self._roster),
             **dataclasses.asdict(self._plan),
         }
         write_json(self.path / layout.RUN_FILE, {"format_version": FORMAT_VERSION, **content})
@@ -122,11 +120,11 @@ class RunFolder:
         draft, discarded = folder / ".draft", folder / ".discarded"
         try:
             shutil.rmtree(draft, ignore_errors=True)
-            self._save_policy(draft, more, {"session": arrays})
+            save_roster(self._roster, draft, more, {"session": arrays})
             with writing(folder):
                 number = int(earlier[-1].name) + 1 if earlier else 0
                 draft.rename(folder / f"{number:06}")
-                slot_of(self._policy).checkpoint_id = more["id"]
+                slot_of(self._roster).checkpoint_id = more["id"]
                 self._saved_step = data["timestep"]
                 for old in earlier[: 1 - _KEPT_CHECKPOINTS]:
                     shutil.rmtree(discarded, ignore_errors=True)
@@ -136,11 +134,6 @@ class RunFolder:
             for leftover in (draft, discarded):
                 shutil.rmtree(leftover, ignore_errors=True)
         self._schedule_checkpoint(time.monotonic() - started)
-
-    def _save_policy(
-        self, folder: Path, more: dict[str, Any], arrays: dict[str, Any] | None = None
-    ) -> None:
-        save_checkpoint(self._internals.agent, self._internals.provenance, folder, more, arrays)
 
     def _remove_unused_datasets(self) -> None:
         """Those that the run was trained on before the checkpoints that it still has."""
@@ -170,7 +163,7 @@ class RunFolder:
             self._set_best_aside()
         if mean_return >= self._best:
             more = {"env": self._plan.env, "eval_return_mean": mean_return, "evaluated_in": where}
-            self._save_policy(self.path / layout.BEST, more)
+            save_roster(self._roster, self.path / layout.BEST, more)
             self._best = mean_return
 
     def _set_best_aside(self) -> None:

@@ -1,51 +1,63 @@
 """What a policy keeps between calls of `train`: its stored steps, environments and program."""
 
-import collections
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hookrl.core.base.errors import HookRLError
 from hookrl.core.envs.host_envs import HostEnvs
-from hookrl.core.loop.env_feed import EnvFeed
-from hookrl.core.loop.feed import Feed
+from hookrl.core.loop.feeds.env_feed import EnvFeed
+from hookrl.core.loop.feeds.feed import Feed
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.program import Program
 from hookrl.core.loop.tallies import Episode
 from hookrl.core.policy.internals import Activity
-from hookrl.core.policy.policy import Policy, internals_of
+from hookrl.core.runs.scores import Scores
+from hookrl.core.teams.roster import ALONE, Roster, Seating
 
 # Updates can't be interrupted inside a program, so each call of it aims at this long.
 _CHUNK_SECONDS = 0.25
-_RECENT_EPISODES = 100
 
 
 class Session:
     """A loop with its feed and its program.
 
     Attributes:
-        group: the loop's one group.
+        seating: each policy's agents, or `None` if there is one agent, as in gymnasium.
+        groups: the loop's groups, by the names of their policies.
+        copies: how many copies of the environment there are.
         env: what its environments were made from, if new copies can be made from that.
-        recent: the returns and lengths of the latest episodes.
+        updated: the names of the policies that have made an update.
     """
 
     def __init__(
-        self, loop: Loop, feed: Feed, program: Program, activity: Activity, runners: int
+        self,
+        loop: Loop,
+        feed: Feed,
+        program: Program,
+        activities: Sequence[Activity],
+        runners: int = 0,
+        seating: Seating | None = None,
     ) -> None:
-        self.loop, self.feed, self.program, self._activity = loop, feed, program, activity
-        (self.group,) = loop.groups
+        self.loop, self.feed, self.program, self._activities = loop, feed, program, activities
+        self.seating = seating
+        self.groups = dict(zip(seating or [ALONE], loop.groups, strict=True))
+        self.copies = loop.clock.copies or loop.groups[0].num_lanes
+        self.scores = Scores([x for ids in seating.values() for x in ids] if seating else [None])
         self.env: Any = None
         self.is_running = False
-        self.has_updated = False
-        self.episode_count = 0
-        self.recent: collections.deque[tuple[float, int]] = collections.deque(
-            maxlen=_RECENT_EPISODES
-        )
+        self.updated: set[str] = set()
         self._max_updates = 8
         # At least every other step of a lane is a real one, and one runner may act alone.
-        live_lanes = max(1, self.group.num_lanes // max(1, runners))
-        self._loggable_steps = (self.group.episodes.ticks // 2 - 1) * live_lanes
+        live_copies = max(1, self.copies // max(1, runners))
+        ticks = min(group.episodes.ticks for group in loop.groups)
+        self._loggable_steps = (ticks // 2 - 1) * live_copies
+
+    @property
+    def timestep(self) -> int:
+        """The steps of the whole environment so far."""
+        return int(self.loop.clock.timestep)
 
     @property
     def makes_copies(self) -> bool:
@@ -70,45 +82,60 @@ class Session:
 
     def advance(
         self, until: int, should_stop: Callable[[], bool], between: Callable[[], None]
-    ) -> list[Episode]:
-        """Train up to a timestep, with the updates that are then due. Returns finished episodes."""
-        counters = self.group.counters
-        episodes: list[Episode] = []
-        timestep = int(counters.timestep)
+    ) -> dict[str, list[Episode]]:
+        """Train up to a timestep, with the updates that are then due.
+
+        Returns the episodes that each policy has finished.
+        """
+        episodes: dict[str, list[Episode]] = {name: [] for name in self.groups}
+        timestep = self.timestep
         while (timestep < until or not self.loop.between_steps) and not should_stop():
-            started, updates = time.perf_counter(), int(counters.num_grad_updates)
-            self._activity.in_fused_program = self.program.mode == "fused"
+            started, updates = time.perf_counter(), self._updates()
+            self._note_fused(self.program.mode == "fused")
             try:
                 self.program.run(min(until, timestep + self._loggable_steps), self._max_updates)
             finally:
-                self._activity.in_fused_program = False
-                ended = self.group.episodes.take()
-                self.episode_count += len(ended)
-                self.recent.extend((episode.episode_return, episode.length) for episode in ended)
-            episodes += ended
-            timestep = int(counters.timestep)
-            self._pace(int(counters.num_grad_updates) - updates, time.perf_counter() - started)
+                self._note_fused(False)
+                for name, group in self.groups.items():
+                    ended = group.episodes.take(self.seating[name] if self.seating else ())
+                    self.scores.add(ended)
+                    episodes[name] += ended
+            timestep = self.timestep
+            made = {name: count - updates[name] for name, count in self._updates().items()}
+            self.updated.update(name for name in made if made[name])
+            self._pace(sum(made.values()), time.perf_counter() - started)
             self.feed.raise_fault()
             if timestep < until:  # Else its report comes first.
                 between()
         return episodes
 
+    def _updates(self) -> dict[str, int]:
+        return {name: int(group.counters.num_grad_updates) for name, group in self.groups.items()}
+
+    def _note_fused(self, is_in_program: bool) -> None:
+        for activity in self._activities:
+            activity.in_fused_program = is_in_program
+
     def _pace(self, updates: int, seconds: float) -> None:
         if updates:
-            self.has_updated = True
             fitting = int(updates * _CHUNK_SECONDS / seconds)
             self._max_updates = max(1, min(fitting, 16 * self._max_updates))
 
 
 @dataclasses.dataclass
 class Slot:
-    """What `train` keeps in a policy. `checkpoint_id` is that of the last one that it wrote."""
+    """What `train` keeps in a policy or a team. `checkpoint_id` is that of the last one written."""
 
     session: Session | None = None
     checkpoint_id: str | None = None
 
+    def begin(self, session: Session) -> Session:
+        if self.session is not None:
+            self.session.feed.close()
+        self.session = session
+        return session
 
-def slot_of(policy: Policy) -> Slot:
-    internals = internals_of(policy)
-    internals.slot = internals.slot or Slot()
-    return internals.slot
+
+def slot_of(roster: Roster) -> Slot:
+    roster.keeper.slot = roster.keeper.slot or Slot()
+    return roster.keeper.slot

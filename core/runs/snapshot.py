@@ -1,5 +1,6 @@
 """A session as JSON and arrays: all that an exact resume needs beside the policy."""
 
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,13 +10,14 @@ from hookrl.core.base.archive import write_array_file
 from hookrl.core.base.errors import CheckpointError, DataError, warn
 from hookrl.core.base.npz_files import Rows
 from hookrl.core.base.run_layout import DATASET
-from hookrl.core.loop.dataset_feed import DatasetFeed
+from hookrl.core.loop.feeds.dataset_feed import DatasetFeed
+from hookrl.core.loop.group import FrozenGroup, Group
 from hookrl.core.ops.nests import by_path
 from hookrl.core.ops.values import assign_values, prefixed, read_values, under
 from hookrl.core.runs.session import Session
+from hookrl.core.spaces.agents import id_to_json
 
-_GROUP, _FEED, _EPISODES = "groups/main/", "feed/", "episodes/"
-_STATS, _TABLES = f"{_GROUP}stats/", f"{_GROUP}tables/"
+_FEED, _EPISODES = "feed/", "episodes/"
 
 
 class Snapshot(NamedTuple):
@@ -25,31 +27,42 @@ class Snapshot(NamedTuple):
     arrays: dict[str, Any]
 
 
+def _groups(session: Session) -> dict[str, Group | FrozenGroup]:
+    """By the prefix of their arrays' names."""
+    return {f"groups/{urllib.parse.quote(n, safe='')}/": x for n, x in session.groups.items()}
+
+
 def _variables(session: Session) -> dict[str, Any]:
-    return prefixed(_GROUP, session.group.variables) | prefixed(_FEED, session.feed.variables)
+    variables = prefixed(_FEED, session.feed.variables)
+    for prefix, group in _groups(session).items():
+        variables |= prefixed(prefix, group.variables)
+    return variables
+
+
+def _seating(session: Session) -> Any:
+    return session.seating and {name: id_to_json(ids) for name, ids in session.seating.items()}
 
 
 def take_snapshot(session: Session, run_folder: Path) -> Snapshot:
     """The steps of a dataset are written to the run's folder instead, unless they are there."""
-    group, feed = session.group, session.feed
+    feed, dataset = session.feed, None
     episodes, actions = feed.open_episodes()
-    arrays = {
-        **read_values(_variables(session)),
-        **prefixed(_STATS, group.stats.values()),
-        **prefixed(_EPISODES, actions),
-    }
-    tables, dataset = prefixed(_TABLES, group.experience.store.tables()), None
+    arrays = {**read_values(_variables(session)), **prefixed(_EPISODES, actions)}
+    tables: dict[str, Any] = {}
+    for prefix, group in _groups(session).items():
+        arrays |= prefixed(f"{prefix}stats/", group.stats.values())
+        tables |= prefixed(f"{prefix}tables/", group.store.tables() if group.store else {})
     if isinstance(feed, DatasetFeed):
         if feed.saved_as is None or not (run_folder / feed.saved_as["file"]).is_file():
             feed.saved_as = write_array_file(run_folder, DATASET, tables)
         dataset = {"fingerprint": feed.fingerprint, "steps": feed.saved_as}
     else:
         arrays |= tables
+    scores = session.scores.to_json()
     data = {
-        "timestep": int(group.counters.timestep),
-        "num_envs": group.num_lanes,
-        "episode_count": session.episode_count,
-        "recent_episodes": list(session.recent),
+        "timestep": session.timestep,
+        "num_envs": session.copies,
+        **({"seating": _seating(session), "scores": scores} if session.seating else scores[0]),
         "open_episodes": episodes,
         "dataset": dataset,
     }
@@ -65,32 +78,32 @@ def restore_snapshot(
     session: Session, manifest: Mapping[str, Any], arrays: dict[str, Any], action_specs: Any
 ) -> None:
     """Take the arrays as they were read from the checkpoint that has that manifest."""
-    data, group, feed = manifest["session"], session.group, session.feed
+    data, feed, first = manifest["session"], session.feed, session.loop.learners[0]
     _check_fit(session, data)
-    rings = group.experience.store.rings
     layout = upgrade.Layout(
-        {name: ring.table_dtype for name, ring in rings.items()},
-        group.stats.names,
+        {name: ring.table_dtype for name, ring in first.store.rings.items()},
+        first.stats.names,
         list(feed.variables),
         list(by_path("actions", action_specs)),
     )
     try:
         arrays = upgrade.session_arrays(manifest, arrays, layout)
-        others = (_STATS, _TABLES, _EPISODES)
-        values = {name: array for name, array in arrays.items() if not name.startswith(others)}
+        others = [prefix + part for prefix in _groups(session) for part in ("stats/", "tables/")]
+        values = {n: x for n, x in arrays.items() if not n.startswith((*others, _EPISODES))}
         assign_values(_variables(session), values)
-        tables = under(_TABLES, arrays)
-        # A dataset whose copy is damaged has been stored anew, and brings no tables.
-        if tables or not data["dataset"]:
-            group.experience.store.fill(tables)
+        for prefix, group in _groups(session).items():
+            group.stats.restore(under(f"{prefix}stats/", arrays))
+            tables = under(f"{prefix}tables/", arrays)
+            # A dataset whose copy is damaged has been stored anew, and brings no tables.
+            if group.store is not None and (tables or not data["dataset"]):
+                group.store.fill(tables)
+            if isinstance(feed, DatasetFeed) and tables:
+                feed.saved_as = data["dataset"]["steps"]
     except DataError as error:
         raise CheckpointError(f"The run's stored steps don't fit its hooks. {error}") from error
-    group.stats.restore(under(_STATS, arrays))
-    session.has_updated = bool(group.counters.num_grad_updates)
-    session.episode_count = data["episode_count"]
-    session.recent.extend(map(tuple, data["recent_episodes"]))
-    if isinstance(feed, DatasetFeed) and tables:
-        feed.saved_as = data["dataset"]["steps"]
+    session.loop.clock.timestep.assign(data["timestep"])
+    session.updated = {name for name, x in session.groups.items() if x.counters.num_grad_updates}
+    session.scores.restore(data.get("scores", [data]))
     if obstacle := feed.reopen_episodes(data["open_episodes"], under(_EPISODES, arrays)):
         warn(
             f"New episodes start here, so the run is not exactly as if it had never stopped: "
@@ -99,9 +112,12 @@ def restore_snapshot(
 
 
 def _check_fit(session: Session, data: Mapping[str, Any]) -> None:
-    if data["num_envs"] != session.group.num_lanes:
+    if data.get("seating") != _seating(session):
+        had, has = (each or "one agent" for each in (data.get("seating"), _seating(session)))
+        raise CheckpointError(f"The run had {had}, and this environment gives {has}.")
+    if data["num_envs"] != session.copies:
         raise CheckpointError(
-            f"The run had {data['num_envs']} environments, and this is {session.group.num_lanes}. "
+            f"The run had {data['num_envs']} environments, and this is {session.copies}. "
             "Pass the same kind of env as it was trained on."
         )
     saved = data["dataset"] and data["dataset"]["fingerprint"]

@@ -11,18 +11,19 @@ from hookrl.core.base.env_ids import record_env
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.coerce import coerce, whole_number
 from hookrl.core.datasets.files import is_dataset, open_dataset
-from hookrl.core.policy.policy import Policy, check_policy
+from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.feed_choice import open_session
 from hookrl.core.runs.plans import Plan
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.session import slot_of
 from hookrl.core.runs.train_call import TrainCall, TrainResult
+from hookrl.core.teams.team import Team, roster_of
 
 _REPORTS, _LONGEST_REPORT, _EVALUATIONS = 50, 10_000, 10
 
 
 def train(
-    policy: Policy,
+    policy: Policy | Team,
     env: Any,
     steps: int,
     *,
@@ -40,11 +41,12 @@ def train(
     Ctrl-C raises `KeyboardInterrupt` at a point from which the policy can be saved or trained on.
 
     Args:
-        policy: the policy to train.
-        env: an id, an `Env`, a `VectorEnv`, a `TensorEnv`, or a function that makes one. Or a
-            dataset: a dict of arrays, a `MinariDataset`, or the path of an `.npz` file or of a
-            Minari folder.
-        steps: how many steps; on a dataset, how many updates.
+        policy: the policy or the team to train. All agents share a policy that is given alone.
+        env: an id, an `Env`, a `VectorEnv`, a `TensorEnv`, a PettingZoo environment, or a function
+            that makes one. Or a dataset: a dict of arrays, a `MinariDataset`, or the path of an
+            `.npz` file or of a Minari folder.
+        steps: how many steps, each of which is one turn if agents take turns. On a dataset, how
+            many updates.
         out: a run folder for metrics and checkpoints: a new one, or this policy's own.
         progress: whether to print the execution mode and the progress.
         report_every: steps between reports, at which the `on_*` hooks run. Default: a fiftieth of
@@ -55,24 +57,24 @@ def train(
         eval_episodes: episodes in each evaluation.
         checkpoint_seconds: seconds between checkpoints. Default: 60, or more if they are slow.
     """
-    check_policy(policy)
+    roster = roster_of(policy)
     steps = whole_number(steps, "steps", 0)
     if report_every is None:
         report_every = max(1, min(math.ceil(steps / _REPORTS), _LONGEST_REPORT))
     checkpoint_seconds = coerce(checkpoint_seconds, float | None, "checkpoint_seconds")
     if checkpoint_seconds is not None and (out is None or checkpoint_seconds < 0):
         raise ConfigError("checkpoint_seconds must be at least 0, and needs a run folder (out).")
-    if out is not None and slot_of(policy).checkpoint_id is None:
+    if out is not None and slot_of(roster).checkpoint_id is None:
         run_layout.refuse_used(Path(out))
     dataset = open_dataset(env) if is_dataset(env) else None
-    session = open_session(policy, dataset or env)
+    session = open_session(roster, dataset or env)
     if eval_every is None:
         wanted = eval_env is not None or (out is not None and session.makes_copies)
         eval_every = math.ceil(steps / _EVALUATIONS) if wanted else 0
     elif eval_every and eval_env is None and not session.makes_copies:
         raise ConfigError("eval_every needs an eval_env, or an id or a factory to make copies of.")
     plan = Plan(
-        policy.global_timestep + steps,
+        session.timestep + steps,
         whole_number(report_every, "report_every", 1),
         whole_number(eval_every, "eval_every", 0),
         whole_number(eval_episodes, "eval_episodes", 1),
@@ -83,7 +85,7 @@ def train(
     folder: Any = contextlib.nullcontext()
     if out is not None:
         plan = plan.in_environments(env, eval_env, session.example_env)
-        folder = RunFolder.opened(Path(out), policy, session, plan)
+        folder = RunFolder.opened(Path(out), roster, session, plan)
     return TrainCall(policy, session, plan, env if eval_env is None else eval_env, progress).run(
         folder
     )

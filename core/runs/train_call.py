@@ -12,15 +12,18 @@ import numpy as np
 
 from hookrl.core.base.errors import CheckpointError
 from hookrl.core.base.hanging import may_hang
-from hookrl.core.config.schedules import zero_from
-from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
-from hookrl.core.policy.policy import Policy, internals_of
+from hookrl.core.loop.group import Group
+from hookrl.core.policy.policy import Policy
+from hookrl.core.runs import reports
 from hookrl.core.runs.interrupts import Interrupts
 from hookrl.core.runs.plans import Plan
-from hookrl.core.runs.player import play
+from hookrl.core.runs.playing.evaluate import EvalResult, summary_of
+from hookrl.core.runs.playing.player import play
 from hookrl.core.runs.progress import Progress
 from hookrl.core.runs.run_folder import RunFolder
+from hookrl.core.runs.scores import mean_of_known
 from hookrl.core.runs.session import Session
+from hookrl.core.teams.team import Team, roster_of
 
 # What an environment has not shown in this many steps, or in a whole `train`, it will hardly show.
 _STEPS_BEFORE_DOUBTS = 10_000
@@ -31,7 +34,7 @@ class TrainResult:
     """What one call of `train` or `resume` did.
 
     Attributes:
-        policy: the policy that was trained.
+        policy: the policy or the team that was trained.
         metrics: a dict for each report, with the columns of `metrics.csv`.
         steps: the steps that it took.
         seconds: the time of those steps, without evaluations and without fused compilation.
@@ -40,7 +43,7 @@ class TrainResult:
         execution_reason: why that one.
     """
 
-    policy: Policy = dataclasses.field(repr=False)
+    policy: Any = dataclasses.field(repr=False)
     metrics: list[dict[str, Any]] = dataclasses.field(repr=False)
     steps: int
     seconds: float
@@ -53,19 +56,23 @@ class TrainCall:
     """One call of `train` or `resume`, on a session that is open."""
 
     def __init__(
-        self, policy: Policy, session: Session, plan: Plan, eval_env: Any, progress: bool
+        self, policy: Policy | Team, session: Session, plan: Plan, eval_env: Any, progress: bool
     ) -> None:
         self._policy, self._plan, self._eval_env = policy, plan, eval_env
-        self._session, self._group = session, session.group
-        internals = internals_of(policy)
-        self._hooks, self._warn_once = internals.agent.hooks, internals.agent.warn_once
-        self._acting, self._activity = internals.acting, internals.activity
-        self._first = policy.global_timestep
+        self._session, self._roster = session, roster_of(policy)
+        self._members = {name: self._roster.internals[name] for name in session.groups}
+        self._learners = {n: x for n, x in session.groups.items() if isinstance(x, Group)}
+        self._warn_once = next(iter(self._members.values())).agent.warn_once
+        self._first = session.timestep
         self._progress = Progress(self._first, plan.until, progress)
         self._interrupts = Interrupts(self._last_saved)
         self._folder: RunFolder | None = None
         self._metrics: list[dict[str, Any]] = []
         self._seconds = 0.0
+
+    @property
+    def _stop_requested(self) -> bool:
+        return any(each.activity.stop_requested for each in self._members.values())
 
     def run(
         self,
@@ -73,21 +80,25 @@ class TrainCall:
         may_owe_report: bool = False,
     ) -> TrainResult:
         """`may_owe_report` says that a report was due at the checkpoint that this starts from."""
-        policy, program = self._policy, self._session.program
-        self._activity.stop_requested = False
-        self._warn_of_zero_rate()
-        with self._interrupts, contextlib.closing(self._progress), self._acting.uncounted():
-            self._session.feed.prepare(self._interrupts.pending)
+        session, program = self._session, self._session.program
+        for each in self._members.values():
+            each.activity.stop_requested = False
+            if session.seating is None:
+                reports.warn_of_zero_rate(each.agent, self._first, self._plan.until)
+        with self._interrupts, contextlib.closing(self._progress), self._roster.uncounted():
+            session.feed.prepare(self._interrupts.pending)
             with folder as self._folder:
                 self._progress.say(f"execution: {program.mode} ({program.reason})")
                 self._train_and_save(may_owe_report)
         compile_seconds, program.compile_seconds = program.compile_seconds, 0.0
-        steps = policy.global_timestep - self._first
+        steps = session.timestep - self._first
         self._warn_of_doubts()
-        if steps and not (self._session.has_updated or self._activity.stop_requested):
-            self._warn_of_no_update()
+        for name, group in self._learners.items():
+            if steps and not (name in session.updated or self._stop_requested):
+                who = name if self._roster.is_team else None
+                reports.warn_of_no_update(self._members[name].agent, group, who)
         return TrainResult(
-            policy,
+            self._policy,
             self._metrics,
             steps,
             self._seconds,
@@ -111,9 +122,7 @@ class TrainCall:
             self._session.is_running = False
         self._save()
         if self._folder is not None:
-            self._progress.say(
-                f"saved step {self._policy.global_timestep:,} in {self._folder.path}"
-            )
+            self._progress.say(f"saved step {self._session.timestep:,} in {self._folder.path}")
 
     def _save(self) -> None:
         if self._folder is not None:
@@ -125,39 +134,45 @@ class TrainCall:
         return self._folder.last_saved()
 
     @may_hang("A hook", patience=20.0)  # It may be saving something of its own.
-    def _call(self, hook: str, **arguments: Any) -> None:
-        self._hooks.call(hook, envs=self._session.feed.training_envs(), **arguments)
+    def _call(self, hook: str, only: str | None = None, **arguments: Any) -> None:
+        """Call a hook of each policy, or of one."""
+        for name in self._members if only is None else [only]:
+            hooks = self._members[name].agent.hooks
+            hooks.call(hook, envs=self._session.feed.training_envs(), **arguments)
 
     def _until_done(self, may_owe_report: bool) -> None:
-        policy, plan, session = self._policy, self._plan, self._session
+        plan, session = self._plan, self._session
         self._call("on_train_start")
         between = self._folder.save_if_due if self._folder else lambda: None
         if may_owe_report and self._folder and self._folder.logs.last < self._first:
-            self._advance(self._first, self._first - self._group.num_lanes, between)
-        while not (self._activity.stop_requested or self._interrupts.pending()):
-            before = policy.global_timestep
+            self._advance(self._first, self._first - session.copies, between)
+        while not (self._stop_requested or self._interrupts.pending()):
+            before = session.timestep
             if before >= plan.until and session.loop.between_steps:
                 break
             periods = [period for period in (plan.report_every, plan.eval_every) if period]
             until = min(plan.until, *((before // period + 1) * period for period in periods))
             self._advance(until, before, between)
-            if policy.global_timestep < plan.until:
+            if session.timestep < plan.until:
                 between()
-            if policy.global_timestep - self._first >= _STEPS_BEFORE_DOUBTS:
+            if session.timestep - self._first >= _STEPS_BEFORE_DOUBTS:
                 self._warn_of_doubts()
         self._call("on_train_end", result=self._metrics[-1] if self._metrics else {})
 
     def _advance(self, until: int, before: int, between: Callable[[], None]) -> None:
         """Train up to a timestep, and report on the steps since `before`."""
-        started = time.perf_counter()
-        episodes = self._session.advance(until, self._interrupts.pending, between)
-        elapsed = time.perf_counter() - started
+        session, started = self._session, time.perf_counter()
+        episodes = session.advance(until, self._interrupts.pending, between)
+        elapsed, timestep = time.perf_counter() - started, session.timestep
         self._seconds += elapsed
-        metrics = self._report(before, elapsed)
-        timestep = metrics["timestep"]
-        if self._hooks.implementations("on_episode_end"):
-            for episode in episodes:
-                self._call("on_episode_end", episode=episode)
+        taken = timestep - max(before, self._first)
+        rate = taken / elapsed if taken else math.nan
+        metrics = reports.report(session, self._roster.is_team, rate, self._evaluate(before))
+        self._metrics.append(metrics)
+        for name, own in episodes.items():
+            if self._members[name].agent.hooks.implementations("on_episode_end"):
+                for episode in own:
+                    self._call("on_episode_end", name, episode=episode)
         self._call("on_train_result", result=metrics)
         metrics.update({name: _plain(value) for name, value in metrics.items()})
         if metrics.get("timestep") != timestep:
@@ -166,67 +181,33 @@ class TrainCall:
         if self._folder is not None:
             self._folder.logs.add(metrics)
         self._progress.update(metrics)
+        # How many steps agents will take is not known beforehand.
+        for name, group in self._learners.items() if session.seating else ():
+            reports.warn_of_spent_schedule(self._members[name].agent, group.num_lanes)
 
     def _warn_of_doubts(self) -> None:
-        if self._policy.global_timestep > self._first:
+        if self._session.timestep > self._first:
             for topic, doubt in self._session.feed.doubts().items():
                 self._warn_once(doubt, topic)
 
-    def _warn_of_zero_rate(self) -> None:
-        schedule, until = self._policy.config.lr_schedule, self._plan.until
-        start = None if schedule is None else zero_from(schedule)
-        if start is not None and until > max(start, self._first):
-            idle = until - max(start, self._first)
-            self._warn_once(
-                f"lr_schedule is 0 from step {start:,} on, so {idle:,} of the steps up to "
-                f"{until:,} will train at a learning rate of 0. Start a run whose schedule is as "
-                "long as its steps, or one with a constant lr.",
-                topic="lr_schedule",
-            )
-
-    def _warn_of_no_update(self) -> None:
-        experience = self._group.experience
-        iteration = max(1, experience.fragment_length * self._group.num_lanes)
-        needed = (experience.source.learning_starts // iteration + 1) * iteration
-        self._warn_once(
-            f"There has been no update yet, so training has changed no weight. The first comes "
-            f"after {needed:,} steps. Train for longer, or lower num_envs, rollout_fragment_length "
-            "or any num_steps_sampled_before_learning_starts.",
-            topic="no update",
-        )
-
-    def _report(self, before: int, elapsed: float) -> dict[str, Any]:
-        policy, session, timestep = self._policy, self._session, self._policy.global_timestep
-        taken = timestep - max(before, self._first)
-        recent = session.recent or [(math.nan, math.nan)]
-        stats = self._group.stats.take()
-        if math.isinf(stats.get("kl", 0.0)):
-            warn_if_infinite_kl_divergence(stats["kl"])
-        metrics = {
-            "timestep": timestep,
-            "episodes": session.episode_count,
-            "episode_return_mean": statistics.fmean(total for total, _ in recent),
-            "episode_len_mean": statistics.fmean(length for _, length in recent),
-            "eval_return_mean": self._evaluate(before, timestep),
-            "steps_per_second": taken / elapsed if taken else math.nan,
-            "num_grad_updates": policy.num_grad_updates,
-        }
-        metrics |= {name: value for name, value in stats.items() if name not in metrics}
-        self._metrics.append(metrics)
-        return metrics
-
-    def _evaluate(self, before: int, timestep: int) -> float:
-        period = self._plan.eval_every
+    def _evaluate(self, before: int) -> EvalResult | None:
+        period, timestep = self._plan.eval_every, self._session.timestep
         due = period and (timestep // period > before // period or timestep >= self._plan.until)
         if not due or self._interrupts.pending():
-            return math.nan
+            return None
         episodes, pending = self._plan.eval_episodes, self._interrupts.pending
-        if not (played := play(self._policy, self._eval_env, episodes, should_stop=pending)):
-            return math.nan
-        mean = statistics.fmean(episode.total for episode in played)
+        if not (played := play(self._roster, self._eval_env, episodes, should_stop=pending)):
+            return None
+        result = summary_of(played)
         if self._folder is not None:
-            self._folder.note_evaluation(mean)
-        return mean
+            self._folder.note_evaluation(self._learners_return(result))
+        return result
+
+    def _learners_return(self, result: EvalResult) -> float:
+        """What a frozen opponent wins says nothing for the team."""
+        returns = result.agent_returns
+        own = [returns[x] for x in returns if self._roster.mapping(x) in self._learners]
+        return mean_of_known(own) if own else statistics.fmean(result.returns)
 
 
 def _plain(value: Any) -> Any:

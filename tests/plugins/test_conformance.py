@@ -3,11 +3,11 @@
 import pytest
 
 from hookrl.testing import Conformance
-from support import BUILT_IN
+from support import BUILT_IN, EXTENSIONS
 
 QUICK = {"simple_q"}
 CASES = {name: {"algorithm": name} for name in BUILT_IN["hookrl.algorithms"]}
-CASES |= {name: {"algorithm": "dqn", "hooks": [name]} for name in BUILT_IN["hookrl.extensions"]}
+CASES |= {name: {"algorithm": "dqn", "hooks": [name]} for name in EXTENSIONS}
 CASES["droq"].update(algorithm="sac", config={"extensions.droq.updates": 2})
 CASES["drq"]["shown_as"] = "image"
 CASES["her"]["shown_as"] = "goal"

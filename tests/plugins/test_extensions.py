@@ -10,6 +10,7 @@ from hookrl.testing._task import Follow, demonstrations
 from support import (
     AT_ONCE,
     BUILT_IN,
+    EXTENSIONS,
     close,
     constant_outputs,
     make,
@@ -21,7 +22,7 @@ from support import (
 )
 from support.envs import Counter
 
-ALGORITHMS, EXTENSIONS = BUILT_IN["hookrl.algorithms"], BUILT_IN["hookrl.extensions"]
+ALGORITHMS = BUILT_IN["hookrl.algorithms"]
 ON_A_BOX = ("crossq", "ddpg", "td3", "tqc")
 SHOWN_AS = {"drq": "image", "her": "goal"}
 REFUSED = {

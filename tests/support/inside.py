@@ -2,6 +2,7 @@
 
 from hookrl.core.policy.policy import internals_of
 from hookrl.core.runs.session import slot_of
+from hookrl.core.teams.team import roster_of
 
 
 def agent_of(policy):
@@ -9,11 +10,11 @@ def agent_of(policy):
 
 
 def session_of(policy):
-    return slot_of(policy).session
+    return slot_of(roster_of(policy)).session
 
 
-def store_of(policy):
-    return session_of(policy).group.experience.store
+def store_of(policy, name="main"):
+    return session_of(policy).groups[name].store
 
 
 def dataset_columns(policy, dataset):

@@ -13,6 +13,7 @@ import tree
 from hookrl.core.agent.audit.conclusions import Inventory, conclude
 from hookrl.core.agent.audit.findings import Findings, routes
 from hookrl.core.agent.audit.ledger import Ledger
+from hookrl.core.agent.audit.stand_ins import StandIns
 from hookrl.core.agent.hook_caller import NeedsAutoGraphError
 from hookrl.core.agent.parts import Agent
 from hookrl.core.agent.scopes import Scope
@@ -91,6 +92,7 @@ def _attempt(agent: Agent, inventory: Inventory, problems: list[str]) -> tuple[L
         ledger.written = {id(variable) for variable, old, new in marks if old != new}
 
     agent.python_calls.is_dry = True
+    agent.teammates.stand_in = StandIns(agent).policy
     try:
         with _noting_what_hooks_do_themselves(agent):
             if agent.config.execution == "eager":
@@ -102,6 +104,7 @@ def _attempt(agent: Agent, inventory: Inventory, problems: list[str]) -> tuple[L
                 refuse_kept_tensors(agent.hooks.plugins)
     finally:
         agent.python_calls.is_dry = False
+        agent.teammates.stand_in = None
         agent.observer.ledger = agent.learner.ledger = None
     return ledgers[-1], findings
 
@@ -177,7 +180,15 @@ def _visit_postprocessing(agent: Agent) -> tuple[dict[str, Any], SampleBatch]:
     specs = schema.learning_specs()
     if not agent.learner.postprocesses:
         return specs, SampleBatch()
-    fragment = as_fragment(_zero_columns(specs, [_STEPS, _ENVS], _ENVS))
+
+    def zero_fragment(specs: dict[str, Any]) -> SampleBatch:
+        return as_fragment(_zero_columns(specs, [_STEPS, _ENVS], _ENVS))
+
+    fragment = zero_fragment(specs)
+    StandIns(agent).accompany(fragment, "fragment", zero_fragment)
+    hooks = agent.hooks.implementations("postprocess_trajectory")
+    if any("other_agent_batches" in each.arguments for each in hooks):
+        contents_of(fragment).on_others()
     fragment = agent.learner.postprocess(agent.normalizer(fragment))
     contents = contents_of(fragment)
     schema.fragment_reads = set(contents.reads)
@@ -206,7 +217,11 @@ def _visit_learning(
         if x.shape.rank and x.shape[:2] == [rows, rows] and agent.caller.current:
             ledger.squares.append(agent.caller.current)
 
-    batch = as_sequences(_zero_columns(specs, [rows], sequences), length)
+    def zero_batch(specs: dict[str, Any]) -> SampleBatch:
+        return as_sequences(_zero_columns(specs, [rows], sequences), length)
+
+    batch = zero_batch(specs)
+    StandIns(agent).accompany(batch, "train", zero_batch)
     contents_of(batch).on_mean = note_square
     relabelled = _visit_relabelling(agent, batch, rows)
     batch = agent.normalizer(batch, done=agent.schema.postprocessed)

@@ -12,7 +12,7 @@ from hookrl.core.agent.networks import Targets
 from hookrl.core.batch.schema import FLOAT, INT, Schema
 from hookrl.core.loop.clock import Clock
 from hookrl.core.loop.experience import Experience
-from hookrl.core.loop.feed import Feed
+from hookrl.core.loop.feeds.feed import Feed
 from hookrl.core.loop.group import Group
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.program import Program, Workload
@@ -43,7 +43,7 @@ class Counting(Feed):
     """Pays each lane of each group the number of the step."""
 
     def __init__(self, loop, faults):
-        super().__init__(loop.clock.timestep, faults)
+        super().__init__(loop.clock.timestep, [faults])
         self.loop, self.steps = loop, tf.Variable(0)
 
     def piece(self, compiled):
@@ -75,7 +75,7 @@ def test_each_group_learns_from_its_own_lanes_at_its_own_pace(mode):
     faults = Faults()
     first, first_learner = summing_group(lanes=1, fragment_length=2, epochs=1, faults=faults)
     second, second_learner = summing_group(lanes=3, fragment_length=5, epochs=2, faults=faults)
-    loop = Loop(Clock(first.counters.timestep, faults), [first, second])
+    loop = Loop(Clock(first.counters.timestep, [faults]), [first, second])
     program = Program(loop, Counting(loop, faults), Workload(mode))
 
     program.run(until=11, max_updates=3)
@@ -92,7 +92,7 @@ def test_each_group_learns_from_its_own_lanes_at_its_own_pace(mode):
 def test_a_failed_check_halts_the_schedule():
     faults = Faults()
     group, learner = summing_group(lanes=1, fragment_length=1, epochs=1, faults=faults)
-    loop = Loop(Clock(group.counters.timestep, faults), [group])
+    loop = Loop(Clock(group.counters.timestep, [faults]), [group])
     feed = Counting(loop, faults)
     faults.check(False, "It is broken.")
     Program(loop, feed, Workload("eager")).run(until=5, max_updates=5)

@@ -20,7 +20,7 @@ import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
 from hookrl.core.config.presets import find_preset
-from hookrl.core.loop.fragments import FragmentLayout
+from hookrl.core.loop.feeds.fragments import FragmentLayout
 from hookrl.core.runners.cluster import connect
 from hookrl.core.runners.messages import Order
 from hookrl.core.runners.recipe import RunnerRecipe

@@ -162,7 +162,7 @@ def test_added_rows_leave_the_real_steps_their_priorities():
     with told("Mine.prepare_batch adds or rearranges rows"):
         policy = make({**AT_ONCE, **EAGER, "replay_buffer_config": replay}, [hook], env=Counter())
     hookrl.train(policy, Counter((9,)), 3)
-    close(session_of(policy).group.experience.source.variables["tree/0"][0, :3], [1, 2, 3])
+    close(session_of(policy).groups["main"].experience.source.variables["tree/0"][0, :3], [1, 2, 3])
 
 
 @pytest.mark.parametrize("way", [EAGER, {}], ids=["eager", "traced"])

@@ -1,5 +1,6 @@
 """Acts in some lanes, and keeps what each open episode carries from step to step."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from hookrl.core.agent.actor import Actor
 from hookrl.core.agent.counters import Counters
 from hookrl.core.agent.scopes import Scope
 from hookrl.core.batch.sample_batch import NEXT
-from hookrl.core.envs.lanes import Lanes
+from hookrl.core.envs.lanes import Lanes, Outcome
 from hookrl.core.loop.schedule import Step
 from hookrl.core.ops.nests import by_path, path_name, where_rows, zeros
 from hookrl.core.ops.values import prefixed
@@ -18,9 +19,21 @@ from hookrl.core.xla.faults import Faults
 
 
 class Collector:
-    """One step is `act`, the lanes' `exchange`, and `observe`, which gives the step's columns."""
+    """One step is `act`, the link's `exchange`, and `observe`, which gives the step's columns.
 
-    def __init__(self, actor: Actor, lanes: Lanes, counters: Counters, faults: Faults) -> None:
+    `stored` names the columns that are kept, and `stream` the random numbers of its actions.
+    """
+
+    def __init__(
+        self,
+        actor: Actor,
+        lanes: Lanes,
+        counters: Counters,
+        faults: Faults,
+        stored: Collection[str],
+        stream: str = "act",
+    ) -> None:
+        self._stored, self._stream = stored, stream
         self._actor, self.lanes, self._counters, self._faults = actor, lanes, counters, faults
         self._schema, history = lanes.spec.schema, actor.history
         self._fresh_state = [part[None] for part in history.initial_state()]
@@ -62,48 +75,57 @@ class Collector:
         return [leaf.numpy() for leaf in tree.flatten(self._carried["inputs"]["obs"])]
 
     def act(self) -> tuple[dict[str, Any], Any]:
-        """What was decided, and what to hand to the lanes' `exchange`."""
-        carried = self._read()
+        """What was decided, and what to hand to the link's `exchange`."""
+        decided, env_actions = self._decide(self._read())
+        return decided, self.lanes.send(env_actions)
+
+    def _decide(self, carried: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         timestep = self._counters.timestep.read_value()
-        scope = Scope("act", timestep, timestep, explore=True)
+        scope = Scope(self._stream, timestep, timestep, explore=True)
         decision = self._actor.act(carried["inputs"], carried["state"], scope)
         columns = {**decision.extra, "actions": decision.actions}
-        stored = self._schema.stored_specs()
-        columns = {name: column for name, column in columns.items() if name in stored}
-        return {"columns": columns, "state": decision.state}, self.lanes.send(decision.env_actions)
+        columns = {name: column for name, column in columns.items() if name in self._stored}
+        return {"columns": columns, "state": decision.state}, decision.env_actions
+
+    def _version(self) -> tf.Tensor:
+        return tf.fill([self.lanes.count], tf.cast(self._counters.num_grad_updates, tf.int32))
 
     def observe(self, decided: dict[str, Any], answer: Any) -> tuple[Step, tf.Tensor]:
         """The step, and whether training is to stop."""
-        carried, count = self._read(), self.lanes.count
-        returned, live, stop = self.lanes.receive(answer)
-        self._check_finite(returned)
-        live &= self._faults.are_none()
-        names = self._schema.inputs
+        carried, outcome = self._read(), self.lanes.receive(answer)
+        self._check_finite(outcome.columns)
+        outcome = outcome._replace(live=outcome.live & self._faults.are_none())
         step = {
-            **returned,
-            **{name: carried["inputs"][name] for name in names},
+            **outcome.columns,
+            **{name: carried["inputs"][name] for name in self._schema.inputs},
+            "num_grad_updates": self._version(),
             **decided["columns"],
             "state_in": self._actor.history.memory_of(carried["state"]).recurrent,
             "t": carried["t"],
             "eps_id": carried["eps_id"],
-            "num_grad_updates": tf.fill(
-                [count], tf.cast(self._counters.num_grad_updates, tf.int32)
-            ),
         }
+        self._move_on(carried, list(decided["state"]), outcome)
+        return Step(step, outcome.live), outcome.stop
+
+    def _move_on(self, carried: dict[str, Any], state: list[Any], outcome: Outcome) -> None:
+        ended = outcome.columns["terminateds"] | outcome.columns["truncateds"]
+        self._assign(self._following(carried, state, outcome.columns, ended | ~outcome.live))
+
+    def _following(
+        self, carried: dict[str, Any], state: list[Any], returned: dict[str, Any], starts: tf.Tensor
+    ) -> dict[str, Any]:
+        """What each lane carries after a transition, or at an episode's start."""
         ended = returned["terminateds"] | returned["truncateds"]
-        restarts = ended | ~live
         inputs = {
-            name: where_rows(restarts, returned[name], returned[NEXT + name]) for name in names
+            name: where_rows(starts, returned[name], returned[NEXT + name])
+            for name in self._schema.inputs
         }
-        self._assign(
-            {
-                "inputs": {**inputs, "prev_rewards": tf.where(restarts, 0.0, returned["rewards"])},
-                "state": where_rows(restarts, self._fresh_state, list(decided["state"])),
-                "t": tf.where(restarts, 0, carried["t"] + 1),
-                "eps_id": carried["eps_id"] + tf.where(ended, count, 0),
-            }
-        )
-        return Step(step, live), stop
+        return {
+            "inputs": {**inputs, "prev_rewards": tf.where(starts, 0.0, returned["rewards"])},
+            "state": where_rows(starts, self._fresh_state, state),
+            "t": tf.where(starts, 0, carried["t"] + 1),
+            "eps_id": carried["eps_id"] + tf.where(ended, self.lanes.count, 0),
+        }
 
     def _check_finite(self, returned: dict[str, Any]) -> None:
         """A reset's observation was checked as it was written."""

@@ -1,7 +1,7 @@
 """The base of feeds, which are where a loop's steps come from."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -25,7 +25,7 @@ class Feed:
     calls_python = False
     unfusable: str | None = None
 
-    def __init__(self, timestep: tf.Variable, faults: Faults) -> None:
+    def __init__(self, timestep: tf.Variable, faults: Sequence[Faults]) -> None:
         self._timestep, self._faults = timestep, faults
         self.variables: dict[str, tf.Variable] = {}
         self._close: Callable[[], Any] = lambda: None
@@ -64,12 +64,17 @@ class Feed:
 
     def raise_fault(self) -> None:
         """Raise what stopped the program, if anything did."""
-        if code := int(self._faults.code):
-            error = self._failure()
-            if error is not None:
-                self._faults.code.assign(0)
-                raise error
-            self._faults.raise_for(code, f"At step {int(self._timestep) + 1}: ")
+        codes = [int(faults.code) for faults in self._faults]
+        if not any(codes):
+            return
+        error = self._failure()
+        for faults in self._faults:
+            faults.code.assign(0)
+        if error is not None:
+            raise error
+        # One policy's fault stops the step, which the others take for the environment's failure.
+        code = max(codes)
+        self._faults[codes.index(code)].raise_for(code, f"At step {int(self._timestep) + 1}: ")
 
     def _failure(self) -> BaseException | None:
         """Called after a fault: the environment's own exception, if that was the cause."""

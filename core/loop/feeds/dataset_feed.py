@@ -7,14 +7,13 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from hookrl.core.loop.feed import Feed
-from hookrl.core.loop.fragments import FragmentLayout
+from hookrl.core.loop.feeds.feed import Feed
+from hookrl.core.loop.feeds.fragments import FragmentLayout
 from hookrl.core.loop.group import Group
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.schedule import Compile, Piece
 from hookrl.core.xla.compiling import Compiled
 from hookrl.core.xla.control_flow import repeat
-from hookrl.core.xla.faults import Faults
 
 _CHUNK_ROWS = 4096
 
@@ -27,8 +26,8 @@ class DatasetFeed(Feed):
         saved_as: the file that holds its stored steps. They never change, so one is enough.
     """
 
-    def __init__(self, loop: Loop, faults: Faults, fingerprint: str) -> None:
-        super().__init__(loop.clock.timestep, faults)
+    def __init__(self, loop: Loop, fingerprint: str) -> None:
+        super().__init__(loop.clock.timestep, loop.clock.faults)
         self._loop, self.fingerprint = loop, fingerprint
         self.saved_as: dict[str, Any] | None = None
 

@@ -12,8 +12,9 @@ from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.datasets.files import check_destination, write_dataset
 from hookrl.core.policy.policy import Policy, check_policy, internals_of
-from hookrl.core.runs.player import MAX_EPISODE_STEPS, play
+from hookrl.core.runs.playing.player import MAX_EPISODE_STEPS, play
 from hookrl.core.spaces.reader import leaf_spaces
+from hookrl.core.teams.roster import Roster
 
 
 def collect(
@@ -35,7 +36,9 @@ def collect(
     check_policy(policy)
     if out is not None:
         check_destination(Path(out))
-    played = play(policy, env, episodes, explore, seed, max_episode_steps, keeps_steps=True)
+    played = play(
+        Roster.alone(policy), env, episodes, explore, seed, max_episode_steps, keeps_steps=True
+    )
     steps = [step for episode in played for step in episode.steps]
     leaves = tree.map_structure(lambda *rows: np.stack(rows), *steps)
     agent = internals_of(policy).agent

@@ -1,0 +1,53 @@
+"""Builds the policies of a PettingZoo environment from the command line's flags."""
+
+import dataclasses
+from typing import Any
+
+import hookrl
+
+_MASKS = "action_mask"
+
+
+@dataclasses.dataclass(frozen=True)
+class Lineup:
+    """An environment's agents, and whether it gives them action masks."""
+
+    agents: Any
+    has_masks: bool
+
+
+def line_up(env: Any) -> Lineup:
+    from hookrl.core.envs.zoo.seats import action_mask
+
+    agents, result = hookrl.describe_agents(env), env.reset(seed=0)
+    if agents.turn_based:
+        obs, *_, info = env.last()
+        masks = [action_mask(obs, info)]
+    else:
+        observations, infos = result
+        masks = [action_mask(obs, infos.get(agent)) for agent, obs in observations.items()]
+    return Lineup(agents, any(mask is not None for mask in masks))
+
+
+def build(
+    policy_class: Any, lineup: Lineup, config: dict[str, Any], hooks: list[Any], each: bool
+) -> Any:
+    """One policy for all agents, or a team with one for `each`."""
+    from hookrl.core.envs.opening import env_seeds
+
+    agents = lineup.agents
+    if lineup.has_masks and _MASKS not in hooks:
+        hooks = [_MASKS, *hooks]
+
+    def policy_for(agent: Any, config: dict[str, Any]) -> Any:
+        spaces = agents.observation_spaces[agent], agents.action_spaces[agent]
+        return policy_class(*spaces, config, hooks=hooks, agents=agents)
+
+    first, *others = agents
+    policies = {str(first): policy_for(first, config)}
+    if not each:
+        return policies[str(first)]
+    seeds = env_seeds(len(others), policies[str(first)].config.seed)
+    for agent, seed in zip(others, seeds, strict=True):
+        policies[str(agent)] = policy_for(agent, {**config, "seed": seed})
+    return hookrl.Team(policies)

@@ -1,0 +1,1 @@
+"""Where a loop's steps come from."""

@@ -1,0 +1,132 @@
+"""Feeds a loop from environments in this process, or in its own worker processes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hookrl.core.agent.counters import RandomStreams
+from hookrl.core.envs.host_envs import EnvList, HostEnvs
+from hookrl.core.envs.host_lanes import HostLink
+from hookrl.core.envs.lanes import Link
+from hookrl.core.envs.opening import env_seeds
+from hookrl.core.envs.training_envs import TrainingEnvs
+from hookrl.core.envs.zoo.agent_envs import AgentEnvs
+from hookrl.core.envs.zoo.open_games import describe_games, replay_games
+from hookrl.core.loop.feeds.agent_collector import AgentCollector
+from hookrl.core.loop.feeds.collector import Collector
+from hookrl.core.loop.feeds.feed import Feed
+from hookrl.core.loop.feeds.open_episodes import describe_episodes, replay_episodes
+from hookrl.core.loop.schedule import Compile, Piece, Sink
+from hookrl.core.ops.values import prefixed
+from hookrl.core.xla.faults import Faults
+
+
+class EnvFeed(Feed):
+    """Its compiled pieces serve a `TensorEnv`, or whichever `HostEnvs` are attached.
+
+    `collectors` has one for each group of the sink, by the prefix of its variables' names.
+
+    Attributes:
+        needs_reset: whether the next `train` starts new episodes.
+    """
+
+    def __init__(
+        self,
+        sink: Sink,
+        collectors: Mapping[str, Collector],
+        link: Link,
+        timestep: tf.Variable,
+        streams: RandomStreams,
+        faults: Sequence[Faults],
+    ) -> None:
+        super().__init__(timestep, faults)
+        self._sink, self._link, self._streams = sink, link, streams
+        self._collectors = list(collectors.values())
+        self._lanes = [collector.lanes for collector in self._collectors]
+        for prefix, collector in collectors.items():
+            self.variables |= prefixed(prefix, collector.variables)
+        self.calls_python = isinstance(link, HostLink)
+        self.envs: HostEnvs | None = None
+        self.needs_reset = True
+
+    def attach(self, envs: HostEnvs) -> None:
+        assert isinstance(self._link, HostLink)
+        self._own(envs.close)
+        self._link.attach(envs)
+        self.envs, self.needs_reset = envs, True
+
+    def prepare(self, should_stop: Callable[[], bool]) -> None:
+        self._link.should_stop = should_stop
+        if self.needs_reset:
+            self._sink.cut_episodes([tf.ones([each.count], tf.bool) for each in self._lanes])
+            copies = self.envs.num_envs if self.envs else self._lanes[0].count
+            seeds = env_seeds(copies, *self._streams.identity, int(self._timestep))
+            self._link.reset(seeds)
+            for collector in self._collectors:
+                collector.start(seeds)
+            self.needs_reset = False
+
+    def piece(self, compiled: Compile) -> Piece:
+        @compiled
+        def act() -> Any:
+            return [collector.act() for collector in self._collectors]
+
+        @compiled
+        def record(decided: list[Any], answers: list[Any]) -> tf.Tensor:
+            parts = zip(self._collectors, decided, answers, strict=True)
+            observed = [collector.observe(*own) for collector, *own in parts]
+            return self._sink.record([step for step, _ in observed], stop=observed[0][1])
+
+        def collect() -> tf.Tensor:
+            acted = act()
+            answers = self._link.exchange([sent for _, sent in acted])
+            return record([decided for decided, _ in acted], answers)
+
+        return collect
+
+    def training_envs(self) -> TrainingEnvs | None:
+        return None if self.envs is None else TrainingEnvs(self.envs.num_envs, self.envs.ask)
+
+    def doubts(self) -> dict[Any, str]:
+        return {topic: x for lanes in self._lanes for topic, x in lanes.check.doubts().items()}
+
+    def raise_fault(self) -> None:
+        super().raise_fault()
+        for lanes in self._lanes:
+            lanes.look()
+
+    def _failure(self) -> BaseException | None:
+        error, self._link.error = self._link.error, None
+        self.needs_reset = True
+        return error
+
+    def open_episodes(self) -> tuple[list[Any] | None, dict[str, Any]]:
+        if self.needs_reset:
+            return None, {}
+        if isinstance(self.envs, AgentEnvs):
+            return describe_games(self.envs)
+        if isinstance(self.envs, EnvList):
+            return describe_episodes(self.envs)
+        return [], {}
+
+    def reopen_episodes(self, episodes: list[Any] | None, arrays: dict[str, Any]) -> str | None:
+        if episodes is None:
+            obstacle: str | None = "the environment had failed"
+        elif self.envs is None:
+            obstacle = None  # A TensorEnv's state is among the variables.
+        elif isinstance(self.envs, AgentEnvs):
+            obstacle = replay_games(self.envs, episodes, arrays) or self._other_observations()
+        elif isinstance(self.envs, EnvList) and episodes:
+            codecs, expected = self._lanes[0].spec.codecs, self._collectors[0].observations()
+            obstacle = replay_episodes(self.envs, codecs, episodes, arrays, expected)
+        else:
+            obstacle = "the episodes of a VectorEnv or of async copies cannot be replayed"
+        self.needs_reset = obstacle is not None
+        return obstacle
+
+    def _other_observations(self) -> str | None:
+        for collector in self._collectors:
+            if isinstance(collector, AgentCollector) and not collector.sees_what_was_replayed():
+                return "replaying an episode's actions gave other observations"
+        return None

@@ -1,0 +1,106 @@
+"""Reads what other agents did at the steps that a policy learns from."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hookrl.core.batch.other_batches import OtherBatches, given_batches
+from hookrl.core.batch.sample_batch import NEXT, as_sequences
+from hookrl.core.batch.schema import OtherReads, Schema
+from hookrl.core.models.batch_normalizer import BatchNormalizer
+from hookrl.core.replay.alignment import Found, clock_at, find_steps
+from hookrl.core.replay.batch_reader import BatchReader
+from hookrl.core.replay.sources import Selection, Source
+from hookrl.core.replay.store import Store
+
+
+def columns_wanted(reads: OtherReads, names: set[str] | None, theirs: Schema) -> set[str]:
+    """Of another agent's columns: those that hooks read, and those that its policy would."""
+    wanted = set(names or ())
+    if reads.runs_teammates:
+        wanted |= {"t", "terminateds", *theirs.acting_reads}
+        if any(name.startswith(NEXT) for name in wanted):
+            wanted |= {NEXT + name for name in theirs.acting_reads}
+    return wanted & theirs.learning_specs().keys()
+
+
+@dataclasses.dataclass(frozen=True)
+class OtherAgent:
+    """Where an agent's steps are, as seen from one policy's lanes.
+
+    Attributes:
+        lanes: for each of those lanes, the agent's lane in the same copy.
+        is_own: for each of them, whether it is the agent's own.
+    """
+
+    id: Any
+    store: Store
+    normalizer: BatchNormalizer
+    lanes: list[int]
+    is_own: list[bool]
+
+
+class OtherAgents:
+    """Each agent's rows are read and normalised as its own policy would have them."""
+
+    def __init__(
+        self, store: Store, others: Sequence[OtherAgent], reads: OtherReads, gamma: float
+    ) -> None:
+        self._store, self._others, self._reads, self._gamma = store, others, reads, gamma
+
+    def _reader(self, other: OtherAgent, names: set[str] | None) -> tuple[BatchReader, set[str]]:
+        schema = other.normalizer.schema
+        return BatchReader(other.store, schema, self._gamma), columns_wanted(
+            self._reads, names, schema
+        )
+
+    def _find(self, other: OtherAgent, times: tf.Tensor, lanes: tf.Tensor) -> Found:
+        """For a matrix of the policy's own times, and lanes that broadcast to it."""
+        lanes = tf.reshape(tf.broadcast_to(lanes, times.shape), [-1])
+        clock = clock_at(self._store, tf.reshape(times, [-1]), lanes)
+        found = find_steps(other.store, _their_lanes(other, lanes), clock)
+        found = found._replace(has_acted=found.has_acted & ~tf.gather(other.is_own, lanes))
+        return Found(*(tf.reshape(part, times.shape) for part in found))
+
+    def fragments(self, times: tf.Tensor, valid: tf.Tensor) -> OtherBatches | None:
+        """For the `[time, env]` times of a fragment."""
+        if self._reads.fragment is None:
+            return None
+        lanes, batches = tf.range(self._store.num_envs, dtype=tf.int64), {}
+        for other in self._others:
+            found = self._find(other, times, lanes)
+            reader, names = self._reader(other, self._reads.fragment)
+            theirs = _their_lanes(other, lanes)
+            fragment = reader.fragment_at(names, found.times, theirs, valid & found.has_acted)
+            batches[other.id] = other.normalizer(fragment)
+        return given_batches(batches)
+
+    def minibatches(self, selection: Selection, source: Source) -> tuple[list[Any], tf.Tensor]:
+        """Each agent's raw columns, and the rows for which all still have their steps."""
+        times = selection.times[:, None] + list(range(selection.valid.shape[1]))
+        batches, is_whole = [], tf.ones_like(selection.valid)
+        for other in self._others if self._reads.train is not None else ():
+            found = self._find(other, times, selection.envs[:, None])
+            reader, names = self._reader(other, self._reads.train)
+            lanes, valid = _their_lanes(other, selection.envs), selection.valid & found.has_acted
+            theirs = Selection(found.times[:, 0], lanes, selection.weights, valid)
+            lengths = source.n_step, source.burn_in
+            batches.append(
+                reader.sequences_at(names, found.times, theirs, *lengths, other.normalizer.rewards)
+            )
+            is_whole &= ~found.is_forgotten
+        return batches, tf.reshape(is_whole, [-1])
+
+    def as_batches(self, columns: list[Any], length: int) -> OtherBatches:
+        """What `minibatches` gave, as the hooks get it."""
+        batches = {
+            other.id: other.normalizer(as_sequences(own, length), done={"rewards"})
+            for other, own in zip(self._others, columns, strict=True)
+        }
+        return given_batches(batches)
+
+
+def _their_lanes(other: OtherAgent, lanes: tf.Tensor) -> tf.Tensor:
+    return tf.gather(tf.constant(other.lanes, tf.int64), lanes)

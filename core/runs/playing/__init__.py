@@ -1,0 +1,1 @@
+"""Whole episodes that are played without learning."""

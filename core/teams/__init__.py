@@ -1,0 +1,1 @@
+"""Several policies that act in one environment."""

@@ -1,0 +1,136 @@
+"""`Team`: policies by name, each of which acts for some of an environment's agents."""
+
+import os
+import urllib.parse
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+from hookrl.core.base.errors import ConfigError, HookRLError, WarnOnce, did_you_mean
+from hookrl.core.base.read_only import ReadOnlyCopy
+from hookrl.core.base.run_layout import is_run
+from hookrl.core.batch.schema import AGENT_INDEX
+from hookrl.core.policy.policy import Policy, check_policy
+from hookrl.core.teams.mapping import PolicyMapping
+from hookrl.core.teams.roster import Roster, TeamSlot
+from hookrl.core.teams.saving import save_roster
+
+_SUFFIXES = {"onnx": ".onnx", "litert": ".tflite"}
+
+
+class Team:
+    """Policies of any algorithms and spaces, which `train` and `evaluate` take as one.
+
+    Args:
+        policies: the policies, by name.
+        policy_mapping_fn: gives the name of an agent's policy, as a function of the agent's id or
+            as a dict. By default an agent gets the policy of its own name, or else the only one.
+        policies_to_train: the names of those that learn. Default: all. The others act as they do
+            in training, and their weights and normalisers stay as they are.
+    """
+
+    def __init__(
+        self,
+        policies: Mapping[str, Policy],
+        policy_mapping_fn: Callable[[Any], str] | Mapping[Any, str] | None = None,
+        policies_to_train: Iterable[str] | None = None,
+    ) -> None:
+        _check_policies(policies)
+        if isinstance(policies_to_train, str):
+            raise ConfigError(f"policies_to_train must be a list: write [{policies_to_train!r}].")
+        trained = tuple(policies if policies_to_train is None else policies_to_train)
+        for name in trained:
+            if name not in policies:
+                raise ConfigError(
+                    f"policies_to_train has {name!r}, and the team has no such policy."
+                    + did_you_mean(str(name), policies)
+                )
+        mapping = PolicyMapping(policy_mapping_fn, policies)
+        self._roster = Roster(dict(policies), mapping, trained, TeamSlot())
+        self._warn_once = WarnOnce()
+
+    @property
+    def policies(self) -> dict[str, Policy]:
+        """The policies, by name."""
+        return ReadOnlyCopy(self._roster.policies, "team.policies", "Make a new Team.")
+
+    def compute_actions(
+        self,
+        observations: Mapping[Any, Any],
+        states: MutableMapping[Any, Any] | None = None,
+        *,
+        explore: bool | None = None,
+        infos: Mapping[Any, Any] | None = None,
+        rewards: Mapping[Any, float] | None = None,
+    ) -> dict[Any, Any]:
+        """An action for each agent that has an observation, as a parallel `step` takes them.
+
+        Policies with memory keep it in `states`: pass an empty dict at an episode's start, and the
+        same one at each step. `infos` and the last `rewards` are needed only if a policy reads
+        them. `explore` is by default true.
+        """
+        actions = {}
+        for agent, obs in observations.items():
+            policy = self._roster.policies[self._roster.mapping(agent)]
+            info = dict((infos or {}).get(agent, {}))
+            if policy.agents is not None and agent in policy.agents.ids:
+                info[AGENT_INDEX] = policy.agents.ids.index(agent)
+            actions[agent], state, _ = policy.compute_single_action(
+                obs,
+                (states or {}).get(agent),
+                explore=explore,
+                prev_reward=(rewards or {}).get(agent),
+                info=info,
+            )
+            if states is not None:
+                states[agent] = state
+            elif state:
+                self._warn_once(
+                    f"The policy of {agent!r} has memory, and acts as at an episode's start. Pass "
+                    "a dict as states.",
+                    topic="states",
+                )
+        return actions
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder that `hookrl.load` opens, replacing an earlier save there atomically."""
+        if is_run(Path(path)):
+            raise HookRLError(f"{path} is a run folder, which keeps its own checkpoints.")
+        save_roster(self._roster, Path(path))
+
+    def export(
+        self, path: str | os.PathLike[str], format: str = "saved_model"
+    ) -> dict[Path, dict[str, Any]]:
+        """Export each policy under its name in the folder `path`, as `Policy.export` does.
+
+        Returns the specs of each one's inputs, by the path that it was written to.
+        """
+        written = {}
+        for name, policy in self._roster.policies.items():
+            # A name is the user's text, and must not lead out of the folder.
+            stem = urllib.parse.quote(name, safe="").replace(".", "%2E")
+            own = Path(path) / (stem + _SUFFIXES.get(format, ""))
+            written[own] = policy.export(own, format)
+        return written
+
+
+def _check_policies(policies: Any) -> None:
+    if not (isinstance(policies, Mapping) and policies):
+        raise ConfigError(f"A Team takes a dict of policies by name, not {policies!r}.")
+    names: dict[int, str] = {}
+    for name, policy in policies.items():
+        if not (isinstance(name, str) and name and isinstance(policy, Policy)):
+            raise ConfigError(f"A Team takes policies by name, and was given {name!r}: {policy!r}.")
+        if names.setdefault(id(policy), name) != name:
+            raise ConfigError(
+                f"{names[id(policy)]!r} and {name!r} are the same policy. Give it one name, and "
+                "map both agents to that."
+            )
+
+
+def roster_of(subject: Policy | Team) -> Roster:
+    """The way into a team or a policy, for the packages that train and play it."""
+    if isinstance(subject, Team):
+        return subject._roster  # noqa: SLF001
+    check_policy(subject)
+    return Roster.alone(subject)

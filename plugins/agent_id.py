@@ -1,0 +1,48 @@
+"""Tells a policy that several agents share which of them it is acting for."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hookrl import Extension, HookRLError, Policy, hookimpl
+
+
+def agents_of(policy: Policy, extension: str) -> Any:
+    if policy.agents is None:
+        raise HookRLError(
+            f"{extension} needs a PettingZoo environment, and a policy that is built with "
+            "agents=hookrl.describe_agents(env)."
+        )
+    return policy.agents
+
+
+class WithAgentColumns(keras.layers.Layer):
+    """An encoder's features, the agent as a one-hot vector, and some more columns of vectors."""
+
+    def __init__(self, encoder: Any, agents: int, sizes: dict[str, int]) -> None:
+        super().__init__()
+        self.encoder, self.agents, self.names = encoder, agents, tuple(sizes)
+        own = {name: tf.TensorSpec([size]) for name, size in sizes.items()}
+        own["agent_index"] = tf.TensorSpec([], tf.int32)
+        self.column_specs = {**getattr(encoder, "column_specs", {}), **own}
+
+    def build(self, *shapes: Any) -> None:
+        """Nothing of its own: the encoder is built by its first call."""
+
+    def call(self, columns: dict[str, Any], training: bool = False) -> tf.Tensor:
+        inputs = columns if hasattr(self.encoder, "column_specs") else columns["obs"]
+        parts = [tf.one_hot(columns["agent_index"], self.agents)]
+        parts += [tf.cast(columns[name], tf.float32) for name in self.names]
+        return tf.concat([tf.cast(self.encoder(inputs, training=training), tf.float32), *parts], -1)
+
+
+class AgentId(Extension):
+    """Adds the agent's index to what each model sees, so that shared weights can take on roles."""
+
+    name = "agent_id"
+    hook_api_version = 2
+
+    @hookimpl(wrapper=True)
+    def make_encoder(self, policy: Policy) -> Any:
+        return WithAgentColumns((yield), len(agents_of(policy, self.name)), {})
