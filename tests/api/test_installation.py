@@ -51,6 +51,7 @@ def check_train_command(site, algorithm):
     assert result["execution"] == "fused" and result["num_grad_updates"] > 0
 
 
+@pytest.mark.slow
 def test_from_a_wheel_with_a_separate_distribution(tmp_path):
     project, outside = copy_of_the_project(tmp_path / "project"), tmp_path / "outside"
     outside.mkdir()

@@ -29,6 +29,7 @@ def runs(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_seeds_config_file_and_env_kwargs(runs, capsys):
     configs = [
         json.loads((runs / n / "run.json").read_text())["config"] for n in ("two/seed-4", "$a<b>$")
@@ -56,6 +57,7 @@ def test_the_interquartile_mean_and_its_interval():
     close(high - low, 2 * 1.96 * 1.09 / 20, atol=0.04)  # 1.09: the IQM's spread over the mean's.
 
 
+@pytest.mark.slow
 def test_plot(runs, capsys):
     folders = [runs / "two", runs / "$a<b>$"]
     seeds, single = group_runs(folders)["CartPole-v1(max_episode_steps=5)"].values()
@@ -71,6 +73,7 @@ def test_plot(runs, capsys):
     assert "Did you mean loss" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["film.mp4", "film.gif"])
 def test_video(name, runs, capsys):
     command(capsys, "eval", runs / "two/seed-3", "--episodes", "2", "--video", runs / name)
@@ -80,6 +83,7 @@ def test_video(name, runs, capsys):
         assert len(frames) == 2 * (5 + 1)
 
 
+@pytest.mark.slow
 def test_export(runs, capsys):
     output = command(
         capsys, "export", runs / "two/seed-3", "--format", "onnx", "--out", runs / "p.onnx"

@@ -44,7 +44,9 @@ def at_once(algorithm, **more):
     return {**{key: value for key, value in quick.items() if key in keys}, **more}
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(
+    "algorithm", [x if x in ("simple_q", "ppo", "sac") else slow(x) for x in ALGORITHMS]
+)
 @pytest.mark.parametrize("extension", EXTENSIONS)
 def test_every_pair_trains_or_is_refused_with_the_reason(extension, algorithm):
     space = spaces.Box(0, 1, (1,)) if algorithm in ON_A_BOX else spaces.Discrete(2)
@@ -66,6 +68,7 @@ def test_every_pair_trains_or_is_refused_with_the_reason(extension, algorithm):
     assert stats["grad_gnorm"] > 0
 
 
+@pytest.mark.slow
 def test_they_all_combine_in_one_program_and_come_back_by_name(tmp_path):
     env = Follow(spaces.Discrete(3), "goal")
     config = at_once("dqn", extensions={"rnd": {"coef": 0.5}, "reset": {"every": 2}})

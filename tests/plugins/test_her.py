@@ -90,7 +90,7 @@ def test_only_a_share_of_the_steps_gets_another_goal():
     assert not batch["rewards"][is_own].any() and batch["rewards"].any()
 
 
-@pytest.mark.parametrize("mode", ["eager", "fused", slow("stepwise")])
+@pytest.mark.parametrize("mode", ["eager", slow("fused"), slow("stepwise")])
 @pytest.mark.parametrize("env", [Walk, EndsAtGoal])
 def test_an_n_step_return_is_that_of_the_new_goal(env, mode):
     batch = replayed(env(), {"n_step": 3, "execution": mode})

@@ -63,6 +63,7 @@ SWITCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("switch", [*(slow(name) for name in SWITCHES), "all"])
 def test_each_switch_of_dqn(switch):
     config = {**Q, "double_q": False, "dueling": False}

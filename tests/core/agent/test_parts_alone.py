@@ -112,4 +112,4 @@ def test_no_part_points_back_at_the_policy_or_at_the_record_of_its_parts():
     references = [weakref.ref(policy), weakref.ref(agent)]
     del policy, agent
     gc.collect()
-    assert [each() for each in references] == [None, None] and parts[0].has_updated
+    assert [each() for each in references] == [None, None] and parts[0].updated

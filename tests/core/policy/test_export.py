@@ -72,6 +72,7 @@ def exported(tmp_path_factory):
     return root, expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("name", CASES)
 def test_an_export_gives_the_greedy_actions_without_hookrl(name, kind, exported):

@@ -175,6 +175,7 @@ def check_round_trip(policy):
 ALGORITHMS = sorted(BUILT_IN["hookrl.algorithms"])
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.sampled_from(ALGORITHMS).flatmap(policies))
 def test_any_policy_gives_the_same_outputs_after_loading(policy):

@@ -13,6 +13,7 @@ from hookrl.core.base.archive import read_manifest
 from hookrl.core.base.metrics_file import read_metrics
 from hookrl.core.base.run_layout import checkpoints, open_checkpoint
 from support import assert_same_weights, make
+from support.zoo import team_weights
 
 pytestmark = pytest.mark.slow
 
@@ -113,3 +114,19 @@ def test_sigkill_at_twenty_random_moments(tmp_path):
     timesteps = [int(row["timestep"]) for row in read_metrics(folder)]
     assert timesteps == sorted(set(timesteps)) and timesteps[-1] == reached + 50
     assert_same_weights(resumed, train_or_resume(tmp_path / "whole", started, reached + 50).policy)
+
+
+def test_a_killed_team_resumes_bit_for_bit(tmp_path):
+    from support.runs import train_team
+
+    process = multiprocessing.get_context("spawn").Process(target=train_team, args=(tmp_path,))
+    process.start()
+    try:
+        wait_for(lambda: not process.is_alive() or len(read_metrics(tmp_path)) >= 3)
+    finally:
+        process.kill()
+        process.join()
+    assert process.exitcode == -signal.SIGKILL and saved_step(tmp_path) > 0
+    steps = saved_step(tmp_path) + 200
+    resumed = hookrl.resume(tmp_path, steps).policy
+    assert_same_weights(team_weights(resumed), team_weights(train_team(None, steps)))

@@ -87,6 +87,7 @@ def test_agents_that_take_turns_never_act_at_the_same_step():
     assert hook.batches and hook.check(set(), set("abcd")) == 0
 
 
+@pytest.mark.slow
 def test_a_teammate_with_other_spaces_and_memory_gives_what_it_acted_on():
     seen = []
 
@@ -113,6 +114,7 @@ def test_a_teammate_with_other_spaces_and_memory_gives_what_it_acted_on():
         close(given, expected["action_dist_inputs"])
 
 
+@pytest.mark.slow
 def test_the_state_and_the_index_are_stored_only_if_they_are_read():
     seen = Seen("obs", "agent_index", "global_state", "new_global_state")
     policy, plain = policy_for(Drifters, None, SOON, [seen]), policy_for(Drifters, None, SOON)

@@ -83,7 +83,7 @@ def stored(store, lane, first):
 
 
 @without_updates
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["fused", *map(slow, MODES[1:])])
 @pytest.mark.parametrize(("kind", "loop"), [(Drifters, parallel_loop), (DriftersInTurn, turn_loop)])
 def test_the_stored_transitions_are_those_of_a_plain_loop(kind, loop, mode):
     config = {
@@ -169,7 +169,7 @@ def test_the_loser_of_tic_tac_toe_gets_minus_one_for_its_last_move():
     assert last["agents/player_2/episode_return_mean"] == -1 and last["episodes"] == 1
 
 
-@pytest.mark.parametrize("algorithm", ["simple_q", "a2c"])
+@pytest.mark.parametrize("algorithm", ["simple_q", slow("a2c")])
 def test_an_agent_that_never_appears_gives_no_data_and_no_nan(algorithm):
     def stats_fn(train_batch):  # It would be NaN on a row of zeros.
         return {"ratio": tf.reduce_mean(train_batch["obs"][:, 3] / train_batch["obs"][:, 3])}
@@ -191,6 +191,7 @@ def test_an_agent_that_never_appears_gives_no_data_and_no_nan(algorithm):
     assert_same_weights(absent, before)
 
 
+@pytest.mark.slow
 def test_a_fragment_counts_the_turns_of_a_policys_own_agent():
     env, seen = "pettingzoo:classic/tictactoe-v3", Seen("valid")
     config = {"num_envs": 1, "rollout_fragment_length": 5}
