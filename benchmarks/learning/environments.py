@@ -1,5 +1,7 @@
 """The environments of the learning table that have no id, and what is measured in them."""
 
+import runpy
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -11,6 +13,12 @@ BLIND_PENDULUM = "Pendulum, velocity hidden"
 SPEEDING_CHEETAH = "HalfCheetah-v5, speed costs"
 BITS = "15-bit flipping"
 MAZE = "PointMaze_UMaze-v3"
+SPREAD = "mpe/simple_spread-v4"
+TALK = "mpe/simple_speaker_listener-v4"
+TWO_STEPS = "two-step game"
+TIC_TAC_TOE = "classic/tictactoe-v3"
+CONNECT_FOUR = "classic/connect_four-v3"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 class BitFlipping(gym.Env[Any, Any]):
@@ -71,12 +79,19 @@ def showing(env_id: str, shown: list[int]) -> gym.Env[Any, Any]:
     return gym.wrappers.TransformObservation(gym.make(env_id), lambda obs: obs[shown], space)
 
 
-def make(name: str) -> gym.Env[Any, Any]:
+def make(name: str) -> Any:
+    from hookrl.core.base.env_ids import EnvId
+
     makers = {
         BLIND_CARTPOLE: lambda: showing("CartPole-v1", [0, 2]),
         BLIND_PENDULUM: lambda: showing("Pendulum-v1", [0, 1]),
         SPEEDING_CHEETAH: lambda: SpeedCosts(gym.make("HalfCheetah-v5")),
         BITS: BitFlipping,
         MAZE: lambda: gym.make(f"gymnasium_robotics:{MAZE}", disable_env_checker=True),
+        SPREAD: EnvId(f"mpe2:{SPREAD}", {}),
+        TALK: EnvId(f"mpe2:{TALK}", {}),
+        TWO_STEPS: lambda: runpy.run_path(str(EXAMPLES / "two_step_game.py"))["TwoStepGame"](),
+        TIC_TAC_TOE: EnvId(f"pettingzoo:{TIC_TAC_TOE}", {}),
+        CONNECT_FOUR: EnvId(f"pettingzoo:{CONNECT_FOUR}", {}),
     }
     return makers[name]() if name in makers else gym.make(name, disable_env_checker=True)

@@ -3,17 +3,17 @@
 import functools
 import runpy
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from environments import PaidIn, make
+from environments import EXAMPLES, PaidIn, make
 from tasks import Task
 
-DYNA = Path(__file__).parents[2] / "examples/dyna/hookrl_dyna.py"
+DYNA = EXAMPLES / "dyna/hookrl_dyna.py"
 
 
 def build(task: Task, seed: int) -> Any:
+    """The row's policy, or its team."""
     import hookrl
     from hookrl.core.config.options import merge, nest_dotted
     from hookrl.core.config.presets import find_preset
@@ -23,7 +23,19 @@ def build(task: Task, seed: int) -> Any:
     config = merge(preset.config if preset else {}, nest_dotted({**task.config, "seed": seed}))
     hooks = [runpy.run_path(str(DYNA))["Dyna"]() if x == "dyna" else x for x in task.hooks]
     env = make(task.env)
-    return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
+    if not hasattr(env, "possible_agents"):
+        return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
+    agents = hookrl.describe_agents(env)
+
+    def policy_for(agent: str) -> Any:
+        spaces = env.observation_space(agent), env.action_space(agent)
+        own = {**config, "seed": seed + 1000 * agents.ids.index(agent)}
+        return policy_class(*spaces, own, hooks=hooks, agents=agents)
+
+    if not task.learners:
+        return policy_for(agents.ids[0])
+    policies = {agent: policy_for(agent) for agent in agents.ids}
+    return hookrl.Team(policies, policies_to_train=task.learners)
 
 
 @functools.cache
@@ -39,24 +51,38 @@ def mostly_random_steps(env: str) -> dict[str, Any]:
     return {name: np.concatenate([random[name], good[name]]) for name in good}
 
 
-def run(task: Task, seed: int) -> dict[str, Any]:
-    """Train, then play 50 episodes with the final policy."""
+def score(task: Task, policy: Any) -> float:
     import hookrl
 
     def played() -> Any:
-        return make(task.env) if task.measure == "return" else PaidIn(make(task.env), task.measure)
+        env = make(task.env)
+        return PaidIn(env, task.measure) if task.measure in ("success", "cost") else env
+
+    if task.measure in ("wins", "losses"):
+        outcomes = hookrl.evaluate(policy, played, task.episodes, against="random").outcomes
+        return round(100 * outcomes[task.measure] / task.episodes, 2)
+    # A limit binds the policy that explores, as that is the one whose cost is seen.
+    result = hookrl.evaluate(policy, played, task.episodes, explore=task.measure == "cost")
+    return round(result.mean_return, 2)
+
+
+def run(task: Task, seed: int) -> dict[str, Any]:
+    """Train, and then play new episodes with the final policy."""
+    import hookrl
 
     lessons = mostly_random_steps(task.env) if task.is_offline else lambda: make(task.env)
     started = time.perf_counter()
     policy = build(task, seed)
-    result = hookrl.train(policy, lessons, task.steps)
-    assert result.steps == task.steps
-    seconds = time.perf_counter() - started
-    means = [(row["timestep"], row.get("episode_return_mean", np.nan)) for row in result.metrics]
-    # A limit binds the policy that explores, as that is the one whose cost is seen.
-    final = hookrl.evaluate(policy, played, episodes=50, explore=task.measure == "cost")
-    return {
-        "return": round(final.mean_return, 2),
-        "seconds": round(seconds, 1),
-        "curve": [[step, round(mean, 1)] for step, mean in means if not np.isnan(mean)],
-    }
+    stages = {"return": task.steps}
+    if task.halfway_target is not None:
+        stages = {"halfway": task.steps // 2, "return": task.steps // 2}
+    measured, rows, seconds = {}, [], 0.0
+    for name, steps in stages.items():
+        rows += hookrl.train(policy, lessons, steps).metrics
+        seconds += time.perf_counter() - started
+        measured[name] = score(task, policy)
+        started = time.perf_counter()
+    assert rows[-1]["timestep"] == task.steps
+    means = [(row["timestep"], row.get("episode_return_mean", np.nan)) for row in rows]
+    curve = [[step, round(mean, 1)] for step, mean in means if not np.isnan(mean)]
+    return {**measured, "seconds": round(seconds, 1), "curve": curve}

@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import dataclasses
 import json
 import math
 import multiprocessing
@@ -16,7 +17,13 @@ from tasks import TASKS, Task
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[2] / "docs"
-REMARKS = {"return": "", "success": ": % of goals", "cost": ": cost of an episode"}
+REMARKS = {
+    "return": "",
+    "success": ": % of goals",
+    "cost": ": cost of an episode",
+    "wins": ": % won",
+    "losses": ": % lost",
+}
 
 
 def read_results() -> dict[str, Any]:
@@ -31,17 +38,32 @@ def measure(task: Task) -> list[dict[str, Any]]:
     return runs
 
 
-def verdict(task: Task, results: dict[str, Any]) -> str:
+def verdict(task: Task, mean: float, results: dict[str, Any]) -> str:
     """The row's target, and whether its mean misses it."""
 
     def mean_of(name: str) -> float:
         return float(np.mean([each["return"] for each in results[name]]))
 
     least = task.target(mean_of) if callable(task.target) else task.target
-    most, mean = task.ceiling, mean_of(task.name)
-    limits = [f"{sign} {x:.0f}" for sign, x in (("≥", least), ("≤", most)) if x is not None]
+    most = task.ceiling
+    limits = [f"{sign} {round(x, 1):g}" for sign, x in (("≥", least), ("≤", most)) if x is not None]
     missed = (least is not None and mean < least) or (most is not None and mean > most)
     return ", ".join(limits) + (" (missed)" if missed else "")
+
+
+def row(task: Task, returns: list[float], seconds: float, results: dict[str, Any]) -> str:
+    cells = [
+        task.label,
+        task.env + (", offline" if task.is_offline else REMARKS[task.measure]),
+        f"{task.steps:,}",
+        len(returns),
+        f"{np.mean(returns):.1f} ± {np.std(returns):.1f}",
+        f"{min(returns):.1f}",
+        verdict(task, float(np.mean(returns)), results),
+        task.published,
+        f"{seconds:.0f}",
+    ]
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def table(results: dict[str, Any]) -> str:
@@ -50,21 +72,16 @@ def table(results: dict[str, Any]) -> str:
         "|---|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for task in TASKS:
-        if runs := results.get(task.name):
-            returns = [each["return"] for each in runs]
-            remark = ", offline" if task.is_offline else REMARKS[task.measure]
-            cells = [
-                task.label,
-                task.env + remark,
-                f"{task.steps:,}",
-                len(runs),
-                f"{np.mean(returns):.1f} ± {np.std(returns):.1f}",
-                f"{min(returns):.1f}",
-                verdict(task, results),
-                task.published,
-                f"{np.mean([each['seconds'] for each in runs]):.0f}",
-            ]
-            lines.append(f"| {' | '.join(map(str, cells))} |")
+        if task.name not in results:
+            continue
+        runs = results[task.name]
+        seconds = float(np.mean([each["seconds"] for each in runs]))
+        if task.halfway_target is not None:
+            half = dataclasses.replace(
+                task, steps=task.steps // 2, target=task.halfway_target, published=""
+            )
+            lines.append(row(half, [each["halfway"] for each in runs], seconds / 2, results))
+        lines.append(row(task, [each["return"] for each in runs], seconds, results))
     return "\n".join(lines) + "\n"
 
 

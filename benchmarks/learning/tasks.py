@@ -4,7 +4,18 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from environments import BITS, BLIND_CARTPOLE, BLIND_PENDULUM, MAZE, SPEEDING_CHEETAH
+from environments import (
+    BITS,
+    BLIND_CARTPOLE,
+    BLIND_PENDULUM,
+    CONNECT_FOUR,
+    MAZE,
+    SPEEDING_CHEETAH,
+    SPREAD,
+    TALK,
+    TIC_TAC_TOE,
+    TWO_STEPS,
+)
 
 # Gives the mean of another row, by its name.
 MeanOf = Callable[[str], float]
@@ -17,7 +28,10 @@ class Task:
     Attributes:
         target: the least that the mean should be, or a function that works it out from other rows.
         ceiling: the most that it should be.
-        measure: `"return"`, `"success"` or `"cost"`.
+        measure: `"return"`, `"success"`, `"cost"`, or against random moves `"wins"` or `"losses"`.
+        episodes: how many are played to measure it.
+        halfway_target: the least that it should be after half of the steps, as a second row.
+        learners: if given, each agent has its own policy, and these learn.
         is_offline: whether it learns from nine parts random steps and one part expert.
     """
 
@@ -32,6 +46,9 @@ class Task:
     preset: str = ""
     ceiling: float | None = None
     measure: str = "return"
+    episodes: int = 50
+    halfway_target: float | None = None
+    learners: tuple[str, ...] = ()
     is_offline: bool = False
 
     @property
@@ -49,6 +66,10 @@ def twice_sac(mean_of: MeanOf) -> float:
 
 def two_thirds_from_bc_to_the_expert(mean_of: MeanOf) -> float:
     return (mean_of("bc Pendulum-v1") + 2 * mean_of("sac Pendulum-v1")) / 3
+
+
+def two_thirds_of_the_cost_with_a_frozen_speaker(mean_of: MeanOf) -> float:
+    return 2 / 3 * mean_of(f"ppo, speaker untrained {TALK}")
 
 
 PENDULUM = "Pendulum-v1"
@@ -81,6 +102,17 @@ _CHEETAH = {
     "observation_filter": "MeanStdFilter",
 }
 _LIMIT = {**_CHEETAH, "extensions.lagrangian.limit": 500}
+# As in examples/two_step_game.py.
+_TWO_STEPS = {
+    "exploration_config.final_epsilon": 1.0,
+    "lr": 5e-4,
+    "target_network_update_freq": 400,
+    "num_steps_sampled_before_learning_starts": 100,
+    "rollout_fragment_length": 2,
+}
+_VDN = {**_TWO_STEPS, "extensions.qmix.mixer": "vdn"}
+_MIXED = ("agent_id", "qmix")
+_SELF_PLAY = ("action_mask", "self_play")
 
 TASKS = [
     Task("dqn", "CartPole-v1", 50_000, 475, "500"),
@@ -103,9 +135,10 @@ TASKS = [
     Task("sac", "Walker2d-v5", 100_000, None, "about 700 (on v4)"),
     Task("sac", BLIND_PENDULUM, 50_000, -200, "", _MEMORY, " with an LSTM", preset=PENDULUM),
     Task("sac", BLIND_PENDULUM, 50_000, ceiling=-400, preset=PENDULUM),
-    Task("sac", PENDULUM, 1500, -200, hooks=("dyna",)),
-    Task("sac", PENDULUM, 3000, ceiling=-200, note=", stopped early"),
-    Task("sac", PENDULUM, 1500, config={"updates_per_iteration": 10}, note=", 10 updates a step"),
+    Task("sac", PENDULUM, 2000, -200, hooks=("dyna",)),
+    Task("sac", PENDULUM, 4000, note=", stopped early"),
+    Task("sac", PENDULUM, 3500, ceiling=-200, note=", stopped earlier"),
+    Task("sac", PENDULUM, 2000, config={"updates_per_iteration": 10}, note=", 10 updates a step"),
     Task("iql", PENDULUM, 15_000, two_thirds_from_bc_to_the_expert, is_offline=True),
     Task("bc", PENDULUM, 15_000, is_offline=True),
     Task("dqn", BITS, 50_000, 90, config=_BITS, hooks=("her",), measure="success"),
@@ -123,4 +156,27 @@ TASKS = [
         measure="cost",
     ),
     Task("ppo", SPEEDING_CHEETAH, 400_000, config=_CHEETAH, measure="cost"),
+    Task(
+        "ppo",
+        SPREAD,
+        2_000_000,
+        -18.5,
+        "-19.8, then -18.1 (on v3)",
+        hooks=("central_critic",),
+        episodes=1000,
+        halfway_target=-20,
+    ),
+    Task(
+        "ppo",
+        TALK,
+        200_000,
+        two_thirds_of_the_cost_with_a_frozen_speaker,
+        episodes=500,
+        learners=("speaker_0", "listener_0"),
+    ),
+    Task("ppo", TALK, 200_000, note=", speaker untrained", episodes=500, learners=("listener_0",)),
+    Task("simple_q", TWO_STEPS, 10_000, 8, "8", _TWO_STEPS, hooks=_MIXED, episodes=1),
+    Task("simple_q", TWO_STEPS, 10_000, 7, "7", _VDN, " (vdn)", _MIXED, ceiling=7, episodes=1),
+    Task("dqn", TIC_TAC_TOE, 400_000, hooks=_SELF_PLAY, ceiling=3, measure="losses", episodes=1000),
+    Task("dqn", CONNECT_FOUR, 400_000, 90, hooks=_SELF_PLAY, measure="wins", episodes=1000),
 ]
