@@ -88,6 +88,8 @@ class Conformance:
         env = Follow(cls._spaces()[0] if space is None else space, cls.shown_as)
         keys = policy_class.algorithm.Config()
         quick = {key: value for key, value in _QUICK.items() if key in keys}
+        if not keys.get("target_network_update_freq"):  # Any targets follow each update already.
+            quick.pop("target_network_update_freq", None)
         config = {**merge(quick, nest_dotted(cls.config)), "execution": execution}
         hooks = [*cls._hooks(), *more]
         try:

@@ -57,7 +57,7 @@ def swap_head(values: Any) -> Any:
 
 def to_numpy(values: Any) -> Any:
     """A nest of tensors as NumPy values that share no memory with it; `None` stays."""
-    return tree.map_structure(lambda x: None if x is None else np.array(x)[()], values)
+    return tree.map_structure(lambda x: None if x is None else np.asarray(x).copy()[()], values)
 
 
 def path_name(root: str, path: tuple[Any, ...]) -> str:

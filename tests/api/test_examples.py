@@ -33,8 +33,12 @@ def test_train_evaluate_act_save_and_load_with_a_hook(tmp_path):
     assert hookrl.evaluate(policy, "CartPole-v1", episodes=20).mean_return == score
 
 
+# The two-step game has its test beside those of qmix.
+SCRIPTS = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "two_step_game"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_each_example_script(script, capsys):
     policy = runpy.run_path(str(script), run_name="__main__")["policy"]
     figure = float(capsys.readouterr().out.rpartition(":")[2])

@@ -43,4 +43,4 @@ def test_resume_and_export(case, tmp_path):
     inputs = {name: tf.zeros([1, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
     inputs |= {f"obs_{k}": tf.constant([x], specs[f"obs_{k}"].dtype) for k, x in obs.items()}
     served = tf.saved_model.load(tmp_path / "export").signatures["serving_default"](**inputs)
-    close(served["actions"][0], whole.compute_single_action(obs, explore=False)[0])
+    close(served["action"][0], whole.compute_single_action(obs, explore=False)[0])

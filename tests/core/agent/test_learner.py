@@ -95,6 +95,17 @@ def test_stats_say_how_old_the_batch_is():
     assert (stats["policy_lag"], stats["num_grad_updates"], stats["cur_lr"]) == (1, 6, 0.25)
 
 
+def test_a_variable_as_a_stat_or_a_fetch_comes_back_as_its_value():
+    level = tf.Variable(2.0, trainable=False)
+    shows = plugin(
+        "Shows", stats_fn=lambda: {"a": level}, extra_learn_fetches_fn=lambda: {"b": level}
+    )
+    policy = make({"execution": "eager"}, [shows])
+    info = policy.learn_on_batch(random_batch(policy))
+    level.assign(3.0)
+    assert (info["learner_stats"]["a"], info["b"]) == (2, 2)
+
+
 @pytest.mark.parametrize("algorithm", ["simple_q", "dqn"])
 def test_an_existing_model_is_shared(algorithm):
     one = make({"model.fcnet_activation": "tanh"}, algorithm=algorithm)

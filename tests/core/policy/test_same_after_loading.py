@@ -151,6 +151,8 @@ def policies(draw, algorithm):
         config["observation_filter"] = "MeanStdFilter"
     if "twin_q" not in kind.Config() and draw(st.booleans()):
         config["model"] = {"use_lstm": True, "lstm_cell_size": 3, "max_seq_len": 2}
+    if algorithm == "crossq":
+        config |= {"model.fcnet_use_layernorm": False, "critic_hiddens": [4]}
     has_targets, is_discrete = "tau" in kind.Config(), isinstance(actions, spaces.Discrete)
     fitting = {
         "reset": True,
