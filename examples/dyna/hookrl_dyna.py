@@ -65,9 +65,9 @@ class Dyna(hookrl.Extension):
         actions = policy.distribution(train_batch).sample(fold_seed(seed, 0))
         new_obs, rewards, logits = self.predict(policy, train_batch.replace(actions=actions))
         # The model's error on the real action is taken off (Fröhlich et al. 2022).
-        real_obs, real_rewards, _ = self.predict(policy, train_batch)
-        new_obs += train_batch["new_obs"] - real_obs
-        rewards += train_batch["rewards"] - real_rewards
+        expected_obs, expected_rewards, _ = self.predict(policy, train_batch)
+        new_obs += train_batch["new_obs"] - expected_obs
+        rewards += train_batch["rewards"] - expected_rewards
         rows = random_uniform(tf.shape(rewards), fold_seed(seed, 1)) < self.config.share
         for name, imagined in {"actions": actions, "new_obs": new_obs}.items():
             train_batch[name] = tf.where(rows[:, None], imagined, train_batch[name])

@@ -1,5 +1,6 @@
 import runpy
 import shutil
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -99,3 +100,30 @@ def test_dyna_installs_and_imagines_true_rewards_of_actions_not_taken(tmp_path, 
     close(np.isin(batch["actions"], env.actions).mean(), 0.1, atol=0.09)
     close(batch["rewards"], 2 * batch["actions"][:, 0], atol=0.1)
     assert not batch["discounts"].any()
+
+
+def test_dyna_takes_its_models_error_off_what_it_imagines():
+    dyna = runpy.run_path(str(ROOT / "examples/dyna/hookrl_dyna.py"))["Dyna"]()
+    env = Bandit(gym.spaces.Box(-1, 1, (1,)), float)
+    make({"extensions.dyna.share": 1.0}, [dyna], algorithm="sac", env=env)
+    distribution = SimpleNamespace(sample=lambda seed: tf.constant([[0.25], [1.0]]))
+    policy = SimpleNamespace(distribution=lambda batch: distribution)
+    # A model that is wrong by a constant: it adds 5 to the true reward and next observation.
+    dyna.predict = lambda policy, batch: (
+        batch["obs"] + batch["actions"] + 5,
+        2 * batch["actions"][:, 0] + 5,
+        -tf.ones(2),
+    )
+    batch = hookrl.SampleBatch(
+        {
+            "obs": tf.constant([[0.0], [1.0]]),
+            "actions": tf.constant([[0.5], [-1.0]]),
+            "new_obs": tf.constant([[0.5], [0.0]]),
+            "rewards": tf.constant([1.0, -2.0]),
+            "terminateds": tf.constant([False, False]),
+        }
+    )
+    dyna.prepare_batch(policy, batch, tf.constant([0, 0], tf.int64))
+    close(batch["actions"], [[0.25], [1]])
+    close(batch["new_obs"], [[0.25], [2]])
+    close(batch["rewards"], [0.5, 2])
