@@ -69,7 +69,7 @@ def two_thirds_from_bc_to_the_expert(mean_of: MeanOf) -> float:
 
 
 def two_thirds_of_the_cost_with_a_frozen_speaker(mean_of: MeanOf) -> float:
-    return 2 / 3 * mean_of(f"ppo, speaker untrained {TALK}")
+    return 2 / 3 * mean_of(f"ppo + central_critic, speaker untrained {TALK}")
 
 
 PENDULUM = "Pendulum-v1"
@@ -168,14 +168,23 @@ TASKS = [
     Task(
         "ppo",
         TALK,
-        200_000,
+        400_000,
         two_thirds_of_the_cost_with_a_frozen_speaker,
+        hooks=("central_critic",),
         episodes=500,
         learners=("speaker_0", "listener_0"),
     ),
-    Task("ppo", TALK, 200_000, note=", speaker untrained", episodes=500, learners=("listener_0",)),
+    Task(
+        "ppo",
+        TALK,
+        400_000,
+        note=", speaker untrained",
+        hooks=("central_critic",),
+        episodes=500,
+        learners=("listener_0",),
+    ),
     Task("simple_q", TWO_STEPS, 10_000, 8, "8", _TWO_STEPS, hooks=_MIXED, episodes=1),
     Task("simple_q", TWO_STEPS, 10_000, 7, "7", _VDN, " (vdn)", _MIXED, ceiling=7, episodes=1),
-    Task("dqn", TIC_TAC_TOE, 400_000, hooks=_SELF_PLAY, ceiling=3, measure="losses", episodes=1000),
+    Task("dqn", TIC_TAC_TOE, 200_000, hooks=_SELF_PLAY, ceiling=3, measure="losses", episodes=1000),
     Task("dqn", CONNECT_FOUR, 400_000, 90, hooks=_SELF_PLAY, measure="wins", episodes=1000),
 ]
