@@ -10,7 +10,7 @@ from hookrl.core.base.env_ids import EnvId
 from hookrl.core.config.presets import find_preset
 
 SPREAD = "mpe/simple_spread-v4"
-ROUNDS, STEPS = 7, 32_000
+ROUNDS, STEPS = 7, 12_800
 
 
 def rate_alone(make: EnvId) -> float:
