@@ -18,6 +18,7 @@ from hookrl.core.ops.nests import path_name
 TERMINATED, TRUNCATED, FILLER = 1, 2, 4
 # Only the lanes of agents have these: an episode begins, and the next step needs an action.
 STARTS, ACTS = 8, 16
+_FLOAT32 = np.dtype(np.float32)
 
 # Calls a method of one copy by its name. It gives `None` if the copy has none.
 MethodCaller = Callable[[int, str], Any]
@@ -45,6 +46,11 @@ class StepArrays:
             (leaf.path, view, leaf.shape, leaf)
             for leaf, view in zip(self.check.leaves, self.views["new_obs"], strict=True)
         ]
+        self._flags_in_info = {name for name in self._info if self._inputs[name].dtype.is_bool}
+        self._info_views = {
+            prefix: [(name, x, self.views[prefix + name][0]) for name, x in self._info.items()]
+            for prefix in ("", NEXT)
+        }
 
     @property
     def float_info_keys(self) -> list[str]:
@@ -101,12 +107,14 @@ class StepArrays:
         self._write_info("", index, result[1], call)
 
     def _write_info(self, prefix: str, index: int, info: Any, call: MethodCaller) -> None:
-        for name, source in self._info.items():
+        for name, source, view in self._info_views[prefix]:
             value = info.get(name)
             if value is None and source.method is not None:
                 value = call(index, source.method)
             self.check.note_info(name, value is not None, info)
-            view = self.views[prefix + name][0]
+            if self._fits_exactly(name, value, view):
+                view[index] = value
+                continue
             if value is None and prefix and self.flags[index] & TERMINATED:
                 # Nothing is chosen after a termination, so environments often leave info empty.
                 value = np.full(view.shape[1:], 0 if source.default is None else source.default)
@@ -122,6 +130,13 @@ class StepArrays:
                 )
             value = source.default if value is None else value
             view[index] = self.check.info_value(name, value, self._inputs[name].dtype)
+
+    def _fits_exactly(self, name: str, value: Any, view: Any) -> bool:
+        """The usual values, written for every agent at every step, need no closer look."""
+        if type(value) is int:
+            return view.ndim == 1 and value.bit_length() < 32 and name not in self._flags_in_info
+        is_floats = type(value) is np.ndarray and value.dtype is view.dtype is _FLOAT32
+        return is_floats and value.shape == view.shape[1:]
 
     def first_inputs(self) -> dict[str, list[Any]]:
         """After a reset, copies of the leaves that the first actions are chosen from."""

@@ -12,7 +12,7 @@ from hookrl.core.batch.schema import AGENT_INDEX, ENV_EPS_ID, GLOBAL_STATE
 from hookrl.core.envs.journal import Journal
 from hookrl.core.envs.zoo.describing import flat_state, gives_state, joined_observations
 from hookrl.core.envs.zoo.randomness import random_states
-from hookrl.core.envs.zoo.seats import Seat, action_mask
+from hookrl.core.envs.zoo.seats import Seat, action_mask, is_mapping
 from hookrl.core.spaces.agents import Agents
 
 
@@ -123,7 +123,7 @@ class Game:
 
     def _with_columns(self, agent: Any, info: Any) -> Any:
         wanted = self.seats[agent].columns
-        if not (wanted and isinstance(info, Mapping)):
+        if not (wanted and is_mapping(info)):
             return info
         if GLOBAL_STATE in wanted and self._state is None:
             if self._gives_state:

@@ -5,6 +5,7 @@ from typing import Any
 
 from hookrl.core.base.errors import DataError
 from hookrl.core.envs.zoo.games import Game
+from hookrl.core.envs.zoo.seats import is_mapping
 
 _GOES_ON = (False, False)
 
@@ -85,7 +86,7 @@ class TurnBasedGame(Game):
 
 def _dicts(result: Any, count: int, rule: str) -> tuple[Mapping[Any, Any], ...]:
     fits = isinstance(result, tuple) and len(result) == count
-    if not (fits and all(isinstance(part, Mapping) for part in result)):
+    if not (fits and all(map(is_mapping, result))):
         raise DataError(f"The environment's {rule}, each as a dict by agent.")
     return result
 

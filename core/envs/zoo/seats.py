@@ -12,10 +12,15 @@ from hookrl.core.spaces.action_codec import ActionCodec
 _MASK = "action_mask"
 
 
+def is_mapping(value: Any) -> bool:
+    """Python is slow to check an abstract class, so the usual types are told apart first."""
+    return type(value) is dict or (type(value) is not np.ndarray and isinstance(value, Mapping))
+
+
 def action_mask(obs: Any, info: Any) -> Any:
     """An agent's mask, in either of the places where PettingZoo's games put it; else `None`."""
     for place in (obs, info):
-        if isinstance(place, Mapping) and place.get(_MASK) is not None:
+        if is_mapping(place) and place.get(_MASK) is not None:
             return place[_MASK]
     return None
 

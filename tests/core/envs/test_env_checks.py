@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import hookrl
 from hookrl import HookRLError
-from support import AT_ONCE, EAGER, MODES, TWO, Spy, close, make, plugin, told
+from support import AT_ONCE, EAGER, MODES, TWO, Seen, Spy, close, make, plugin, told
 from support.envs import Counter
 
 QUICK = {**AT_ONCE, **EAGER}
@@ -124,6 +124,21 @@ def test_a_fraction_in_a_column_of_integers_is_told():
     hook = plugin(setup=lambda policy: policy.add_info_column("clock", dtype="int32"))
     with told(r"info\['clock'\] has 0.5, and its column holds int32"):
         train(Counter(), hooks=[hook])
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [("int32", 7), ("float32", 7), ("bool", 1)])
+def test_a_python_int_in_info_fits_a_column_of_any_dtype(dtype, stored):
+    class Seven(Counter):
+        def reset(self, **arguments):
+            return super().reset(**arguments)[0], {"clock": 7}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"clock": 7}
+
+    seen = Seen("clock")
+    hook = plugin(setup=lambda policy: policy.add_info_column("clock", dtype=dtype))
+    hookrl.train(make({**AT_ONCE, **EAGER}, [hook, seen], env=Seven()), Seven(), 2)
+    assert set(seen.batches[-1]["clock"].tolist()) == {stored}
 
 
 def test_an_image_that_is_far_dimmer_than_declared_is_told_with_its_remedy():
