@@ -88,7 +88,7 @@ def table(results: dict[str, Any]) -> str:
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    tasks = [task for task in TASKS if task.name in results and not task.is_offline]
+    tasks = [task for task in TASKS if task.name in results and task.has_curve]
     rows = math.ceil(len(tasks) / 4)
     figure = Figure(figsize=(13, 2.5 * rows), layout="constrained")
     for number, task in enumerate(tasks, 1):
@@ -96,7 +96,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         for each in results[task.name]:
             steps, means = np.transpose(each["curve"])
             axes.plot(steps / 1000, means, linewidth=1)
-        axes.set_title(task.name, fontsize=9)
+        axes.set_title(f"{task.label}\n{task.env}", fontsize=9)
     figure.supxlabel("thousand steps")
     figure.supylabel("mean return of the last 100 training episodes")
     path.parent.mkdir(exist_ok=True)

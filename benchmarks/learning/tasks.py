@@ -56,6 +56,11 @@ class Task:
         return " + ".join([self.algorithm, *self.hooks]) + self.note
 
     @property
+    def has_curve(self) -> bool:
+        """Self-play's returns add up to zero, and the two-step game is learnt from random moves."""
+        return not (self.is_offline or "self_play" in self.hooks or self.env == TWO_STEPS)
+
+    @property
     def name(self) -> str:
         return f"{self.label} {self.env}"
 

@@ -10,7 +10,8 @@ from hookrl.core.base.env_ids import EnvId
 from hookrl.core.config.presets import find_preset
 
 SPREAD = "mpe/simple_spread-v4"
-ROUNDS, STEPS = 7, 12_800
+# Short rounds, as the machine's speed drifts. Each is one iteration of the preset, and one report.
+ROUNDS, STEPS = 31, 3200
 
 
 def rate_alone(make: EnvId) -> float:
@@ -43,7 +44,8 @@ def main() -> None:
     alone, training = [], []
     for _ in range(ROUNDS):
         alone.append(rate_alone(make))
-        training.append(STEPS / hookrl.train(policy, make, STEPS).seconds)
+        result = hookrl.train(policy, make, STEPS, report_every=STEPS)
+        training.append(STEPS / result.seconds)
     share = statistics.median(np.divide(training, alone))
     print(f"Compiling takes {start.compile_seconds:.1f} s, and the mode is {start.execution}.")
     print(f"The environment alone takes {statistics.median(alone):,.0f} steps a second.")
