@@ -12,7 +12,7 @@ from hookrl import HookRLError
 from hookrl._cli.main import main
 from hookrl.core.base.env_ids import make_env
 from hookrl.core.config.schedules import zero_from
-from support import BUILT_IN, ROOT, make, slow, without_updates
+from support import BOX, BUILT_IN, ROOT, make, slow, without_updates
 
 ALGORITHMS = list(BUILT_IN["hookrl.algorithms"])
 
@@ -55,7 +55,9 @@ def test_no_preset_gives_a_warning(name):
     is_discrete = not algorithm.action_spaces or spaces.Discrete in algorithm.action_spaces
     actions = spaces.Discrete(2) if is_discrete else spaces.Box(-1, 1, (1,))
     for table in tomllib.loads(algorithm.presets.read_text()).values():
-        policy = make({**table["config"], "execution": "eager"}, actions=actions, algorithm=name)
+        needs_image = "conv_filters" in table["config"].get("model", {})
+        obs = spaces.Box(0, 1, (6, 7, 2)) if needs_image else BOX
+        policy = make({**table["config"], "execution": "eager"}, (), obs, actions, name)
         schedule = policy.config.lr_schedule
         assert schedule is None or zero_from(schedule) in (None, table["steps"])
 
