@@ -59,8 +59,11 @@ class AgentEnvs(HostEnvs):
         for bench in self._benches:
             bench.actions = [next(leaves) for _ in bench.codec.reader.paths]
         self.clear_flags()
-        for game in self.games:
-            game.step()
+        # Each part for all copies in turn: Python runs the same code faster when it is repeated.
+        chosen = [game.actions() for game in self.games]
+        results = [game.play(own) for game, own in zip(self.games, chosen, strict=True)]
+        for game, result in zip(self.games, results, strict=True):
+            game.take_in(result)
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
         pairs = zip(requests, self.games, strict=True)

@@ -62,12 +62,24 @@ class Game:
 
     def step(self, choose: Callable[[Any], Any] | None = None) -> None:
         """`choose(agent)` takes the place of the seats' actions."""
+        self.take_in(self.play(self.actions(choose)))
+
+    def actions(self, choose: Callable[[Any], Any] | None = None) -> dict[Any, Any]:
+        """The first part of `step`."""
         actions = {agent: (choose or self._seat_action)(agent) for agent in self.acting}
         # The environment may change an array that it is given.
         self.journal.add({n: x if type(x) is int else copy.deepcopy(x) for n, x in actions.items()})
+        return actions
+
+    def play(self, actions: dict[Any, Any]) -> Any:
+        """The second part, which is the environment's own step."""
+        raise NotImplementedError
+
+    def take_in(self, result: Any) -> None:
+        """The last part, with what `play` has returned."""
         self._state, self.score = None, None
         self._length += 1
-        self._advance(actions)
+        self._advance(result)
         if self.acting and self._length != self.limit:
             self._call_up()
         else:
@@ -78,8 +90,8 @@ class Game:
         """Reset the environment, and set `acting`."""
         raise NotImplementedError
 
-    def _advance(self, actions: dict[Any, Any]) -> None:
-        """Step it, and set `acting`, which is empty if the episode is over."""
+    def _advance(self, result: Any) -> None:
+        """Pass on what a step has brought, and set `acting`, which is empty once it is over."""
         raise NotImplementedError
 
     def _observations(self) -> Mapping[Any, Any]:

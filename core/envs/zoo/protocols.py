@@ -23,11 +23,12 @@ class ParallelGame(Game):
             )
         self.acting = list(self.open)
 
-    def _advance(self, actions: dict[Any, Any]) -> None:
+    def play(self, actions: dict[Any, Any]) -> Any:
+        return self.env.step(actions)
+
+    def _advance(self, result: Any) -> None:
         what = "step() must return (observations, rewards, terminations, truncations, infos)"
-        self._seen, rewards, terminations, truncations, infos = _dicts(
-            self.env.step(actions), 5, what
-        )
+        self._seen, rewards, terminations, truncations, infos = _dicts(result, 5, what)
         # Some environments leave an agent that has ended in their list.
         self._gone.intersection_update(self.env.agents)
         joining = [
@@ -57,9 +58,11 @@ class TurnBasedGame(Game):
         self.env.reset(seed=seed)
         self._go_to_next_turn()
 
-    def _advance(self, actions: dict[Any, Any]) -> None:
+    def play(self, actions: dict[Any, Any]) -> None:
         (action,) = actions.values()
         self.env.step(action)
+
+    def _advance(self, result: None) -> None:
         self._go_to_next_turn()
 
     def _go_to_next_turn(self) -> None:
