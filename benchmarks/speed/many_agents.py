@@ -18,7 +18,8 @@ def rate_alone(make: EnvId) -> float:
     """With random actions that are drawn beforehand."""
     env = make()
     agents = env.possible_agents
-    drawn = np.random.default_rng(0).integers(env.action_space(agents[0]).n, size=(STEPS, 3))
+    choices = env.action_space(agents[0]).n
+    drawn = np.random.default_rng(0).integers(choices, size=(STEPS, len(agents)))
     actions = [dict(zip(agents, row, strict=True)) for row in drawn.tolist()]
     env.reset(seed=0)
     started = time.perf_counter()

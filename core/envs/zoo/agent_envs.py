@@ -1,14 +1,19 @@
 """Some copies of a PettingZoo environment, whose agents are shared out among policies."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+import tree
 
 from hookrl.core.base.errors import HookRLError, WarnOnce
 from hookrl.core.base.hanging import may_hang
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.opening import FirstCopy, closed_on_failure
 from hookrl.core.envs.step_arrays import FILLER, StepArrays
+from hookrl.core.envs.zoo.games import Game
 from hookrl.core.envs.zoo.protocols import ParallelGame, TurnBasedGame
 from hookrl.core.envs.zoo.seats import Bench, LaneSeat
 from hookrl.core.spaces.action_codec import ActionCodec
@@ -59,11 +64,19 @@ class AgentEnvs(HostEnvs):
         for bench in self._benches:
             bench.actions = [next(leaves) for _ in bench.codec.reader.paths]
         self.clear_flags()
-        # Each part for all copies in turn: Python runs the same code faster when it is repeated.
-        chosen = [game.actions() for game in self.games]
-        results = [game.play(own) for game, own in zip(self.games, chosen, strict=True)]
-        for game, result in zip(self.games, results, strict=True):
-            game.take_in(result)
+        # Each part for many copies in turn: Python runs the same code faster when it is repeated.
+        for games in self._stepped_together:
+            chosen = [game.actions() for game in games]
+            results = [game.play(own) for game, own in zip(games, chosen, strict=True)]
+            for game, result in zip(games, results, strict=True):
+                game.take_in(result)
+
+    @functools.cached_property
+    def _stepped_together(self) -> list[Sequence[Game]]:
+        """Copies that write into one array must each be read before the next one steps."""
+        if len(self.games) > 1 and _share_an_array(self.games[0], self.games[1]):
+            return [[game] for game in self.games]
+        return [self.games]
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
         pairs = zip(requests, self.games, strict=True)
@@ -73,6 +86,16 @@ class AgentEnvs(HostEnvs):
         if self.owned:
             for game in self.games:
                 game.env.close()
+
+
+def _share_an_array(first: Game, second: Game) -> bool:
+    ours, theirs = (tree.flatten(list(game.open.values())) for game in (first, second))
+    return any(
+        np.may_share_memory(one, other)
+        for one in ours
+        for other in theirs
+        if isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
+    )
 
 
 class _Attributes:

@@ -137,7 +137,7 @@ def test_a_python_int_in_info_fits_a_column_of_any_dtype(dtype, stored):
 
     seen = Seen("clock")
     hook = plugin(setup=lambda policy: policy.add_info_column("clock", dtype=dtype))
-    hookrl.train(make({**AT_ONCE, **EAGER}, [hook, seen], env=Seven()), Seven(), 2)
+    hookrl.train(make(QUICK, [hook, seen], env=Seven()), Seven(), 2)
     assert set(seen.batches[-1]["clock"].tolist()) == {stored}
 
 

@@ -150,6 +150,24 @@ def test_a_twin_with_one_agent_gives_the_weights_of_cartpole(algorithm, config):
 
 
 @without_updates
+def test_copies_that_share_one_buffer_each_store_their_own_observations():
+    class Sharing(Drifters):
+        buffer = np.zeros((4, 4), np.float32)
+
+        def observe(self, agent):
+            row = self.buffer[self.possible_agents.index(agent)]
+            row[:] = super().observe(agent)
+            return row
+
+    seeds = []
+    policy = policy_for(Drifters, config={"num_envs": 2, **EAGER})
+    hookrl.train(policy, lambda: Sharing(join=1, end=0, seeds=seeds), 6)
+    for copy, seed in enumerate(seeds[-2:]):
+        rows = store_of(policy).rows(tf.range(3), tf.fill([3], 4 * copy))
+        assert rows.column("new_obs").numpy()[:, 1].tolist() == [seed % 10_000] * 3
+
+
+@without_updates
 def test_the_loser_of_tic_tac_toe_gets_minus_one_for_its_last_move():
     env = "pettingzoo:classic/tictactoe-v3"
 
