@@ -14,8 +14,10 @@ demo: $(VENV)/.runs
 test: $(VENV)/.develops
 	$(PYTEST) -m "not slow"
 
-test-full: $(VENV)/.develops
-	$(PYTEST)
+# In parts, as a process crashes once it has compiled too many programs: see docs/limits.md.
+test-full: test
+	$(PYTEST) -m slow tests/core
+	$(PYTEST) -m slow --ignore tests/core
 
 # A few minutes' worth that needs no extra, for trying another version of Python.
 test-subset: $(VENV)/.runs
