@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Each file of tests stays in one process, so that it compiles its policies once.
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-full test-subset coverage lint docs build/typed
+.PHONY: demo test test-full test-gpu test-subset coverage lint docs build/typed
 
 demo: $(VENV)/.runs
 	out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
@@ -18,6 +18,11 @@ test: $(VENV)/.develops
 test-full: test
 	$(PYTEST) -m slow tests/core
 	$(PYTEST) -m slow --ignore tests/core
+
+test-gpu: $(VENV)/.develops
+	$(BIN)/python -m pip install -q 'tensorflow[and-cuda]'
+	$(BIN)/python benchmarks/speed/devices.py
+	$(BIN)/python -m pytest tests/gpu
 
 # A few minutes' worth that needs no extra, for trying another version of Python.
 test-subset: $(VENV)/.runs

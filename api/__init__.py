@@ -6,6 +6,8 @@ Names are imported when they are first used, so that `import hookrl` doesn't imp
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from hookrl.core.base.starting import xla_flags as _xla_flags
+
 if TYPE_CHECKING:
     from hookrl import distributions as distributions
     from hookrl import ops as ops
@@ -54,6 +56,8 @@ if TYPE_CHECKING:
     from hookrl.registry.policies import register_policy as register_policy
 
 __version__ = "0.1.0"
+
+_xla_flags.offer_flags()
 
 _NAMES_BY_MODULE = {
     "_fitted_q": ["fitted_q_evaluation"],

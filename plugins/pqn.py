@@ -49,7 +49,9 @@ class PQN(SimpleQ):
             dist = policy.distribution(rows)
             return select(dist.inputs, dist.deterministic_sample())
 
-        v_tm1, v_t = sample_batch.map_rows(lambda rows: (best_value(rows), best_value(rows.next())))
+        v_t = sample_batch.map_rows(lambda rows: best_value(rows.next()))
+        # No return depends on the value of a fragment's or an episode's first observation.
+        v_tm1 = tf.concat([v_t[:1], v_t[:-1]], 0)
         ends = sample_batch["terminateds"] | sample_batch["truncateds"]
         r_t, discounts = sample_batch["rewards"], sample_batch["discounts"]
         # Peng's Q(λ) return is the λ-return of the greedy value.

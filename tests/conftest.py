@@ -1,14 +1,22 @@
 import gc
 import os
 import signal
+import tempfile
 
 # Before TensorFlow is imported. Tests run in parallel, and their networks are tiny.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
+# Processes that tests start inherit it.
+if "HOOKRL_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="hookrl-cache-", ignore_cleanup_errors=True)
+    os.environ["HOOKRL_CACHE"] = _cache.name
+
 import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, Phase, settings
+
+from hookrl.core.ops.devices import let_gpu_memory_grow
 
 # Tracing makes millions of objects, and by default the collector keeps scanning all of them.
 gc.freeze()
@@ -16,6 +24,8 @@ gc.set_threshold(50_000)
 
 # A shell's background job ignores Ctrl-C, and a test that sends one would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+let_gpu_memory_grow()
 
 # For `num_devices`. It has to come before any op runs.
 tf.config.set_logical_device_configuration(

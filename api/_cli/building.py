@@ -10,7 +10,7 @@ from typing import Any
 import hookrl
 from hookrl._cli import common, hook_files, teams
 from hookrl.core.base.errors import ConfigError, warn
-from hookrl.core.base.quiet_import import import_tensorflow, start_tensorflow
+from hookrl.core.base.starting.quiet_import import import_tensorflow, start_tensorflow
 from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.config import limits
 from hookrl.core.config.options import merge, nest_dotted

@@ -8,7 +8,7 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import building, common
-from hookrl.core.base.quiet_import import import_tensorflow
+from hookrl.core.base.starting.quiet_import import import_tensorflow
 from hookrl.core.config.options import leaf_keys
 
 

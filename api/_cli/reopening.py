@@ -6,7 +6,7 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import common, hook_files
-from hookrl.core.base.quiet_import import start_tensorflow
+from hookrl.core.base.starting.quiet_import import start_tensorflow
 
 
 def add_folder(parser: argparse.ArgumentParser, best: bool) -> None:

@@ -6,7 +6,7 @@ import warnings
 import hookrl
 from hookrl._cli import common, hook_files, reopening
 from hookrl._cli.train import show_result
-from hookrl.core.base.quiet_import import import_tensorflow, start_tensorflow
+from hookrl.core.base.starting.quiet_import import import_tensorflow, start_tensorflow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -32,10 +32,11 @@ from hookrl.core.hooks.tenancy import Tenancy
 from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.models.catalog import CatalogModel
 from hookrl.core.models.exploration import Exploration
+from hookrl.core.ops.devices import current_device
 from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.xla.callbacks.python_calls import PythonCalls
 from hookrl.core.xla.faults import Faults
-from hookrl.core.xla.python_calls import PythonCalls
 from hookrl.core.xla.variables import variables_of
 
 
@@ -74,6 +75,7 @@ def build(
         config=config,
         algorithm=algorithm,
         extensions=extensions,
+        device=current_device(),
         codecs=codecs,
         schema=schema,
         state=state,

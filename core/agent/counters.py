@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.ops.nests import zero_variable
 from hookrl.core.ops.random import make_seed
+from hookrl.core.ops.state_variables import zero_variable
 
 
 class Counters:

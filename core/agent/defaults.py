@@ -11,7 +11,7 @@ from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.models.encoder import default_encoder
 from hookrl.core.models.exploration import Exploration
 from hookrl.core.ops.transforms import zero_logps_from_actions
-from hookrl.core.xla.adam import Adam
+from hookrl.core.xla.faster_ops.adam import Adam
 
 
 class DefaultEncoder:

@@ -159,12 +159,13 @@ class Learner:
                     loss, *raw = self._gradients(objective, batch, outputs)
                 else:
                     loss, *raw = sharded.mean(functools.partial(self._on_shard, objective, sharded))
-                grads[objective.name], norm = self.objectives.clip(objective, raw)
+                norm = global_norm(raw)
+                grads[objective.name] = self.objectives.clip(objective, raw, norm)
                 prefix = "" if objective is primary else f"{objective.name}_"
                 stats.update({f"{prefix}loss": loss, f"{prefix}grad_gnorm": norm})
                 skipped += tf.cast(~tf.math.is_finite(norm), tf.float32)
                 if apply:
-                    self.objectives.step(objective, grads[objective.name], norm)
+                    self.objectives.step(objective, raw, norm, clips=True)
             if sharded is not None:
                 outputs |= sharded.merged_outputs()
             stats["cur_lr"] = self.objectives.learning_rate(primary)

@@ -14,8 +14,9 @@ from hookrl.core.base.errors import HookError, did_you_mean, warn
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.config.schedules import Schedule
 from hookrl.core.hooks.manager import HookManager
+from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import schedule_value
-from hookrl.core.ops.weights import clip_gradients
+from hookrl.core.ops.weights import clipped
 from hookrl.core.xla.control_flow import when
 from hookrl.core.xla.faults import Faults
 from hookrl.core.xla.model_losses import ModelLosses
@@ -131,21 +132,31 @@ class Objectives:
         """Starts to gather the terms that the objective's own models add."""
         return ModelLosses(self._state.things, objective.variables)
 
-    def clip(self, objective: Objective, grads: Gradients) -> tuple[Gradients, tf.Tensor]:
-        """The clipped gradients, and their norm before clipping."""
+    def clip(self, objective: Objective, grads: Gradients, norm: tf.Tensor) -> Gradients:
+        """`norm` is their global norm."""
         limit = objective.grad_clip or self._config.grad_clip
-        return clip_gradients(grads, limit, self._config.grad_clip_by)
+        if limit and all(each is None or each.dtype == tf.float32 for each in grads):
+            limit = run_time_number(limit)
+        return clipped(grads, norm, limit, self._config.grad_clip_by)
 
     def learning_rate(self, objective: Objective) -> tf.Tensor:
         if objective.schedule is not None:
             return schedule_value(objective.schedule, self._counters.timestep)
         return tf.convert_to_tensor(objective.optimizer.learning_rate)
 
-    def step(self, objective: Objective, grads: Gradients, norm: tf.Tensor) -> None:
-        """Change the weights, unless it is not the objective's turn or something has gone wrong."""
-        pairs = [(g, v) for g, v in zip(grads, objective.variables, strict=True) if g is not None]
+    def step(
+        self, objective: Objective, grads: Gradients, norm: tf.Tensor, clips: bool = False
+    ) -> None:
+        """Change the weights, unless it is not the objective's turn or something has gone wrong.
+
+        Clipping here, beside the optimizer, saves XLA a pass over the gradients.
+        """
 
         def apply() -> None:
+            final = self.clip(objective, grads, norm) if clips else grads
+            pairs = [
+                (g, v) for g, v in zip(final, objective.variables, strict=True) if g is not None
+            ]
             if objective.schedule is not None:
                 objective.optimizer.learning_rate = self.learning_rate(objective)
             self._hooks.call(

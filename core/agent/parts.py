@@ -21,8 +21,8 @@ from hookrl.core.hooks.plugins import Algorithm
 from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.models.exploration import Exploration
 from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.xla.callbacks.python_calls import PythonCalls
 from hookrl.core.xla.faults import Faults
-from hookrl.core.xla.python_calls import PythonCalls
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,6 +31,7 @@ class Agent:
 
     Attributes:
         extensions: the plugins that the user gave as `hooks`.
+        device: where its variables are; `None` on a machine without a GPU.
         findings: what the dummy pass found.
         warn_once: gives each warning about this policy once.
     """
@@ -38,6 +39,7 @@ class Agent:
     config: AlgorithmConfig
     algorithm: Algorithm
     extensions: Sequence[object]
+    device: str | None
     codecs: Codecs
     schema: Schema
     state: State

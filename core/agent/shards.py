@@ -14,6 +14,7 @@ import tree
 
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.batch.sample_batch import SampleBatch, contents_of
+from hookrl.core.ops.devices import has_gpu
 from hookrl.core.ops.transforms import dimensions
 
 
@@ -22,7 +23,7 @@ class Shards:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        if count > 1 and not tf.config.get_visible_devices("GPU"):
+        if count > 1 and not has_gpu():
             cpu = tf.config.list_physical_devices("CPU")[0]
             if len(tf.config.get_logical_device_configuration(cpu) or ()) < count:
                 # Too late once TensorFlow has run an op. The policy can still act and be saved.

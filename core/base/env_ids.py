@@ -16,6 +16,7 @@ from hookrl.core.base.zoo_ids import ZOO_MODULES, make_zoo_env, zoo_ids
 TENSOR_PREFIX = "tensor/"
 _ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
 _ATARI_FRAME = (84, 84)
+_MINATAR = "MinAtar/"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +76,8 @@ def make_env(
     if _ATARI.fullmatch(name):
         ale = import_extra("ale_py", "atari", env_id)
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    if name.startswith(_MINATAR) and name not in gym.registry:
+        _register_minatar(env_id)
     if module in ZOO_MODULES:
         import_extra(module, "pettingzoo", env_id)
     try:
@@ -105,6 +108,13 @@ def make_env(
     return gym.wrappers.AtariPreprocessing(
         env, frame_skip=4 if keywords.get("frameskip", 1) == 1 else 1
     )
+
+
+def _register_minatar(env_id: str) -> None:
+    """Importing the package doesn't."""
+    games = import_extra("minatar.gym", "minatar", env_id)
+    if not any(name.startswith(_MINATAR) for name in gym.registry):
+        games.register_envs()
 
 
 def _suggestion(name: str) -> str:

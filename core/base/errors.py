@@ -43,6 +43,10 @@ class DataError(HookRLError, ValueError):
     """An observation, action, batch or dataset is malformed."""
 
 
+class PolicyInUseError(HookRLError):
+    """Something inside a policy's fused program has called that policy."""
+
+
 class CheckpointError(HookRLError):
     """A checkpoint or run folder cannot be read or written."""
 

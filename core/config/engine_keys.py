@@ -134,6 +134,9 @@ class AlgorithmConfig(Config):
     async_env_runners: bool = option(
         False, "Runners act on while the learner learns.", needs="num_env_runners"
     )
+    device: Literal["auto", "cpu", "gpu"] = option(
+        "auto", "Where the policy runs. auto: on a GPU if there is one and the model is large."
+    )
     num_devices: int = option(1, "GPUs, or else logical CPUs, that share each update.", minimum=1)
     execution: Literal["auto", "fused", "stepwise", "eager"] = option(
         "auto", "What drives training. auto: the fastest that works."

@@ -99,7 +99,6 @@ STABLE_BASELINES3 = {
     "net_arch": "`model.fcnet_hiddens`",
     "use_sde sde_sample_freq": "an `action_sampler_fn` hook",
     "tensorboard_log": "`--out`",
-    "device": "nothing: TensorFlow uses a GPU where it finds one",
 }
 
 

@@ -10,7 +10,7 @@ from hookrl.core.batch.packing import Packing
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.lanes import Lanes, LaneSpec, Link, Outcome
 from hookrl.core.envs.step_arrays import ACTS, FILLER, STARTS, TERMINATED, TRUNCATED, StepArrays
-from hookrl.core.xla.callback import Callback
+from hookrl.core.xla.callbacks.callback import Callback
 from hookrl.core.xla.faults import Faults
 
 _FINE, _STOP, _FAILED = 0, 1, 2
@@ -33,6 +33,7 @@ class HostLanes(Lanes):
         self._fault_dtype = tf.int64 if wide else tf.int32
         self._packing = Packing({"actions": actions, "fault": tf.TensorSpec([], self._fault_dtype)})
         self.sent = self._packing.allocate(count)
+        self.sent_specs = [tf.TensorSpec(matrix.shape, matrix.dtype) for matrix in self.sent]
         views = self._packing.views(self.sent)
         self.actions, (self.fault,) = views["actions"], views["fault"]
 
@@ -59,13 +60,17 @@ class HostLanes(Lanes):
 
 
 class HostLink(Link):
-    """Calls Python directly where the program is Python, and through the callback under XLA."""
+    """Calls Python directly where the program is Python, and through the callback under XLA.
+
+    Attributes:
+        sent: the matrices of all lanes' actions, and `answers` those of their outcomes.
+    """
 
     def __init__(self, lanes: Sequence[HostLanes]) -> None:
         super().__init__()
         self._lanes = lanes
-        self._sent = [matrix for each in lanes for matrix in each.sent]
-        self._answers = [matrix for each in lanes for matrix in each.arrays.matrices]
+        self.sent = [matrix for each in lanes for matrix in each.sent]
+        self.answers = [matrix for each in lanes for matrix in each.arrays.matrices]
         self._actions = [leaf for each in lanes for leaf in each.actions]
         self._callback: Callback | None = None
 
@@ -80,14 +85,22 @@ class HostLink(Link):
     def exchange(self, sent: list[Any]) -> list[Any]:
         tensors = [tensor for each in sent for tensor in each]
         if tf.executing_eagerly():
-            for matrix, tensor in zip(self._sent, tensors, strict=True):
-                matrix[...] = tensor.numpy()
-            self._step()
-            answers = [tf.constant(matrix.copy()) for matrix in self._answers]
+            self.step_on([tensor.numpy() for tensor in tensors])
+            answers = [tf.constant(matrix.copy()) for matrix in self.answers]
         else:
             if self._callback is None:
-                self._callback = Callback(self._step, self._sent, self._answers)
+                self._callback = Callback(self._step, self.sent, self.answers)
             answers = self._callback(tensors)
+        return self.by_policy(answers)
+
+    def step_on(self, sent: Sequence[Any]) -> None:
+        """Take a step from Python, and leave its outcome in `answers`."""
+        for matrix, values in zip(self.sent, sent, strict=True):
+            matrix[...] = values
+        self._step()
+
+    def by_policy(self, answers: Sequence[Any]) -> list[Any]:
+        """Tensors like `answers`, as what each policy's lanes `receive`."""
         in_order = iter(answers)
         return [[next(in_order) for _ in each.arrays.matrices] for each in self._lanes]
 

@@ -13,6 +13,7 @@ from hookrl.core.envs.step_check import LeafCheck
 from hookrl.core.envs.tensor_env import TensorEnv
 from hookrl.core.ops.nests import batch_specs, by_path, path_name, where_rows
 from hookrl.core.ops.random import fold_seed
+from hookrl.core.ops.state_variables import state_variable
 
 
 class _Extremes:
@@ -58,7 +59,7 @@ class TensorLanes(Lanes):
         self._env, self._step_seed = env, step_seed
         self._extremes = [_Extremes(check) for check in self.check.leaves]
         first = self._first(tf.zeros([2], tf.int32))
-        self._kept = tree.map_structure(lambda x: tf.Variable(x, trainable=False), first)
+        self._kept = tree.map_structure(state_variable, first)
         state, steps = self._kept
         self.variables = {**by_path("state", state), "steps": steps}
 

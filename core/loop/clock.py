@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.ops.nests import zero_variable
+from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.xla.faults import Faults
 
 

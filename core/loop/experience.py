@@ -11,7 +11,9 @@ from hookrl.core.batch.sample_batch import SampleBatch, as_sequences, contents_o
 from hookrl.core.loop.other_agents import OtherAgents
 from hookrl.core.loop.schedule import Step
 from hookrl.core.models.batch_normalizer import BatchNormalizer
-from hookrl.core.ops.nests import reshape_head, zero_variable
+from hookrl.core.ops.nests import reshape_head
+from hookrl.core.ops.run_time import run_time_number
+from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.ops.values import prefixed
 from hookrl.core.replay.batch_reader import BatchReader
 from hookrl.core.replay.sources import Replay, Selection, Source, capacity_key
@@ -38,6 +40,7 @@ class Experience:
 
     Attributes:
         others: where the other agents' steps are, if its hooks read them.
+        step_specs: the columns that `keep` reads.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class Experience:
             replayed,
             loan.columns,
         )
+        self.step_specs = {**self.store.specs, "obs": self._schema.inputs["obs"]}
         self._reader = BatchReader(self.store, self._schema, gamma)
         self._discounted_returns = zero_variable([source.num_envs], tf.float32)
         self.variables = {
@@ -89,14 +93,16 @@ class Experience:
             self.normalizer.observations.observe(columns["obs"], live)
         rewards, returns = self.normalizer.rewards, self._discounted_returns
         if rewards.variables:
-            carried = tf.where(columns["t"] == 0, 0.0, self._gamma * returns)
+            carried = tf.where(columns["t"] == 0, 0.0, run_time_number(self._gamma) * returns)
             discounted = carried + rewards.clipped(columns["rewards"])
             rewards.observe(discounted, live)
             returns.assign(tf.where(live, discounted, returns))
 
     def is_warm(self) -> tf.Tensor:
         """Whether there are enough steps to learn from."""
-        return tf.reduce_sum(self.store.count) > self.source.learning_starts
+        return tf.reduce_sum(self.store.count) > run_time_number(
+            self.source.learning_starts, tf.int64
+        )
 
     def postprocess(self, length: int, change: Callable[[SampleBatch], SampleBatch]) -> None:
         """Pass each lane's last steps through `change`, and store the columns that it sets."""

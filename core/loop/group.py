@@ -10,7 +10,7 @@ from hookrl.core.loop.experience import Experience
 from hookrl.core.loop.schedule import COLLECT, Step
 from hookrl.core.loop.tallies import EpisodeLog, StatSums
 from hookrl.core.loop.target_updates import TargetUpdates
-from hookrl.core.ops.nests import zero_variable
+from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.ops.values import prefixed
 from hookrl.core.replay.sources import Selection, Source
 from hookrl.core.replay.store import Store
@@ -26,6 +26,7 @@ class Group:
 
     Attributes:
         position: counts the steps of the fragment, and then the updates that follow it.
+        step_specs: the columns that `keep` reads.
     """
 
     def __init__(
@@ -44,6 +45,8 @@ class Group:
         self.episodes, self.stats = EpisodeLog(self.num_lanes), StatSums(stat_names)
         self.phase = zero_variable([], tf.int64)
         self.position = zero_variable([], tf.int64)
+        self._unkept = zero_variable([self.num_lanes], tf.int64)
+        self.step_specs = experience.step_specs
         self.variables = {
             "phase": self.phase,
             "position": self.position,
@@ -56,17 +59,23 @@ class Group:
         self.phase.assign(tf.where(finished, tf.cast(following, tf.int64), phase))
         self.position.assign(tf.where(finished, tf.zeros([], tf.int64), self.position))
 
-    def record(self, step: Step) -> None:
-        """The phase COLLECT: take in one step."""
-        timestep = self.counters.timestep
-        timestep.assign_add(tf.reduce_sum(tf.cast(step.live, tf.int64)))
-        self.experience.keep(step)
-        self.episodes.add(step, timestep)
+    def count(self, step: Step) -> None:
+        """The phase COLLECT. Each step must also be given to `keep` before the next phase."""
+        taken = tf.cast(step.live, tf.int64)
+        self.counters.timestep.assign_add(tf.reduce_sum(taken))
         if self.experience.has_agents:  # They may sit steps out, so the busiest one counts.
-            self.position.assign(tf.reduce_max(self.store.count - self.store.span().fresh))
+            in_fragment = self.store.fresh_steps() + self._unkept.assign_add(taken)
+            self.position.assign(tf.reduce_max(in_fragment))
         else:
             self.position.assign_add(tf.cast(self._faults.are_none(), tf.int64))
         self._advance(self.position >= self.experience.fragment_length, COLLECT, BEGIN)
+
+    def keep(self, step: Step, timestep: tf.Tensor) -> None:
+        """Store a step, after whose count the policy was at `timestep`."""
+        self.experience.keep(step)
+        self.episodes.add(step, timestep)
+        if self.experience.has_agents:
+            self._unkept.assign_sub(tf.cast(step.live, tf.int64))
 
     def tick(self) -> None:
         """The phase COLLECT, where there is nothing to collect."""
@@ -131,13 +140,16 @@ class FrozenGroup:
     def __init__(self, num_lanes: int, counters: Counters, store: Store | None) -> None:
         self.num_lanes, self.counters, self.store = num_lanes, counters, store
         self.episodes, self.stats = EpisodeLog(num_lanes), StatSums([])
+        self.step_specs = store.specs if store else EpisodeLog.READS
         self.variables = {
             "episode_returns": self.episodes.returns,
             **prefixed("store/", store.variables if store else {}),
         }
 
-    def record(self, step: Step) -> None:
+    def count(self, step: Step) -> None:
         self.counters.timestep.assign_add(tf.reduce_sum(tf.cast(step.live, tf.int64)))
+
+    def keep(self, step: Step, timestep: tf.Tensor) -> None:
         if self.store is not None:
             self.store.add(*step)
-        self.episodes.add(step, self.counters.timestep)
+        self.episodes.add(step, timestep)

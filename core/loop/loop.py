@@ -20,6 +20,7 @@ class Loop:
     def __init__(self, clock: Clock, groups: Sequence[Group | FrozenGroup]) -> None:
         self.clock, self.groups = clock, list(groups)
         self.learners = [group for group in groups if isinstance(group, Group)]
+        self.num_pieces = _PIECES_OF_A_GROUP * len(self.learners)
 
     @property
     def between_steps(self) -> bool:
@@ -28,20 +29,27 @@ class Loop:
 
     def start(self, until: tf.Tensor, max_updates: tf.Tensor) -> tf.Tensor:
         self.clock.allow(until, max_updates)
-        return self._due()
+        return self.due()
 
     def record(self, steps: Sequence[Step], stop: Any = False) -> tf.Tensor:
+        due = self.count(steps, stop)
         for group, step in zip(self.groups, steps, strict=True):
-            group.record(step)
+            group.keep(step, group.counters.timestep.read_value())
+        return due
+
+    def count(self, steps: Sequence[Step], stop: Any) -> tf.Tensor:
+        """The part of `record` on which the next action and the next piece depend."""
+        for group, step in zip(self.groups, steps, strict=True):
+            group.count(step)
         self.clock.count_step([step.live for step in steps])
         self.clock.stop_if(stop)
-        return self._due()
+        return self.due()
 
     def tick(self) -> tf.Tensor:
         """In place of `record`, where there is nothing to collect."""
         for group in self.learners:
             group.tick()
-        return self._due()
+        return self.due()
 
     def cut_episodes(self, which: Sequence[tf.Tensor]) -> None:
         for group, lanes in zip(self.groups, which, strict=True):
@@ -58,23 +66,23 @@ class Loop:
         @compiled
         def begin() -> tf.Tensor:
             group.begin()
-            return self._due()
+            return self.due()
 
         @compiled_learner
         def learn(*sampled: Any) -> tf.Tensor:
             group.learn(*sampled)
             self.clock.count_update()
-            return self._due()
+            return self.due()
 
         @compiled
         def end() -> tf.Tensor:
             group.end()
-            return self._due()
+            return self.due()
 
         sample = compiled(group.sample)
         return [begin, lambda: learn(*sample()), end]
 
-    def _due(self) -> tf.Tensor:
+    def due(self) -> tf.Tensor:
         """The piece of the first group that owes work; else the next step, if there may be one."""
         due = tf.where(self.clock.may_collect(), np.int64(COLLECT), HALT)
         for index in reversed(range(len(self.learners))):

@@ -1,26 +1,32 @@
-"""The execution modes: the same schedule and pieces, compiled whole, one by one, or not at all."""
+"""The execution modes: the same schedule and pieces, compiled whole, in parts, or not at all."""
 
 import functools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from hookrl.core.base.errors import ConfigError, warn
+from hookrl.core.loop.backlog import Backlog
 from hookrl.core.loop.feeds.feed import Feed
-from hookrl.core.loop.schedule import Compile, Sink, run_schedule
-from hookrl.core.xla.callback import why_no_callback
-from hookrl.core.xla.compiling import COMPILE_ERRORS, Compiled, trace, why_not_compiled
+from hookrl.core.loop.loop import Loop
+from hookrl.core.loop.schedule import COLLECT, HALT, Piece, Sink, run_schedule
+from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
+from hookrl.core.xla.callbacks.availability import why_no_callback
+from hookrl.core.xla.compiling import COMPILE_ERRORS, Compiled, compile_by_running, why_not_compiled
+from hookrl.core.xla.direct_call import DirectCall
+from hookrl.core.xla.faster_ops.convolutions import Convolutions
 
-_CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "Conv"}
+Run = Callable[[tf.Tensor, tf.Tensor], Any]
 
 
 class Workload(NamedTuple):
     """What the choice of a mode depends on: the config's `execution`, and what the hooks do."""
 
     execution: str = "auto"
-    op_types: Collection[str] = ()
+    convolutions: Convolutions = Convolutions.NONE_OR_SMALL
     num_devices: int = 1
 
 
@@ -28,30 +34,39 @@ class Program:
     """Runs a sink's schedule in the mode that the config asks for, or the fastest that works."""
 
     def __init__(self, sink: Sink, feed: Feed, workload: Workload) -> None:
-        self._sink, self._feed = sink, feed
-        self._convolves = bool(_CONVOLUTIONS.intersection(workload.op_types))
-        self._is_sharded = workload.num_devices > 1
+        self._sink, self._feed, self._workload = sink, feed, workload
+        self._is_sharded, self._device = workload.num_devices > 1, current_device()
         self.mode, self.reason = workload.execution, "as the config says"
         started = time.perf_counter()
         if self.mode in ("auto", "fused"):
             self._try_fused()
-        if self.mode != "fused":
-            compiled = functools.partial(Compiled, eager=self.mode == "eager", jit=True)
-            self._run = self._schedule(
-                compiled, functools.partial(compiled, jit=self._xla_learns())
-            )
+        if self.mode == "stepwise":
+            self._run = self._stepwise()
+        elif self.mode == "eager":
+            self._run = self._whole()
         self.compile_seconds = time.perf_counter() - started
 
-    def _schedule(self, compiled: Compile, compiled_learner: Compile) -> Callable[..., Any]:
-        start = compiled(self._sink.start)
-        pieces = [self._feed.piece(compiled), *self._sink.pieces(compiled, compiled_learner)]
-        return lambda until, max_updates: run_schedule(start(until, max_updates), pieces)
+    def run(self, until: int, max_updates: int) -> None:
+        with placed_on(self._device):
+            self._run(tf.constant(until, tf.int64), tf.constant(max_updates, tf.int64))
+
+    def leave_fused(self, reason: str) -> bool:
+        """Go on stepwise, unless the config asks for fused. Returns whether it does."""
+        if (self.mode, self._workload.execution) != ("fused", "auto"):
+            return False
+        with placed_on(self._device):
+            self.mode, self.reason, self._run = "stepwise", reason, self._stepwise()
+        return True
+
+    def _whole(self) -> Run:
+        pieces = [self._feed.piece(_inlined), *self._sink.pieces(_inlined, _inlined)]
+        return functools.partial(_run_from_start, self._sink.start, pieces)
 
     def _try_fused(self) -> None:
         asked = self.mode == "fused"
         obstacle = "an XLA program runs on one device" if self._is_sharded else self._feed.unfusable
-        if not obstacle and self._convolves and not asked:
-            obstacle = "convolutions are slower inside an XLA loop"
+        if not (obstacle or asked):
+            obstacle = self._why_images_are_not_fused()
         if not obstacle and self._feed.calls_python and (missing := why_no_callback()):
             if asked:
                 warn(f"Training stepwise: {missing}.")
@@ -65,23 +80,61 @@ class Program:
         elif not asked:
             self.mode, self.reason = "fused", "XLA compiles every hook"
 
+    def _why_images_are_not_fused(self) -> str | None:
+        if not self._xla_learns():
+            return "XLA is slow at this kind of convolution"
+        # Fusing gains next to nothing there, and OpenGL renders only on the thread that set it up.
+        if self._workload.convolutions is Convolutions.LARGE and self._feed.calls_python:
+            return "an environment that renders large images may need the caller's thread"
+        return None
+
     def _compile_whole(self) -> str | None:
         """Returns why XLA could not, if it could not."""
-        nothing = [tf.constant(0, tf.int64)] * 2
-        self._run = trace(self._schedule(_inlined, _inlined), nothing, jit=True)
         try:
-            self._run(*nothing)
+            self._run, _ = compile_by_running(self._whole(), [tf.constant(0, tf.int64)] * 2)
         except COMPILE_ERRORS as error:
             return why_not_compiled(error)
         return None
 
-    def _xla_learns(self) -> bool:
-        """On a CPU, TensorFlow's own kernels beat XLA's at the gradients of convolutions."""
-        suits = not self._convolves or bool(tf.config.list_logical_devices("GPU"))
-        return suits and not self._is_sharded
+    def _stepwise(self) -> Run:
+        sink, compiled = self._sink, functools.partial(Compiled, eager=False, jit=True)
+        if self._feed.calls_python:
+            sink = Backlog(sink) if isinstance(sink, Loop) else sink
+            collect = self._feed.stepwise_piece(sink)
+        else:
+            collect = self._feed.piece(compiled)
+        others = self._in_one_call(sink.pieces(_inlined, _inlined))
+        if others is None:
+            others = sink.pieces(compiled, functools.partial(compiled, jit=self._xla_learns()))
+        return functools.partial(_run_from_start, compiled(sink.start), [collect, *others])
 
-    def run(self, until: int, max_updates: int) -> None:
-        self._run(tf.constant(until, tf.int64), tf.constant(max_updates, tf.int64))
+    def _in_one_call(self, pieces: list[Piece]) -> list[Piece] | None:
+        """Pieces that each go on until a step is due. `None` if XLA cannot compile them all."""
+        if not (pieces and self._xla_learns()):
+            return None
+
+        def work(due: tf.Tensor) -> list[tf.Tensor]:
+            return [run_schedule(due[0], pieces, first=COLLECT + 1)]
+
+        call = DirectCall(work, [np.zeros(1, np.int64)], eager=False, needs_xla=True)
+
+        def from_piece(number: int) -> int:
+            call.arrays[0][0] = number
+            return int(call.values()[0])
+
+        try:
+            from_piece(HALT)
+        except COMPILE_ERRORS:
+            return None
+        return [functools.partial(from_piece, COLLECT + 1 + i) for i in range(len(pieces))]
+
+    def _xla_learns(self) -> bool:
+        is_slow = self._workload.convolutions is Convolutions.RARE and is_on_cpu()
+        return not (is_slow or self._is_sharded)
+
+
+def _run_from_start(start: Run, pieces: list[Piece], until: Any, max_updates: Any) -> Any:
+    return run_schedule(start(until, max_updates), pieces)
 
 
 def _inlined(piece: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from hookrl.core.xla.control_flow import repeat
 
 # Each piece returns the number of the piece that is due next. Piece 0 collects one step.
 COLLECT, HALT = 0, -1
-Piece = Callable[[], tf.Tensor]
+Piece = Callable[[], tf.Tensor | int]
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -40,15 +40,18 @@ class Sink(Protocol):
         """The pieces from number 1 on."""
 
 
-def run_schedule(due: tf.Tensor, pieces: Sequence[Piece]) -> tf.Tensor:
-    """Call whichever piece is due until none is: in Python, or as loops of a graph."""
+def run_schedule(due: Any, pieces: Sequence[Piece], first: int = COLLECT) -> Any:
+    """Call whichever piece is due until none is: in Python, or as loops of a graph.
+
+    The pieces are numbered from `first` on. Returns the number that is then due.
+    """
 
     def while_due(number: int, due: Any) -> Any:
-        return repeat(lambda due: due == number, lambda _: pieces[number](), due)
+        return repeat(lambda due: due == number, lambda _: pieces[number - first](), due)
 
     def iteration(due: Any) -> Any:
-        for number in range(len(pieces)):
+        for number in range(first, first + len(pieces)):
             due = while_due(number, due)
         return due
 
-    return repeat(lambda due: due != HALT, iteration, due)
+    return repeat(lambda due: due >= first, iteration, due)

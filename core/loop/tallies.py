@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from hookrl.core.agent.learner import Update
+from hookrl.core.batch.schema import BOOL, FLOAT, INT
 from hookrl.core.loop.schedule import Step
-from hookrl.core.ops.nests import zero_variable
+from hookrl.core.ops.state_variables import zero_variable
 
 _LOG_ROWS, _MOST_TICKS = 131_072, 16_384
 
@@ -40,13 +41,15 @@ class EpisodeLog:
         returns: each lane's sum of rewards in its open episode.
     """
 
+    READS: ClassVar = {"t": INT, "rewards": FLOAT, "terminateds": BOOL, "truncateds": BOOL}
+
     def __init__(self, num_lanes: int) -> None:
         self.ticks = min(max(64, _LOG_ROWS // num_lanes), _MOST_TICKS)
         self.returns = zero_variable([num_lanes], tf.float64)
         self._log = zero_variable([self.ticks, num_lanes, 3], tf.float64)
         self._written = zero_variable([], tf.int64)
 
-    def add(self, step: Step, timestep: tf.Variable) -> None:
+    def add(self, step: Step, timestep: tf.Tensor) -> None:
         columns, live = step
         earlier = tf.where(columns["t"] == 0, tf.zeros_like(self.returns), self.returns)
         total = earlier + tf.cast(columns["rewards"], tf.float64)

@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from hookrl.core.agent.counters import Counters
 from hookrl.core.agent.networks import Targets
-from hookrl.core.ops.nests import zero_variable
+from hookrl.core.ops.run_time import run_time_number
+from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.xla.control_flow import when
 
 
@@ -36,5 +37,6 @@ class TargetUpdates:
     def after_iteration(self) -> None:
         timestep = self._counters.timestep
         if self._targets.pairs and (period := self._config.target_network_update_freq):
+            period = run_time_number(period, tf.int64)
             when(timestep // period > self.last_iteration // period, self._move)
         self.last_iteration.assign(timestep)

@@ -107,7 +107,7 @@ def feed_for_agents(members: Sequence[Member], loop: Loop) -> EnvFeed:
     for member, group in zip(members, loop.groups, strict=True):
         agent, label = member.agent, urllib.parse.quote(member.name, safe="")
         lanes = HostLanes(lane_spec_for(agent, member.ids), group.num_lanes, agent.faults)
-        stored = group.store.names if group.store else ()
+        stored = group.store.specs if group.store else ()
         # Teammates with the same seed must not explore in step.
         stream = f"act/{label}" if len(members) > 1 else "act"
         collectors[f"{label}/"] = AgentCollector(

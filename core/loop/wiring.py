@@ -125,9 +125,9 @@ def program_for(agents: Sequence[Agent], sink: Sink, feed: Feed) -> Program:
             f"{' and '.join(sorted(modes))}. Give them the same, or auto.",
             "execution",
         )
-    op_types = {op for agent in agents for op in agent.findings.op_types}
+    convolutions = max(agent.findings.convolutions for agent in agents)
     devices = max(agent.config.num_devices for agent in agents)
-    return Program(sink, feed, Workload(modes.pop(), op_types, devices))
+    return Program(sink, feed, Workload(modes.pop(), convolutions, devices))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from gymnasium import spaces
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.engine_keys import AlgorithmConfig, ModelConfig
 from hookrl.core.config.limits import WEIGHTS
+from hookrl.core.models.layer_norm import LayerNormalization
 from hookrl.core.ops.transforms import (
     flatten_inputs_to_1d_tensor,
     index_counts,
@@ -132,8 +133,7 @@ def _convolutions(image: _Image, config: ModelConfig, version: int) -> list[Any]
 def _activated(make_layer: Callable[..., Any], activation: str, normalised: bool) -> list[Any]:
     if not normalised:
         return [make_layer(activation=activation)]
-    normalisation = keras.layers.LayerNormalization
-    return [make_layer(), normalisation(epsilon=1e-5), keras.layers.Activation(activation)]
+    return [make_layer(), LayerNormalization(epsilon=1e-5), keras.layers.Activation(activation)]
 
 
 def _flat_size(space: Any) -> int:

@@ -14,6 +14,7 @@ from hookrl.core.models.distributions import Distribution
 from hookrl.core.models.space_distributions import DistributionClass, uniform_for
 from hookrl.core.ops.nests import where_rows
 from hookrl.core.ops.random import fold_seed, random_normal, random_uniform
+from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import dimensions, reshape_tail, schedule_value
 
 _NOISES = ("GaussianNoise", "OrnsteinUhlenbeckNoise")
@@ -67,10 +68,13 @@ class Exploration:
             case _:
                 actions, logp, state = self._add_noise(dist, timestep, seed, state)
         if config.random_timesteps:
-            warming_up = timestep < config.random_timesteps
+            warming_up = self._warms_up(timestep)
             random = self._uniform(dist).sample_with_logp(fold_seed(seed, -1))
             actions, logp = where_rows(warming_up, random, self._like(random, (actions, logp)))
         return actions, logp, state
+
+    def _warms_up(self, timestep: tf.Tensor) -> tf.Tensor:
+        return timestep < run_time_number(self._config.random_timesteps, tf.int64)
 
     @staticmethod
     def _like(model: Any, values: Any) -> Any:
@@ -91,7 +95,7 @@ class Exploration:
         )
         epsilon = tf.minimum(schedule_value(schedule, timestep), 1.0)
         if config.random_timesteps:
-            epsilon = tf.where(timestep < config.random_timesteps, 1.0, epsilon)
+            epsilon = tf.where(self._warms_up(timestep), 1.0, epsilon)
         uniform = self._uniform(dist)
         random = uniform.sample(fold_seed(seed, -1))
         greedy = self._like(random, dist.deterministic_sample())

@@ -1,7 +1,6 @@
 """Small helpers for nests of tensors whose first axis is the batch."""
 
 import urllib.parse
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,6 @@ from hookrl.core.ops.transforms import dimensions
 def zeros(specs: Any, *leading: Any) -> Any:
     """Zeros for a nest of per-row specs."""
     return tree.map_structure(lambda spec: tf.zeros([*leading, *spec.shape], spec.dtype), specs)
-
-
-def zero_variable(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
-    """A variable of zeros that is never trained."""
-    return tf.Variable(tf.zeros(shape, dtype), trainable=False)
 
 
 def row_specs(values: Any, leading: int = 1) -> Any:

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hookrl.core.ops.run_time import run_time_number
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def make_seed(name: str, counter: Any) -> tf.Tensor:
     """The int32 seed, of shape `[2]`, of one use of the stream `name`."""
     stream = zlib.crc32(name.encode()) & 0x7FFFFFFF
-    return tf.stack([stream, tf.cast(counter, tf.int32)])
+    return tf.stack([run_time_number(stream, tf.int32), tf.cast(counter, tf.int32)])
 
 
 def fold_seed(seed: tf.Tensor, index: int) -> tf.Tensor:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from hookrl.core.base.errors import SpaceError
 from hookrl.core.config.schedules import Schedule, course_of
+from hookrl.core.ops.run_time import run_time_number
 
 
 def select(values: Any, indices: Any) -> tf.Tensor:
@@ -113,12 +114,12 @@ def zero_logps_from_actions(actions: Any) -> tf.Tensor:
 def schedule_value(schedule: Schedule, timestep: Any) -> tf.Tensor:
     """A schedule's float32 value at a timestep."""
     points, exponential = course_of(schedule)
-    times = [time for time, _ in points]
-    levels = [math.log(level) if exponential else level for _, level in points]
-    timestep = tf.cast(timestep, tf.int64)
-    value = tf.constant(levels[0], tf.float32)
+    times = [run_time_number(time, tf.int64) for time, _ in points]
+    levels = [run_time_number(math.log(level) if exponential else level) for _, level in points]
+    timestep, value = tf.cast(timestep, tf.int64), levels[0]
     for start, end, level in zip(times, times[1:], levels[1:], strict=False):
-        share = tf.clip_by_value(tf.cast(timestep - start, tf.float32) / (end - start), 0.0, 1.0)
+        share = tf.cast(timestep - start, tf.float32) / tf.cast(end - start, tf.float32)
+        share = tf.clip_by_value(share, 0.0, 1.0)
         # A select, so that a final value of 0 is exactly 0 whatever the rounding.
         value = tf.where(timestep >= end, level, value + share * (level - value))
     return tf.exp(value) if exponential else value

@@ -12,6 +12,7 @@ import tensorflow as tf
 from hookrl.core.agent.parts import Agent
 from hookrl.core.base.archive import writing
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, warn
+from hookrl.core.ops.devices import CPU
 from hookrl.core.ops.values import preserved
 from hookrl.core.policy.export_graph import ExportGraph
 
@@ -91,7 +92,9 @@ def export(agent: Agent, path: Path, format: str) -> dict[str, tf.TensorSpec]:
     try:
         with writing(path), preserved(agent.state.variables()):
             try:
-                _check(graph, FORMATS[format](graph, scratch / "export"), format)
+                run = FORMATS[format](graph, scratch / "export")
+                with tf.device(CPU):  # A GPU rounds its products more coarsely than an export does.
+                    _check(graph, run, format)
             except (HookRLError, OSError):
                 raise
             except Exception as error:  # Each converter and runtime has exceptions of its own.

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from hookrl.core.agent.parts import Agent
-from hookrl.core.base.errors import HookRLError
+from hookrl.core.base.errors import PolicyInUseError
 from hookrl.core.datasets.columns import DatasetReader
 from hookrl.core.policy.numpy_actor import NumpyActor
 from hookrl.core.policy.numpy_learner import NumpyLearner
@@ -64,7 +64,7 @@ class Internals:
     def idle(self) -> Self:
         """Refuses a caller that is an environment inside this policy's own program."""
         if self.activity.in_fused_program:
-            raise HookRLError(
+            raise PolicyInUseError(
                 "The policy was used while its fused training program was running, which would "
                 'deadlock. Give the environment a policy of its own, or set execution="stepwise".'
             )

@@ -15,6 +15,7 @@ from hookrl.core.agent.counters import Counters
 from hookrl.core.agent.scopes import Scope
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.schema import Schema
+from hookrl.core.ops.devices import current_device, placed_on
 from hookrl.core.ops.nests import row_specs
 from hookrl.core.policy.acting_columns import ActingColumns, Columns
 from hookrl.core.policy.packed_function import PackedFunction
@@ -40,6 +41,7 @@ class NumpyActor:
         self.initial_state = [np.array(part) for part in actor.history.initial_state()]
         self.columns = ActingColumns(schema, codecs, self.initial_state)
         self._functions: dict[Any, PackedFunction] = {}
+        self._device = current_device()
         self._uncounted = False
         self._side_calls = -1, 0
         self._logp = BatchFunction("compute_log_likelihoods", self._log_likelihoods, eager)
@@ -61,9 +63,9 @@ class NumpyActor:
         key = (explore, single, *sorted(columns))
         if key not in self._functions:
             function = functools.partial(self._act, explore=explore)
-            self._functions[key] = PackedFunction(
-                function, self._specs(columns), self._eager, single
-            )
+            with placed_on(self._device):
+                specs = self._specs(columns)
+                self._functions[key] = PackedFunction(function, specs, self._eager, single)
         results = self._functions[key](columns, rows, batched)
         self._faults.raise_for(results.pop("_fault").item(0))
         return results.pop("_env_actions"), results.pop("_state"), results

@@ -15,10 +15,10 @@ from hookrl.core.agent.audit.dummy_pass import refuse_kept_tensors
 from hookrl.core.agent.build import add_target, build, set_up
 from hookrl.core.agent.objectives import Objective
 from hookrl.core.agent.parts import Agent
-from hookrl.core.base import keras_settings
 from hookrl.core.base.errors import DataError, HookError, HookRLError, warn
 from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.base.run_layout import is_run
+from hookrl.core.base.starting import keras_settings
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.batch.schema import InfoColumn
 from hookrl.core.batch.views import ViewRequirement
@@ -33,12 +33,14 @@ from hookrl.core.hooks.plugins import Algorithm
 from hookrl.core.hooks.tenancy import Tenancy
 from hookrl.core.models.catalog import Role
 from hookrl.core.models.distributions import Distribution
+from hookrl.core.ops.devices import placed_on
 from hookrl.core.ops.transforms import schedule_value
 from hookrl.core.ops.values import assign_values, read_values
 from hookrl.core.policy import assembly
 from hookrl.core.policy.export import export
 from hookrl.core.policy.internals import Internals
 from hookrl.core.policy.model_origins import note_model
+from hookrl.core.policy.placement import device_for
 from hookrl.core.policy.provenance import Provenance
 from hookrl.core.policy.saving import save_checkpoint
 from hookrl.core.spaces.agents import Agents
@@ -114,17 +116,18 @@ class Policy:
         provenance = Provenance(*self._origin, records, to_send, existing_model is not None)
         codecs = Codecs.of(observation_space, action_space, resolved.normalize_actions)
         specs = specs_for(resolver.engine_hooks, algorithm)
-        self._agent = build(
-            algorithm(), plugins, codecs, resolved, specs, tenancies, weakref.ref(self), agents
-        )
-        self._internals = Internals(self._agent, provenance, resolver)
-        with keras_settings.naming_precision():
-            set_up(self._agent, existing_model)
-        refuse_kept_tensors([self])
-        for tenancy in tenancies.values():
-            tenancy.settle()
-        note_model(self._agent, provenance)
-        self._internals.finish()
+        with placed_on(device_for(resolved, codecs.observations.specs, existing_model)):
+            self._agent = build(
+                algorithm(), plugins, codecs, resolved, specs, tenancies, weakref.ref(self), agents
+            )
+            self._internals = Internals(self._agent, provenance, resolver)
+            with keras_settings.naming_precision():
+                set_up(self._agent, existing_model)
+            refuse_kept_tensors([self])
+            for tenancy in tenancies.values():
+                tenancy.settle()
+            note_model(self._agent, provenance)
+            self._internals.finish()
 
     def _idle(self) -> Internals:
         return self._internals.idle()

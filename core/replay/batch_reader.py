@@ -11,6 +11,7 @@ from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch, as_fragmen
 from hookrl.core.batch.schema import Schema
 from hookrl.core.batch.views import ViewRequirement, join_steps, shifts_of
 from hookrl.core.ops.nests import reshape_head, where_rows
+from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import dimensions
 from hookrl.core.replay.row_sources import RowSource
 from hookrl.core.replay.sources import Selection
@@ -226,7 +227,9 @@ class BatchReader:
         def discount(shift: int) -> tf.Tensor:
             if "discounts" in postprocessed and "terminateds" not in changed[shift]:
                 return steps.at(shift).postprocessed("discounts")
-            return tf.where(tf.cast(read(shift, "terminateds"), tf.bool), 0.0, self._gamma)
+            return tf.where(
+                tf.cast(read(shift, "terminateds"), tf.bool), 0.0, run_time_number(self._gamma)
+            )
 
         rewards, discounts = read(0, "rewards"), discount(0)
         taken = tf.ones_like(rewards, tf.int32)

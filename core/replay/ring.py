@@ -12,6 +12,7 @@ from hookrl.core.base.errors import DataError
 from hookrl.core.base.npz_files import Rows
 from hookrl.core.batch.packing import Packing
 from hookrl.core.ops.nests import by_path
+from hookrl.core.ops.state_variables import zero_variable
 
 
 class Ring:
@@ -26,7 +27,7 @@ class Ring:
     def allocate(self) -> None:
         for spec in self.packing.matrices:
             shape = [self.length * self.num_envs + 1, *spec.shape]
-            self.variables.append(tf.Variable(tf.zeros(shape, spec.dtype), trainable=False))
+            self.variables.append(zero_variable(shape, spec.dtype))
 
     def _index(self, times: tf.Tensor, envs: tf.Tensor) -> tf.Tensor:
         return times % self.length * self.num_envs + envs
@@ -61,7 +62,7 @@ class Ring:
             for first in range(0, count, step):
                 # Slicing would copy the whole variable.
                 index = tf.range(first, min(first + step, count), dtype=tf.int64)
-                matrices = [tf.gather(variable, index).numpy() for variable in self.variables]
+                matrices = [variable.sparse_read(index).numpy() for variable in self.variables]
                 chunk = np.empty(len(index), dtype)
                 for field, view in self._by_field(self.packing.views(matrices)).items():
                     chunk[field] = view
@@ -95,7 +96,7 @@ class Gathered(dict[int, tf.Tensor]):
         self._ring, self._index = ring, index
 
     def __missing__(self, matrix: int) -> tf.Tensor:
-        self[matrix] = tf.gather(self._ring.variables[matrix], self._index)
+        self[matrix] = self._ring.variables[matrix].sparse_read(self._index)
         return self[matrix]
 
     def column(self, name: str) -> Any:

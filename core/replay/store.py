@@ -10,7 +10,8 @@ from hookrl.core.base.errors import DataError
 from hookrl.core.base.npz_files import Rows
 from hookrl.core.batch.packing import Packing
 from hookrl.core.batch.schema import INT, Schema
-from hookrl.core.ops.nests import where_rows, zero_variable
+from hookrl.core.ops.nests import where_rows
+from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.replay.memory_limit import refuse_if_too_large
 from hookrl.core.replay.ring import Ring
 
@@ -56,7 +57,7 @@ class Store:
         self.num_envs, self.capacity = num_envs, capacity
         self._ahead = schema.reach()[1] if replayed else 0
         specs, length = schema.stored_specs(lent), capacity + history + schema.reach(lent)[0] + 1
-        self.names = frozenset(specs)
+        self.specs = dict(specs)
         self._first_frames: Ring | None = None
         frame = Packing({"obs": schema.inputs["obs"]}).row_bytes
         if (
@@ -115,6 +116,10 @@ class Store:
 
     def end_fragment(self) -> None:
         self._fresh.assign(self.count)
+
+    def fresh_steps(self) -> tf.Tensor:
+        """How many steps each lane has stored in this iteration."""
+        return self.count - self._fresh
 
     def span(self, capacity: int | None = None) -> Span:
         """The steps that can be learnt from, by a source that has that capacity."""

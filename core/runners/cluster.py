@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 from hookrl.core.base.errors import HookRLError, import_extra, warn
-from hookrl.core.base.quiet_import import start_tensorflow
+from hookrl.core.base.starting.quiet_import import start_tensorflow
 
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _PRIVATE_SETTINGS = {

@@ -12,6 +12,7 @@ from hookrl.core.loop.feeds.feed import Feed
 from hookrl.core.loop.feeds.fragments import FragmentLayout
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
+from hookrl.core.ops.state_variables import state_variable
 from hookrl.core.ops.values import read_values
 from hookrl.core.runners.messages import Order
 from hookrl.core.runners.pool import RunnerPool
@@ -41,7 +42,7 @@ class RunnerFeed(Feed):
         self._own(pool.close)
         self._layout = FragmentLayout(self._group.experience.normalizer.schema)
         lanes = self._group.num_lanes
-        self._episodes = tf.Variable(tf.range(lanes) - lanes, trainable=False)
+        self._episodes = state_variable(tf.range(lanes) - lanes)
         self.variables = {"eps_id": self._episodes}
         self._should_stop: Callable[[], bool] = lambda: False
         self._received: list[tf.Tensor] = []
@@ -111,7 +112,8 @@ class RunnerFeed(Feed):
         def record_one(_: Any) -> tf.Tensor:
             columns, live = self._layout.step(matrices, group.position.read_value())
             new = tf.where(live & (columns["t"] == 0), group.num_lanes, 0)
-            columns["eps_id"] = self._episodes.assign_add(new)
+            columns["eps_id"] = self._episodes.read_value() + new
+            self._episodes.assign(columns["eps_id"])
             return self._loop.record([Step(columns, live)])
 
         return repeat(lambda due: due == COLLECT, record_one, tf.constant(COLLECT, tf.int64))

@@ -44,6 +44,8 @@ class RunnerRecipe:
                 self._model = _pack_model(policy.model)
         self._spaces = policy.observation_space, policy.action_space
         self._config = {**policy.config.to_dict(), "num_devices": 1}
+        if policy.config.device == "gpu":  # Ray gives a runner none.
+            self._config["device"] = "cpu"
         # A worker doesn't know the ids that were registered in this process.
         spec = gym.registry.get((record_env(env) or {}).get("id", ""))
         parts = [env, spec and spec.entry_point]

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from hookrl.core.loop.feeds.fragments import FragmentLayout
 from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
+from hookrl.core.ops.state_variables import state_variable
 from hookrl.core.xla.faults import Faults
 
 
@@ -24,7 +25,7 @@ class Recorder:
         self._layout, self.length = layout, length
         self._timestep, self._faults = timestep, faults
         zeros = layout.zeros(length, num_lanes)
-        self.matrices = [tf.Variable(matrix, trainable=False) for matrix in zeros]
+        self.matrices = [state_variable(matrix) for matrix in zeros]
         self.time = tf.Variable(self.length, trainable=False, dtype=tf.int64)
         self.restarted = False
 

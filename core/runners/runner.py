@@ -9,6 +9,7 @@ from hookrl.core.base.errors import ConfigError, HookRLError, HookRLWarning
 from hookrl.core.envs.opening import FirstCopy
 from hookrl.core.loop.feeds.fragments import FragmentLayout
 from hookrl.core.loop.wiring import env_feed_for, open_local_envs, program_for
+from hookrl.core.ops.devices import placed_on
 from hookrl.core.ops.values import assign_values
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.runners.messages import Fragment, Order
@@ -38,11 +39,13 @@ class Runner:
         self.num_envs = envs.count
         self._counters, self._weights = agent.counters, agent.state.weights()
         layout, length = FragmentLayout(agent.schema), agent.config.rollout_fragment_length
-        self._recorder = Recorder(layout, length, envs.count, agent.counters.timestep, agent.faults)
-        self._feed = env_feed_for(agent, self._recorder, envs.count, envs.tensor)
-        if envs.host:
-            self._feed.attach(envs.host)
-        self._program = program_for([agent], self._recorder, self._feed)
+        timestep = agent.counters.timestep
+        with placed_on(agent.device):
+            self._recorder = Recorder(layout, length, envs.count, timestep, agent.faults)
+            self._feed = env_feed_for(agent, self._recorder, envs.count, envs.tensor)
+            if envs.host:
+                self._feed.attach(envs.host)
+            self._program = program_for([agent], self._recorder, self._feed)
 
     def ask_envs(self, requests: list[Any]) -> list[Any]:
         if self._feed.envs is None:

@@ -21,6 +21,7 @@ from hookrl.core.loop.wiring import (
     open_local_envs,
     program_for,
 )
+from hookrl.core.ops.devices import placed_on
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.replay.sources import Replay
 from hookrl.core.runners.feed import RunnerFeed
@@ -38,6 +39,23 @@ from hookrl.core.teams.roster import Roster
 
 def open_session(roster: Roster, env: Any) -> Session:
     """The session for `env`. Open episodes go on only in environments that it owns."""
+    with placed_on(_device_of(roster)):
+        return _session_for(roster, env)
+
+
+def _device_of(roster: Roster) -> str | None:
+    """A team has one program, which XLA cannot compile for variables on several devices."""
+    by_name = {name: each.agent.device for name, each in roster.internals.items()}
+    first = next(iter(by_name.values()))
+    if len(set(by_name.values())) > 1:
+        internals_of(roster.first).agent.warn_once(
+            f"The team's policies are on different devices, {by_name}, so training is slow. Give "
+            "them the same device."
+        )
+    return first
+
+
+def _session_for(roster: Roster, env: Any) -> Session:
     session = slot_of(roster).session
     if session is not None and session.is_running:
         raise HookRLError("This policy is already being trained, so train cannot be called now.")
@@ -68,8 +86,9 @@ def open_empty_dataset_session(policy: Policy, fingerprint: str, rows: int) -> S
     """A session with room for a dataset's steps, which the caller then puts into its store."""
     agent = internals_of(policy).agent
     agent.learner.shards.devices()
-    loop = loop_on_dataset(agent, rows)
-    return _begin(policy, loop, DatasetFeed(loop, fingerprint))
+    with placed_on(agent.device):
+        loop = loop_on_dataset(agent, rows)
+        return _begin(policy, loop, DatasetFeed(loop, fingerprint))
 
 
 def _on_local_envs(policy: Policy, env: Any, envs: LocalEnvs) -> Session:

@@ -19,7 +19,12 @@ _POLL_SECONDS = 0.05
 _IMPATIENT_SECONDS = 1.0
 # How long it then has to let go, before the process ends without a new checkpoint.
 _LAST_SECONDS = 2.0
-_IN_THE_CALLBACK = ("hookrl.core.xla", "hookrl.core.envs", "hookrl.core.runs")
+_IN_THE_CALLBACK = (
+    "hookrl.core.xla",
+    "hookrl.core.xla.callbacks",
+    "hookrl.core.envs",
+    "hookrl.core.runs",
+)
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 
 

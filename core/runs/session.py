@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hookrl.core.base.errors import HookRLError
+from hookrl.core.base.errors import HookRLError, PolicyInUseError, warn
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.loop.feeds.env_feed import EnvFeed
 from hookrl.core.loop.feeds.feed import Feed
@@ -104,10 +104,25 @@ class Session:
             made = {name: count - updates[name] for name, count in self._updates().items()}
             self.updated.update(name for name in made if made[name])
             self._pace(sum(made.values()), time.perf_counter() - started)
-            self.feed.raise_fault()
+            self._raise_fault(should_stop)
             if timestep < until:  # Else its report comes first.
                 between()
         return episodes
+
+    def _raise_fault(self, should_stop: Callable[[], bool]) -> None:
+        is_from_environment = self.feed.has_failed()
+        try:
+            self.feed.raise_fault()
+        except PolicyInUseError:
+            # The same program runs stepwise on other machines, where the environment may do this.
+            reason = "the environment uses the policy"
+            if not (is_from_environment and self.program.leave_fused(reason)):
+                raise
+            warn(
+                f"Training goes on stepwise, with new episodes, as {reason}. Set execution to "
+                "stepwise to start that way."
+            )
+            self.feed.prepare(should_stop)
 
     def _updates(self) -> dict[str, int]:
         return {name: int(group.counters.num_grad_updates) for name, group in self.groups.items()}

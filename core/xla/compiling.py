@@ -1,5 +1,6 @@
 """Turns functions of tensors into graphs, and into XLA programs where they compile."""
 
+import contextlib
 import contextvars
 import re
 from collections.abc import Callable
@@ -9,8 +10,13 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError, warn
+from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
 from hookrl.core.ops.nests import path_name
+from hookrl.core.xla.faster_ops.rewriting import ops_rewritten
 from hookrl.core.xla.hook_names import hook_named_in
+from hookrl.core.xla.mappings import warn_if_mappings_run_out
+from hookrl.core.xla.number_inputs import new_table, numbers_as_inputs
+from hookrl.core.xla.program_cache import served_from_cache
 from hookrl.core.xla.short_stacks import ShortStacks
 
 COMPILE_ERRORS = (
@@ -34,27 +40,41 @@ def why_not_compiled(error: Exception) -> str:
 class Compiled:
     """A function that is traced at its first call, and always takes tensors like those.
 
-    With `jit`, XLA compiles it if it can, and it runs as a plain graph if not.
+    With `jit`, XLA compiles it if it can. If not, it runs as a plain graph unless it `needs_xla`.
     """
 
-    def __init__(self, function: Callable[..., Any], eager: bool, jit: bool) -> None:
-        self._function, self._jit = function, jit
+    def __init__(
+        self, function: Callable[..., Any], eager: bool, jit: bool, needs_xla: bool = False
+    ) -> None:
+        self._function, self._jit, self._needs_xla = function, jit, needs_xla
         self.run: Callable[..., Any] | None = function if eager else None
 
     def __call__(self, *arguments: Any) -> Any:
-        if self.run is not None:
-            return self.run(*arguments)
-        run = trace(self._function, arguments, self._jit)
-        try:
-            result = run(*arguments)
-        except COMPILE_ERRORS:
-            if not self._jit:
-                raise
-            # Compiling comes before running, so nothing has happened yet.
-            self._jit = False
-            return self(*arguments)
-        self.run = run
-        return result
+        if self.run is None and self._jit:
+            try:
+                self.run, result = compile_by_running(self._function, arguments)
+                return result
+            except COMPILE_ERRORS:  # Compiling comes before running, so nothing has happened yet.
+                if self._needs_xla:
+                    raise
+        if self.run is None:
+            self.run = trace(self._function, arguments)
+        return self.run(*arguments)
+
+
+def compile_by_running(function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
+    """A function's XLA program, and the result of its first call."""
+    table, rewriting = new_table(), ops_rewritten if is_on_cpu() else contextlib.nullcontext
+
+    def for_xla(*given: Any) -> Any:
+        with numbers_as_inputs(table), rewriting():
+            return function(*given)
+
+    program = trace(for_xla, arguments, jit=True)
+    program.number_table = table  # A graph holds its variables only weakly.
+    warn_if_mappings_run_out()
+    with served_from_cache(program):
+        return program, program(*arguments)
 
 
 def trace(function: Callable[..., Any], arguments: Any, jit: bool = False) -> Any:
@@ -77,11 +97,14 @@ class BatchFunction:
 
     def __init__(self, name: str, function: Callable[..., Any], eager: bool) -> None:
         self._name, self._function, self._eager = name, function, eager
-        self._any_size = True
+        self._any_size, self._device = True, current_device()
         self._graphs: dict[Any, Any] = {}
 
     def __call__(self, columns: Any, *constants: Any) -> Any:
-        columns = tree.map_structure(_as_tensor, columns)
+        with placed_on(self._device):
+            return self._call(tree.map_structure(_as_tensor, columns), *constants)
+
+    def _call(self, columns: Any, *constants: Any) -> Any:
         if self._eager:
             return self._function(columns, *constants)
         specs = tree.map_structure(self._spec, columns)
@@ -95,7 +118,7 @@ class BatchFunction:
                 # A hook may need the batch's size as a Python number.
                 self._any_size = False
                 try:
-                    return self(columns, *constants)
+                    return self._call(columns, *constants)
                 except Exception:
                     self._any_size = True
                     raise

@@ -12,11 +12,24 @@ def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:
     It is a loop of at most one turn: XLA would run both sides of a `tf.cond`, on copies.
     """
 
-    def run(_: tf.Tensor) -> list[tf.Tensor]:
+    def run() -> list[tf.Tensor]:
         action()
-        return [tf.constant(False)]
+        return []
 
-    tf.while_loop(lambda due: due, run, [condition], parallel_iterations=1)
+    results_when(condition, run, [])
+
+
+def results_when(
+    condition: tf.Tensor, action: Callable[[], list[tf.Tensor]], otherwise: list[tf.Tensor]
+) -> list[tf.Tensor]:
+    """`when`, for an action that returns tensors like those in `otherwise`."""
+
+    def run(*_: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.constant(False), *action()]
+
+    return tf.while_loop(lambda due, *_: due, run, [condition, *otherwise], parallel_iterations=1)[
+        1:
+    ]
 
 
 def repeat(condition: Callable[..., Any], body: Callable[..., Any], due: Any) -> Any:
@@ -26,3 +39,13 @@ def repeat(condition: Callable[..., Any], body: Callable[..., Any], due: Any) ->
     while condition(due := int(due)):
         due = body(due)
     return due
+
+
+def is_part_of(graph: Any, whole: Any) -> bool:
+    """Whether a graph is `whole`, or one of its loops and branches.
+
+    A hook's own `tf.function` is not: it is traced once, and may serve other programs too.
+    """
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph is whole

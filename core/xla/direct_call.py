@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
 from hookrl.core.xla.compiling import Compiled
 
 _ALIGNMENT = 64  # TensorFlow's kernels need it of memory that they are lent.
@@ -18,20 +19,35 @@ _ALIGNMENT = 64  # TensorFlow's kernels need it of memory that they are lent.
 class DirectCall:
     """Write into `arrays`, then call. `function` takes their tensors and returns a list."""
 
-    def __init__(self, function: Callable[..., Any], like: Sequence[Any], eager: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        like: Sequence[Any],
+        eager: bool,
+        needs_xla: bool = False,
+    ) -> None:
         self.arrays = [_aligned(array) for array in like]
-        self._compiled = Compiled(function, eager, jit=True)
+        self._compiled = Compiled(function, eager, jit=True, needs_xla=needs_xla)
+        self._device = current_device()
         self._quick: Callable[[], Any] | None = None
 
     def __call__(self) -> Sequence[tf.Tensor]:
-        if self._quick is not None:
-            return self._quick()
+        if self._device is None:
+            return (self._quick or self._usual_call)()
+        with placed_on(self._device):
+            return (self._quick or self._usual_call)()
+
+    def _usual_call(self) -> Sequence[tf.Tensor]:
         results = self._compiled(*(tf.constant(array.copy()) for array in self.arrays))
         self._quick = self._shortcut(self._compiled.run)
         return results
 
+    def values(self) -> list[Any]:
+        """Call it, and give its results as NumPy values that must not be changed."""
+        return [result._numpy() for result in self()]  # noqa: SLF001
+
     def _shortcut(self, graph: Any) -> Callable[[], Any] | None:
-        if tf.config.list_logical_devices("GPU"):
+        if not is_on_cpu():
             return None  # It would keep its first copy of each array.
         try:
             from tensorflow.python.eager.context import context

@@ -54,11 +54,11 @@ def test_train_then_eval_with_a_hook_from_a_file(tmp_path, capsys):
 def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(terminal, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     assert (
-        main(["train", "simple_q", "CartPole-v1", "--steps", "1_00", "--set", "execution=stepwise"])
+        main(["train", "simple_q", "CartPole-v1", "--steps", "1_00", "--set", "execution=eager"])
         == 0
     )
     output = capsys.readouterr().out
-    assert "preset: CartPole-v1" in output and "execution: stepwise" in output
+    assert "preset: CartPole-v1" in output and "execution: eager" in output
     assert "100/100 steps  return" in output and "steps/s" in output
     assert ("100%|" in output) == terminal
 

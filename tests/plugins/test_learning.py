@@ -154,5 +154,5 @@ def test_td3_delays_its_actor_and_its_targets():
 def test_a_cnn_needs_stacked_frames_to_see_motion(frames, low, high):
     config = {**Q, "model.framestack": frames, "num_envs": 4, "lr_schedule": 0.003}
     policy = make(config, algorithm="dqn", env=Ball())
-    assert "convolutions" in hookrl.train(policy, Ball, 2400).execution_reason
+    assert hookrl.train(policy, Ball, 2400).execution == "fused"
     assert low <= hookrl.evaluate(policy, Ball, 200).mean_return <= high

@@ -28,6 +28,7 @@ from hookrl.core.ops.values import preserved
 from hookrl.core.replay.store import Span
 from hookrl.core.replay.timeline import timeline_at
 from hookrl.core.xla import model_losses
+from hookrl.core.xla.faster_ops.convolutions import convolutions_in
 from hookrl.core.xla.variables import layers_of
 from hookrl.core.xla.writes import write_marks
 
@@ -100,7 +101,7 @@ def _attempt(agent: Agent, inventory: Inventory, problems: list[str]) -> tuple[L
                     visit()
             else:
                 graph = _trace(agent, visit).graph
-                findings.op_types = {op.type for op in graph.get_operations()}
+                findings.convolutions = convolutions_in(graph)
                 refuse_kept_tensors(agent.hooks.plugins)
     finally:
         agent.python_calls.is_dry = False

@@ -7,6 +7,7 @@ from hookrl.core.agent.audit.ledger import Ledger, Term
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import Schema
 from hookrl.core.hooks.implementation import Implementation
+from hookrl.core.xla.faster_ops.convolutions import Convolutions
 
 # The ids of each objective's variables, by its name. The primary objective comes first.
 VariableIds = Mapping[str, set[int]]
@@ -19,7 +20,7 @@ class Findings:
 
     Attributes:
         stats: the names of the learner's stats.
-        op_types: the ops that the hooks use.
+        convolutions: the hardest kind that the hooks use.
         terms: the objectives that each `loss` and `extra_loss` hook serves.
         columns_set: the columns that the data hooks set.
         untrained: the trainable variables that nothing changes.
@@ -29,7 +30,7 @@ class Findings:
     """
 
     stats: list[str] = dataclasses.field(default_factory=list)
-    op_types: set[str] = dataclasses.field(default_factory=set)
+    convolutions: Convolutions = Convolutions.NONE_OR_SMALL
     terms: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     columns_set: list[str] = dataclasses.field(default_factory=list)
     untrained: list[str] = dataclasses.field(default_factory=list)

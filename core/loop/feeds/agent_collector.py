@@ -14,7 +14,8 @@ from hookrl.core.envs.lanes import Outcome
 from hookrl.core.loop.clock import Clock
 from hookrl.core.loop.feeds.collector import Collector
 from hookrl.core.loop.schedule import Step
-from hookrl.core.ops.nests import by_path, where_rows, zero_variable, zeros
+from hookrl.core.ops.nests import by_path, where_rows, zeros
+from hookrl.core.ops.state_variables import state_variable, zero_variable
 from hookrl.core.xla.control_flow import when
 from hookrl.core.xla.faults import Faults
 
@@ -36,15 +37,19 @@ class AgentCollector(Collector):
     ) -> None:
         super().__init__(actor, lanes, counters, faults, stored, stream)
         self._clock = clock
-        specs = {n: x for n, x in self._schema.decided.items() if n in stored and n != "state_in"}
+        specs = super().decision_specs()["columns"]
         columns = zeros({**specs, "num_grad_updates": INT, CLOCK: INT}, lanes.count)
         pending = {"columns": columns, "state": self._read()["state"]}
         env_actions = zeros(lanes.spec.codecs.actions.reader.specs, lanes.count)
         self._pending, self._env_actions = tree.map_structure(
-            lambda x: tf.Variable(x, trainable=False), (pending, env_actions)
+            state_variable, (pending, env_actions)
         )
         self._acts = zero_variable([lanes.count], tf.bool)
         self.variables |= {**by_path("pending", self._pending), "acts": self._acts}
+
+    def decision_specs(self) -> dict[str, Any]:
+        """Nothing, as it keeps its decisions itself."""
+        return {}
 
     def start(self, seeds: list[int]) -> None:
         super().start(seeds)

@@ -13,7 +13,8 @@ from hookrl.core.agent.scopes import Scope
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.envs.lanes import Lanes, Outcome
 from hookrl.core.loop.schedule import Step
-from hookrl.core.ops.nests import by_path, path_name, where_rows, zeros
+from hookrl.core.ops.nests import by_path, path_name, row_specs, where_rows, zeros
+from hookrl.core.ops.state_variables import state_variable
 from hookrl.core.ops.values import prefixed
 from hookrl.core.xla.faults import Faults
 
@@ -43,7 +44,7 @@ class Collector:
             "t": tf.zeros([lanes.count], tf.int32),
             "eps_id": tf.range(lanes.count) - lanes.count,
         }
-        self._carried = tree.map_structure(lambda x: tf.Variable(x, trainable=False), carried)
+        self._carried = tree.map_structure(state_variable, carried)
         self.variables = {
             **by_path("inputs", self._carried["inputs"]),
             **by_path("memory", history.memory_of(self._carried["state"])),
@@ -51,6 +52,12 @@ class Collector:
             "eps_id": self._carried["eps_id"],
             **prefixed("env/", lanes.variables),
         }
+
+    def decision_specs(self) -> dict[str, Any]:
+        """The specs of one lane's part of what `act` has decided."""
+        decided = self._schema.decided.items()
+        columns = {name: x for name, x in decided if name in self._stored and name != "state_in"}
+        return {"columns": columns, "state": row_specs(self._carried["state"])}
 
     def _assign(self, values: dict[str, Any]) -> None:
         tree.map_structure(lambda variable, value: variable.assign(value), self._carried, values)
@@ -67,7 +74,7 @@ class Collector:
             arrays = [np.asarray(leaf, spec.dtype.as_numpy_dtype) for leaf, spec in typed]
             values["inputs"][name] = tree.unflatten_as(specs, arrays)
         values["state"] = [tf.repeat(part, self.lanes.count, 0) for part in self._fresh_state]
-        values["eps_id"] = self._carried["eps_id"] + self.lanes.count
+        values["eps_id"] = self._carried["eps_id"].read_value() + self.lanes.count
         self._assign(values)
 
     def observations(self) -> list[Any]:

@@ -1,5 +1,6 @@
 """Feeds a loop from environments in this process, or in its own worker processes."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from hookrl.core.agent.counters import RandomStreams
 from hookrl.core.envs.host_envs import EnvList, HostEnvs
-from hookrl.core.envs.host_lanes import HostLink
+from hookrl.core.envs.host_lanes import HostLanes, HostLink
 from hookrl.core.envs.lanes import Link
 from hookrl.core.envs.opening import env_seeds
 from hookrl.core.envs.training_envs import TrainingEnvs
@@ -17,9 +18,14 @@ from hookrl.core.loop.feeds.agent_collector import AgentCollector
 from hookrl.core.loop.feeds.collector import Collector
 from hookrl.core.loop.feeds.feed import Feed
 from hookrl.core.loop.feeds.open_episodes import describe_episodes, replay_episodes
+from hookrl.core.loop.feeds.stepper import Stepper
 from hookrl.core.loop.schedule import Compile, Piece, Sink
+from hookrl.core.ops.nests import batch_specs
 from hookrl.core.ops.values import prefixed
+from hookrl.core.xla.faster_ops.one_kernel import as_one_kernel
 from hookrl.core.xla.faults import Faults
+
+_DUE = tf.TensorSpec([], tf.int64)
 
 
 class EnvFeed(Feed):
@@ -28,7 +34,7 @@ class EnvFeed(Feed):
     `collectors` has one for each group of the sink, by the prefix of its variables' names.
 
     Attributes:
-        needs_reset: whether the next `train` starts new episodes.
+        needs_reset: whether the next `prepare` starts new episodes.
     """
 
     def __init__(
@@ -68,28 +74,44 @@ class EnvFeed(Feed):
             self.needs_reset = False
 
     def piece(self, compiled: Compile) -> Piece:
-        @compiled
-        def act() -> Any:
-            return [collector.act() for collector in self._collectors]
+        def in_the_graph() -> tf.Tensor:
+            decided, sent = self._act()
+            return self._record(self._sink, decided, self._link.exchange(sent))
 
-        @compiled
-        def record(decided: list[Any], answers: list[Any]) -> tf.Tensor:
-            parts = zip(self._collectors, decided, answers, strict=True)
-            observed = [collector.observe(*own) for collector, *own in parts]
-            return self._sink.record([step for step, _ in observed], stop=observed[0][1])
+        def around_python() -> tf.Tensor:
+            sent_specs = [each.sent_specs for each in self._lanes if isinstance(each, HostLanes)]
+            decided, sent = as_one_kernel(self._act, (self._decision_specs(), sent_specs))
+            answers = self._link.exchange(sent)
+            return as_one_kernel(lambda: self._record(self._sink, decided, answers), _DUE)
 
-        def collect() -> tf.Tensor:
-            acted = act()
-            answers = self._link.exchange([sent for _, sent in acted])
-            return record([decided for decided, _ in acted], answers)
+        return compiled(around_python if self.calls_python else in_the_graph)
 
-        return collect
+    def stepwise_piece(self, sink: Sink) -> Piece:
+        assert isinstance(self._link, HostLink)
+        record = functools.partial(self._record, sink)
+        return Stepper(self._act, record, self._decision_specs(), self._link)
+
+    def _decision_specs(self) -> list[Any]:
+        return [batch_specs(x.decision_specs(), x.lanes.count) for x in self._collectors]
+
+    def _act(self) -> tuple[list[Any], list[Any]]:
+        """For each collector, what it has decided; and for each, what it sends."""
+        acted = [collector.act() for collector in self._collectors]
+        return [decided for decided, _ in acted], [sent for _, sent in acted]
+
+    def _record(self, sink: Sink, decided: list[Any], answers: list[Any]) -> tf.Tensor:
+        parts = zip(self._collectors, decided, answers, strict=True)
+        observed = [collector.observe(*own) for collector, *own in parts]
+        return sink.record([step for step, _ in observed], stop=observed[0][1])
 
     def training_envs(self) -> TrainingEnvs | None:
         return None if self.envs is None else TrainingEnvs(self.envs.num_envs, self.envs.ask)
 
     def doubts(self) -> dict[Any, str]:
         return {topic: x for lanes in self._lanes for topic, x in lanes.check.doubts().items()}
+
+    def has_failed(self) -> bool:
+        return self._link.error is not None
 
     def raise_fault(self) -> None:
         super().raise_fault()

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from hookrl.core.envs.training_envs import TrainingEnvs
-from hookrl.core.loop.schedule import Compile, Piece
+from hookrl.core.loop.schedule import Compile, Piece, Sink
 from hookrl.core.xla.faults import Faults
 
 
@@ -39,6 +39,10 @@ class Feed:
         """The piece, with `compiled` around each of its parts that is all tensors."""
         raise NotImplementedError
 
+    def stepwise_piece(self, sink: Sink) -> Piece:
+        """If it `calls_python`: the piece without the callback, which records into `sink`."""
+        raise NotImplementedError
+
     def prepare(self, should_stop: Callable[[], bool]) -> None:
         """Called at the start of each `train`."""
 
@@ -61,6 +65,10 @@ class Feed:
     def reopen_episodes(self, episodes: list[Any] | None, arrays: dict[str, Any]) -> str | None:
         """Take what `open_episodes` gave. Returns why new episodes start instead, if they do."""
         return None
+
+    def has_failed(self) -> bool:
+        """Whether `raise_fault` is about to raise the environment's own exception."""
+        return False
 
     def raise_fault(self) -> None:
         """Raise what stopped the program, if anything did."""

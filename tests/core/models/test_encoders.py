@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, SampleBatch
+from hookrl.core.models.layer_norm import LayerNormalization
 from hookrl.ops import random_uniform
 from support import AT_ONCE, EAGER, Seen, close, make, plugin, random_batch, told
 from support.envs import Counter
@@ -127,3 +128,12 @@ def test_transforms_chain_over_every_frame_with_one_seed_and_leave_acting_alone(
 def test_a_transform_keeps_the_shape():
     with pytest.raises(HookRLError, match=r"Mine.transform_observation must"):
         make(EAGER, [plugin(transform_observation=lambda obs: obs[:, :1])])
+
+
+def test_the_catalogs_layer_normalisation_is_that_of_keras():
+    x = np.random.default_rng(0).normal(3, 2, size=(2, 3, 4)).astype(np.float32)
+    ours, theirs = LayerNormalization(epsilon=0.1), keras.layers.LayerNormalization(epsilon=0.1)
+    for layer in (ours, theirs):
+        layer.build(x.shape)
+        layer.set_weights([np.array([1.0, 2, -1, 0.5]), np.array([0.0, 1, 2, 3])])
+    np.testing.assert_allclose(ours(x), theirs(x), atol=1e-5)

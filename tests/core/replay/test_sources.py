@@ -108,6 +108,7 @@ def test_a_source_of_ones_own():
     assert (spy["obs"][:, 1].tolist(), policy.num_grad_updates) == ([8, 9], 6)
 
 
+@pytest.mark.slow
 def test_atari_shaped_replay_keeps_each_frame_once():
     env = Bandit(spaces.Discrete(2), float, spaces.Box(0, 255, (84, 84), np.uint8))
     policy = make({"model.framestack": 4, "replay_buffer_config.capacity": 100_000}, env=env)
@@ -122,8 +123,8 @@ def test_the_fused_program_copies_neither_the_steps_nor_the_priorities():
     buffer = {"capacity": 160_000, "prioritized_replay": True}
     policy = make({"replay_buffer_config": buffer}, algorithm="dqn", env=Counter())
     hookrl.train(policy, Counter, 1)
-    program = session_of(policy).program._schedule(lambda piece: piece, lambda piece: piece)
-    compiled = tf.function(program, autograph=False, jit_compile=True)
+    program = session_of(policy).program._run
+    compiled = tf.function(lambda *limits: program(*limits), autograph=False, jit_compile=True)
     text = compiled.experimental_get_compiler_ir(*tf.zeros([2], tf.int64))("optimized_hlo")
     large = re.findall(r"= \w+\[(?:160002,\d+|10000,16)\]\S* ([\w-]+)\(", text)
     assert "scatter" in large and "copy" not in large

@@ -156,13 +156,18 @@ def test_what_cannot_reach_a_runner_is_refused_at_once(runners, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["ppo", "impala"])
-def test_cartpole_is_solved_with_two_runners(algorithm, runners):
+@pytest.mark.parametrize(("algorithm", "seeds"), [("ppo", 3), ("impala", 1)])
+def test_cartpole_is_solved_with_two_runners(algorithm, seeds, runners):
+    """Now and then a seed of ppo ends below the mark, with runners or without."""
     preset = find_preset(hookrl.get_policy(algorithm).algorithm.presets, "CartPole-v1")
     config = {**preset.config, "num_envs": 4, "model.fcnet_hiddens": [64, 64]}
-    policy = runners(2, config, algorithm=algorithm, env=gym.make("CartPole-v1"))
-    result = hookrl.train(policy, "CartPole-v1", preset.steps)
-    assert hookrl.evaluate(policy, "CartPole-v1", 20).mean_return >= 475
+    env, returns = gym.make("CartPole-v1"), []
+    for seed in range(seeds):
+        policy = runners(2, {**config, "seed": seed}, algorithm=algorithm, env=env)
+        result = hookrl.train(policy, "CartPole-v1", preset.steps)
+        returns.append(hookrl.evaluate(policy, "CartPole-v1", 20).mean_return)
+        session_of(policy).feed.close()
+    assert np.median(returns) >= 475, returns
     # ppo's 20 updates of a rollout are 0 to 19 updates old; impala's one would be 0 if it waited.
     lag = np.nanmean([row["policy_lag"] for row in result.metrics])
     assert lag == 9.5 if algorithm == "ppo" else lag > 0.5

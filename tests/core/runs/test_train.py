@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import hookrl
 from hookrl import HookRLError
-from hookrl.core.xla import callback
+from hookrl.core.xla.callbacks import availability, registration
 from support import (
     AT_ONCE,
     MODES,
@@ -21,6 +21,7 @@ from support import (
     make,
     plugin,
     slow,
+    told,
     with_toy_losses,
     without_updates,
 )
@@ -107,15 +108,39 @@ def test_ctrl_c_stops_a_long_run_and_leaves_a_policy_that_can_be_saved(mode, tmp
 
 
 def test_an_environment_that_uses_the_policy_gets_an_error_and_no_deadlock():
-    policy = make(env=Counter())
+    policy = make({"execution": "fused"}, env=Counter())
     with pytest.raises(HookRLError, match="would deadlock"):
         hookrl.train(policy, Sabotaged(lambda r: policy.compute_single_action(r[0])), 10)
 
 
+@pytest.mark.slow
+def test_a_hooks_python_call_that_uses_the_policy_stays_an_error():
+    def stats_fn(policy):
+        return {"own": policy.call_python(lambda: policy.global_timestep, [], tf.TensorSpec([]))}
+
+    policy = make(AT_ONCE, [plugin(stats_fn=stats_fn)], env=Counter())
+    with pytest.raises(HookRLError, match="would deadlock"):
+        hookrl.train(policy, Counter(), 3)
+
+
+@pytest.mark.slow
+def test_auto_goes_on_stepwise_if_the_environment_uses_the_policy():
+    class Asking(Counter):
+        def step(self, action):
+            answers.append(policy.compute_single_action(self.observe()))
+            return super().step(action)
+
+    answers, policy = [], make(AT_ONCE, env=Counter())
+    with told("goes on stepwise, with new episodes"):
+        result = hookrl.train(policy, Asking(), 10)
+    assert (result.execution, result.steps, len(answers)) == ("stepwise", 10, 10)
+    assert policy.global_timestep == policy.num_grad_updates == 10
+
+
 @without_updates
 def test_falls_back_to_stepwise_without_the_callback(monkeypatch):
-    monkeypatch.setattr(callback, "_REGISTER", "no_such_symbol")
-    monkeypatch.setattr(callback, "unavailable", callback.unavailable.__wrapped__)
+    monkeypatch.setattr(registration, "_GLOBAL", "no_such_symbol")
+    monkeypatch.setattr(availability, "unavailable", availability.unavailable.__wrapped__)
     result = hookrl.train(make(env=Counter()), Counter(), 2)
     assert (result.execution, result.steps) == ("stepwise", 2)
     assert "lacks the XLA callback" in result.execution_reason

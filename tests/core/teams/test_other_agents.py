@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import hookrl
-from support import EAGER, MODES, Seen, close, plugin, random_batch, slow
+from support import EAGER, MODES, Seen, close, plugin, random_batch
 from support.inside import agent_of, store_of
 from support.zoo import Drifters, DriftersInTurn, Signal, policy_for
 
@@ -64,7 +64,8 @@ class InFragments(Aligned):
         sample_batch["rewards"] += self.note(policy, sample_batch, other_agent_batches)
 
 
-@pytest.mark.parametrize("mode", ["fused", *map(slow, MODES[1:])])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_other_agents_rows_are_those_of_the_same_steps(mode):
     """The readers have stores of other sizes and kinds, and one teammate has none of its own."""
     acted, in_replay, in_rollouts = set(), InMinibatches(), InFragments()
@@ -78,7 +79,7 @@ def test_other_agents_rows_are_those_of_the_same_steps(mode):
     team = hookrl.Team(policies, {"a": "pair", "b": "b", "c": "pair", "d": "frozen"}, ["pair", "b"])
     hookrl.train(team, functools.partial(Drifters, acted=acted), 300)
     assert in_replay.check(acted, {"a", "c"}) > 500 and in_rollouts.check(acted, {"b"}) > 50
-    assert store_of(team, "frozen").names.isdisjoint({"actions", "new_obs"})
+    assert store_of(team, "frozen").specs.keys().isdisjoint({"actions", "new_obs"})
 
 
 def test_agents_that_take_turns_never_act_at_the_same_step():

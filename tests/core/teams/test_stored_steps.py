@@ -84,7 +84,9 @@ def stored(store, lane, first):
 
 @without_updates
 @pytest.mark.parametrize("mode", ["fused", *map(slow, MODES[1:])])
-@pytest.mark.parametrize(("kind", "loop"), [(Drifters, parallel_loop), (DriftersInTurn, turn_loop)])
+@pytest.mark.parametrize(
+    ("kind", "loop"), [slow(Drifters, parallel_loop), (DriftersInTurn, turn_loop)]
+)
 def test_the_stored_transitions_are_those_of_a_plain_loop(kind, loop, mode):
     config = {
         "execution": mode,

@@ -6,7 +6,17 @@ import tensorflow as tf
 
 import hookrl
 from hookrl import HookRLError
-from support import AT_ONCE, EAGER, MODES, assert_same_weights, close, make, plugin, random_batch
+from support import (
+    AT_ONCE,
+    EAGER,
+    MODES,
+    assert_same_weights,
+    close,
+    make,
+    plugin,
+    random_batch,
+    slow,
+)
 from support.envs import Counter
 
 ROWS = tf.TensorSpec([None])
@@ -49,7 +59,7 @@ def test_it_is_called_once_each_time_and_does_what_tensorflow_would(mode):
     assert_same_weights(*policies, atol=1e-5)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["fused", slow("stepwise"), "eager"])
 def test_its_exception_is_raised_and_no_weight_changes(mode):
     def fail(obs):
         raise ZeroDivisionError("mine")

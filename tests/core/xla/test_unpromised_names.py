@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hookrl.core.xla import callback, short_stacks
-from hookrl.core.xla.adam import Adam
+from hookrl.core.xla import short_stacks
 from hookrl.core.xla.autograph import Rewritten
+from hookrl.core.xla.callbacks import availability
 from hookrl.core.xla.compiling import COMPILE_ERRORS, trace, why_not_compiled
 from hookrl.core.xla.control_flow import when
 from hookrl.core.xla.direct_call import DirectCall
+from hookrl.core.xla.faster_ops.adam import Adam
 from hookrl.core.xla.hook_names import ops_of_hook
 from hookrl.core.xla.model_losses import ModelLosses
 from hookrl.core.xla.optimizer_slots import name_slots
@@ -29,7 +30,7 @@ from support import close
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere, training is stepwise.")
 def test_xla_can_call_python():
-    assert callback.unavailable() is None
+    assert availability.unavailable() is None
 
 
 def test_a_direct_call_takes_its_shortcut_and_sees_new_values():
@@ -37,7 +38,7 @@ def test_a_direct_call_takes_its_shortcut_and_sees_new_values():
     call()
     assert call._quick is not None
     call.arrays[0][:] = [1, 2, 3]
-    close(call()[0], [2, 4, 6])
+    close(call.values()[0], [2, 4, 6])
 
 
 def test_adam_steps_as_that_of_keras_does():

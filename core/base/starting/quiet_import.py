@@ -28,6 +28,7 @@ def import_tensorflow() -> None:
     """Its runtime is left unstarted, so that `num_devices` can still split the CPU."""
     if "tensorflow" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         with native_output_hidden():
             importlib.import_module("tensorflow").config.list_physical_devices()

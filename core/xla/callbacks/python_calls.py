@@ -10,7 +10,8 @@ import tree
 
 from hookrl.core.base.errors import DataError, HookError
 from hookrl.core.ops.transforms import dimensions
-from hookrl.core.xla.callback import Callback, why_no_callback
+from hookrl.core.xla.callbacks.availability import why_no_callback
+from hookrl.core.xla.callbacks.callback import Callback
 from hookrl.core.xla.compiling import is_tracing_for_xla
 from hookrl.core.xla.faults import Faults
 

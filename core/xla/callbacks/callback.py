@@ -1,45 +1,24 @@
-"""Lets an XLA program call Python. This rests on symbols that TensorFlow does not promise.
-
-Everything that could differ between builds is here, and is proved by `unavailable` before use.
-"""
+"""Lets an XLA program call Python. `self_test` proves before use that this build allows it."""
 
 import ctypes
-import functools
 import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-_GLOBAL = "_ZN3xla24CustomCallTargetRegistry6GlobalEv"
-_REGISTER = (
-    "_ZN3xla24CustomCallTargetRegistry8RegisterERKNSt7__cxx1112basic_stringIcSt11char_traits"
-    "IcESaIcEEEPvS8_"
-)
+from hookrl.core.xla.callbacks.registration import register
+
 _POINTERS = ctypes.POINTER(ctypes.c_void_p)
 # void(void* out, void** ins, const char* opaque, size_t length, void* status)
 _Target = ctypes.CFUNCTYPE(None, ctypes.c_void_p, _POINTERS)
+# Indexed by address.
+_ALL_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 _numbers = itertools.count()
 _pinned_threads: set[int] = set()
-
-
-class _String(ctypes.Structure):
-    """libstdc++'s C++11 `std::string`, for reading only."""
-
-    _fields_ = (("data", ctypes.c_char_p), ("size", ctypes.c_size_t), ("rest", ctypes.c_char * 16))
-
-
-def _register(name: str, target: Any) -> None:
-    library = ctypes.CDLL(str(Path(tf.sysconfig.get_lib()) / "libtensorflow_cc.so.2"))
-    registry, register = library[_GLOBAL], library[_REGISTER]
-    registry.restype = ctypes.c_void_p
-    register.argtypes, register.restype = [ctypes.c_void_p] * 4, None
-    symbol, platform = (_String(text.encode(), len(text)) for text in (name, "Host"))
-    register(registry(), ctypes.byref(symbol), target, ctypes.byref(platform))
 
 
 class Callback:
@@ -54,26 +33,25 @@ class Callback:
     ) -> None:
         self._name = f"hookrl_callback_{next(_numbers)}"
         self._arrays = inputs, outputs
-        reads = [(i, array.ctypes.data, array.nbytes) for i, array in enumerate(inputs)]
-        writes = [(i, array.ctypes.data, array.nbytes) for i, array in enumerate(outputs)]
-        # Holding the GIL through so short a copy is cheaper than releasing it.
-        copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-            ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-        )
-        thread_id = threading.get_ident
+        reads = [(i, _bytes_of(array), array.nbytes) for i, array in enumerate(inputs)]
+        writes = [(i, _bytes_of(array), array.nbytes) for i, array in enumerate(outputs)]
+        memory, thread_id = _ALL_MEMORY, threading.get_ident
 
+        # Slices of a view copy several times faster than a call of memmove through ctypes.
         def target(out: int, ins: Any) -> None:
             if thread_id() not in _pinned_threads:
                 _pin_thread()
-            for i, address, size in reads:
-                copy(address, ins[i], size)
+            for i, own, size in reads:
+                address = ins[i]
+                own[:] = memory[address : address + size]
             function()
-            results = [out] if len(writes) == 1 else ctypes.cast(out, _POINTERS)
-            for i, address, size in writes:
-                copy(results[i], address, size)
+            results = [out] if len(writes) == 1 else memory[out : out + 8 * len(writes)].cast("Q")
+            for i, own, size in writes:
+                address = results[i]
+                memory[address : address + size] = own
 
         self._target = _Target(target)
-        _register(self._name, self._target)
+        register(self._name, self._target)
 
     def __call__(self, operands: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         from tensorflow.compiler.tf2xla.python import xla
@@ -82,17 +60,18 @@ class Callback:
         return list(xla.custom_call_v2(self._name, operands, specs, has_side_effect=True))
 
 
+def _bytes_of(array: Any) -> memoryview:
+    return _ALL_MEMORY[array.ctypes.data : array.ctypes.data + array.nbytes]
+
+
 def _pin_thread() -> None:
     """Keep this thread's Python state, which ctypes would build and free at every call."""
     _pinned_threads.add(threading.get_ident())
     ctypes.pythonapi.PyGILState_Ensure()
 
 
-@functools.cache
-def unavailable() -> str | None:
-    """Why the callback cannot be used in this process, or `None` if it passes a self-test."""
-    if sys.platform != "linux":
-        return f"the XLA callback needs Linux, and this is {sys.platform}"
+def self_test() -> str | None:
+    """Why the callback doesn't work, if it doesn't. A wrong guess about C++ would crash it."""
     given, doubled, halved = np.zeros(2, np.int32), np.zeros(2, np.int32), np.zeros(2, np.float32)
 
     def answer() -> None:
@@ -107,10 +86,3 @@ def unavailable() -> str | None:
     except (OSError, AttributeError, ImportError, tf.errors.OpError) as error:
         return f"this TensorFlow build lacks the XLA callback ({str(error).splitlines()[0][:120]})"
     return None if results == [[4, 12], [1, 3]] else "the XLA callback failed its self-test"
-
-
-def why_no_callback() -> str | None:
-    """`unavailable`, for the devices that this process has."""
-    if tf.config.list_logical_devices("GPU"):
-        return "the callback into Python works only on a CPU"
-    return unavailable()

@@ -1,0 +1,1 @@
+"""What is settled before TensorFlow runs anything. Imports no TensorFlow by itself."""

@@ -1,0 +1,1 @@
+"""Calls from compiled programs into Python."""

@@ -1,0 +1,1 @@
+"""Ops that give what the usual ones give, in less time."""

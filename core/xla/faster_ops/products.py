@@ -1,0 +1,39 @@
+"""Matrix products of the shapes that XLA is slow at on a CPU."""
+
+import tensorflow as tf
+
+_MOST_TERMS, _LEAST_ROWS = 4, 128
+
+
+def product(op: tf.Operation) -> tf.Tensor | None:
+    left, right = op.inputs
+    if left.dtype != tf.float32 or not all(x.shape.is_fully_defined() for x in op.inputs):
+        return None
+    if op.get_attr("transpose_a"):
+        return None if op.get_attr("transpose_b") else summed_over_rows(left, right)
+    rows, terms = left.shape
+    if 0 < terms <= _MOST_TERMS and rows >= _LEAST_ROWS:
+        return _sum_of_outer_products(left, right, op.get_attr("transpose_b"))
+    return None
+
+
+def summed_over_rows(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """`leftᵀ · right`, as in a layer's gradient. XLA's fast product takes no transposed `left`."""
+    (rows, height), width = left.shape, right.shape[1]
+    if rows is not None and rows * height <= (rows + height) * width:
+        return tf.matmul(_kept(tf.transpose(left)), right)
+    return tf.transpose(_kept(tf.matmul(_kept(tf.transpose(right)), left)))
+
+
+def _kept(matrix: tf.Tensor) -> tf.Tensor:
+    """Or XLA would fold the transposition back into the product."""
+    from tensorflow.compiler.tf2xla.python import xla
+
+    return tf.ensure_shape(xla.optimization_barrier(matrix)[0], matrix.shape)
+
+
+def _sum_of_outer_products(left: tf.Tensor, right: tf.Tensor, is_transposed: bool) -> tf.Tensor:
+    """It joins the kernel that adds the bias."""
+    terms = left.shape[1]
+    rows = tf.unstack(right, axis=1 if is_transposed else 0)
+    return tf.add_n([x * row for x, row in zip(tf.split(left, terms, 1), rows, strict=True)])
