@@ -54,24 +54,27 @@ def breakdown(results: dict[str, Any]) -> str:
         env, arithmetic = row["limit"]["env_seconds"], row["limit"]["arithmetic_seconds"]
         whole, idle = 1 / median(own), 1 / row["idle"]["steps_per_second"]
         parts = env, arithmetic, idle - env, whole - idle - arithmetic
-        other = row["other_mode"]
+        other = row.get("other_mode")
         rows.append(
             [
                 WORK[name].title,
                 own[0]["execution"],
                 f"{1 / (env + arithmetic):,.0f}",
+                f"{(env + arithmetic) / whole:.0%}",
                 *(f"{part * 1e6:,.0f}" for part in parts),
-                f"{median(own) / other['steps_per_second']:.1f}×",
+                f"{median(own) / other['steps_per_second']:.2f}×" if other else "",
             ]
         )
-    headings = "work|`auto`|limit (steps/s)|`env.step`|arithmetic|collecting|rest of updating"
+    headings = (
+        "work|mode|limit (steps/s)|share of it|`env.step`|arithmetic|collecting|rest of updating"
+    )
     return _lines(f"{headings}|against the other mode", rows, 2)
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = [n for n in WORK if "limit" in results.get(n, {})]
+    names = [n for n in WORK if "limit" in results.get(n, {}) and "sb3" in WORK[n].peers]
     figure = Figure(figsize=(7, 0.65 * len(names) + 0.8), layout="constrained")
     axes = figure.add_subplot()
     for place, (library, color) in enumerate({"hookrl": "C0", "sbx": "C1", "sb3": "0.6"}.items()):

@@ -19,13 +19,20 @@ from work import WORK
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[2] / "docs"
 REPEATS = 3
+# The peers' work in these rows is that of another, which has settled their thread count.
+SAME_FOR_PEERS = {
+    "long-dqn": "dqn",
+    "tensor-dqn": "dqn",
+    "stepwise-dqn": "dqn",
+    "stepwise-ppo": "ppo",
+}
 
 
 def measure(python: str, library: str, work: str, threads: int) -> dict[str, Any]:
     env = {
         **os.environ,
         **dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(threads)),
-        "TF_ENABLE_ONEDNN_OPTS": "1",
+        "HOOKRL_CACHE": "off",  # Every start is a first one, as the peers' are.
     }
     # JAX has no such setting, and takes a thread for each core that it may use.
     cores = sorted(os.sched_getaffinity(0))[: threads if library in ("sbx", "rejax") else None]
@@ -49,10 +56,7 @@ def measure_row(name: str, pythons: dict[str, str], earlier: dict[str, Any]) -> 
     work = WORK[name]
     own = ["hookrl", "hookrl+ShrinkQ", "command"] if name == "long-dqn" else ["hookrl"]
     runs: dict[str, list[dict[str, Any]]] = {library: [] for library in [*own, *work.peers]}
-    # The peer's work in the long rows is the first row's, which has settled its thread count.
-    short = (
-        earlier.get("dqn", {}).get("libraries", {}) if name in ("long-dqn", "tensor-dqn") else {}
-    )
+    short = earlier.get(SAME_FOR_PEERS.get(name, ""), {}).get("libraries", {})
     for _ in range(REPEATS):
         for library, made in runs.items():
             settled = made or (runs["hookrl"] if library in own else short.get(library))
@@ -68,7 +72,8 @@ def measure_row(name: str, pythons: dict[str, str], earlier: dict[str, Any]) -> 
         other = "stepwise" if first["execution"] == "fused" else "fused"
         row["limit"] = measure(sys.executable, "limit", name, 2)
         row["idle"] = measure(sys.executable, "hookrl+idle", name, first["threads"])
-        row["other_mode"] = measure(sys.executable, f"hookrl+{other}", name, first["threads"])
+        if work.execution == "auto":
+            row["other_mode"] = measure(sys.executable, f"hookrl+{other}", name, first["threads"])
     return row
 
 

@@ -21,6 +21,7 @@ class Work:
     peer: dict[str, Any]
     flops: float = 0
     peers: tuple[str, ...] = ("sb3", "sbx")
+    execution: str = "auto"
 
 
 def _pass(*widths: int) -> int:
@@ -67,28 +68,50 @@ def _atari() -> Work:
     return Work(base.title, "simple_q", "ALE/Pong-v5", 1000, 240, config, peer, flops, ("sb3",))
 
 
+def _minatar() -> Work:
+    base = _dqn("DQN, MinAtar Breakout", 6144, 128, 32, 4, 1)
+    flops = 4 * (64 * _pass(36, 16) + _pass(1024, 128, 3)) * 32 / 4
+    return dataclasses.replace(
+        base,
+        env="MinAtar/Breakout-v1",
+        config={**base.config, "model.fcnet_hiddens": [128]},
+        peer={**base.peer, "policy_kwargs": {"net_arch": [128]}},
+        flops=flops,
+        peers=("sb3",),
+    )
+
+
+def _stepwise(work: Work) -> Work:
+    """As on Windows, and with runners or a GPU."""
+    title = f"{work.title}, stepwise"
+    return dataclasses.replace(work, title=title, peers=("sb3",), execution="stepwise")
+
+
 def _on_64_copies(algorithm: str, config: dict[str, Any], peer: dict[str, Any]) -> Work:
     config |= {"num_envs": 64, "rollout_fragment_length": 64, "minibatch_size": 256}
     peer |= {"num_envs": 64, "num_steps": 64, "num_minibatches": 16, "num_epochs": 4}
     title = f"{algorithm.upper()}, 64 CartPoles in the graph"
     steps, config["num_epochs"] = (51 * 4096, 4096), 4
-    return Work(title, algorithm, "tensor/CartPole-v1", *steps, config, peer, peers=("rejax",))
+    models = _pass(4, 64, 64, 2) + (_pass(4, 64, 64, 1) if algorithm == "ppo" else 0)
+    flops = 3 * models * config["num_epochs"]
+    return Work(title, algorithm, "tensor/CartPole-v1", *steps, config, peer, flops, ("rejax",))
 
 
 _SMALL_DQN = _dqn("DQN, CartPole, 64×64", 16_384, 64, 32, 4, 1)
+_PPO = Work(
+    "PPO, CartPole",
+    "ppo",
+    "CartPole-v1",
+    16_384,
+    512,
+    {"num_envs": 8, "rollout_fragment_length": 32, "minibatch_size": 256, "num_epochs": 20},
+    {"n_steps": 32, "batch_size": 256, "n_epochs": 20},
+    3 * (_pass(4, 64, 64, 2) + _pass(4, 64, 64, 1)) * 20,
+)
 WORK = {
     "dqn": _SMALL_DQN,
     "wide-dqn": _dqn("DQN, CartPole, 256×256", 5120, 256, 64, 256, 128),
-    "ppo": Work(
-        "PPO, CartPole",
-        "ppo",
-        "CartPole-v1",
-        16_384,
-        512,
-        {"num_envs": 8, "rollout_fragment_length": 32, "minibatch_size": 256, "num_epochs": 20},
-        {"n_steps": 32, "batch_size": 256, "n_epochs": 20},
-        3 * (_pass(4, 64, 64, 2) + _pass(4, 64, 64, 1)) * 20,
-    ),
+    "ppo": _PPO,
     "sac": Work(
         "SAC, Pendulum",
         "sac",
@@ -103,11 +126,13 @@ WORK = {
         # The actor: 1 pass for the target and 3 to learn. Each critic: 1, 3, and 2 for the actor.
         256 * (4 * _pass(3, 256, 256, 2) + 12 * _pass(4, 256, 256, 1)),
     ),
+    "minatar": _minatar(),
     "atari": _atari(),
+    "stepwise-dqn": _stepwise(_SMALL_DQN),
+    "stepwise-ppo": _stepwise(_PPO),
     "tensor-dqn": dataclasses.replace(
         _dqn("DQN, 64×64, CartPole in the graph", 49_152, 64, 32, 4, 1),
         env="tensor/CartPole-v1",
-        flops=0,
         peers=("sb3",),
     ),
     "tensor-ppo": _on_64_copies("ppo", {}, {"agent_kwargs": {"activation": "tanh"}}),

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import io
 import json
 import resource
@@ -21,11 +22,19 @@ def timings(work: Work, started: float, warm: float, updates: int) -> dict[str, 
     }
 
 
-def make_policy(work: Work, hooks: Any = (), learns: bool = True, **changes: Any) -> Any:
-    import hookrl
+def example_env(work: Work) -> gym.Env[Any, Any]:
+    """The first release has `make_env` elsewhere, and its rows need only gymnasium's."""
+    if work.env in gym.registry and not work.env.startswith("ALE/"):
+        return gym.make(work.env, disable_env_checker=True)
     from hookrl.core.base.env_ids import make_env
 
-    env, config = make_env(work.env), {**work.config, "seed": 0, **changes}
+    return make_env(work.env)
+
+
+def make_policy(work: Work, hooks: Any = (), learns: bool = True, **changes: Any) -> Any:
+    import hookrl
+
+    env, config = example_env(work), {**work.config, "seed": 0, **changes}
     policy_class = hookrl.get_policy(work.algorithm)
     if not learns:
 
@@ -51,7 +60,7 @@ def run_hookrl(work: Work, variant: str) -> dict[str, Any]:
 
     train, hooks = hookrl.train, [ShrinkQ()] if variant == "ShrinkQ" else []
     started = time.perf_counter()
-    execution = variant if variant in ("fused", "stepwise") else "auto"
+    execution = variant if variant in ("fused", "stepwise") else work.execution
     policy = make_policy(work, hooks, variant != "idle", execution=execution)
     train(policy, work.env, work.warm_up, report_every=work.steps)
     warm = time.perf_counter()
@@ -108,6 +117,8 @@ def peer_env(work: Work) -> Any:
 
     def make() -> gym.Env[Any, Any]:
         name = work.env.removeprefix("tensor/")
+        if name.startswith("MinAtar/"):
+            __import__("minatar.gym").gym.register_envs()
         if not name.startswith("ALE/"):
             return gym.make(name, disable_env_checker=True)
         gym.register_envs(__import__("ale_py"))
@@ -115,6 +126,22 @@ def peer_env(work: Work) -> Any:
         return gym.wrappers.FrameStackObservation(frames, 4)
 
     return DummyVecEnv([make] * work.config.get("num_envs", 1))
+
+
+def minatar_convolution() -> Any:
+    """The layer that hookrl gives a small image, for Stable-Baselines3."""
+    import torch
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+    class Convolution(BaseFeaturesExtractor):
+        def __init__(self, space: Any) -> None:
+            super().__init__(space, features_dim=8 * 8 * 16)
+            self.layer = torch.nn.Conv2d(space.shape[-1], 16, 3)
+
+        def forward(self, images: Any) -> Any:
+            return torch.relu(self.layer(images.permute(0, 3, 1, 2))).flatten(1)
+
+    return Convolution
 
 
 def run_baselines(work: Work, library: str) -> dict[str, Any]:
@@ -132,7 +159,10 @@ def run_baselines(work: Work, library: str) -> dict[str, Any]:
     algorithm = getattr(peer, work.algorithm.upper().replace("SIMPLE_Q", "DQN"))
     started, clock = time.perf_counter(), Clock()
     network = "CnnPolicy" if work.env.startswith("ALE/") else "MlpPolicy"
-    model = algorithm(network, peer_env(work), seed=0, **work.peer)
+    settings = copy.deepcopy(work.peer)
+    if work.env.startswith("MinAtar/"):
+        settings["policy_kwargs"]["features_extractor_class"] = minatar_convolution()
+    model = algorithm(network, peer_env(work), seed=0, **settings)
     model.learn(work.steps, callback=clock)
     # For PPO this counts epochs, and the work has one minibatch in each.
     return timings(work, started, clock.warm, model._n_updates)
@@ -142,9 +172,7 @@ def limit(work: Work) -> dict[str, Any]:
     """The rate if only `env.step` and the updates' matrix products, at their best, took time."""
     import tensorflow as tf
 
-    from hookrl.core.base.env_ids import make_env
-
-    env, count = make_env(work.env), min(work.steps, 5000)
+    env, count = example_env(work), min(work.steps, 5000)
     env.reset(seed=0)
     actions = [env.action_space.sample() for _ in range(count)]
     actions = [action if action.shape else int(action) for action in actions]
@@ -153,6 +181,8 @@ def limit(work: Work) -> dict[str, Any]:
         if any(env.step(action)[2:4]):
             env.reset()
     step_seconds = (time.perf_counter() - started) / count
+    if work.env.startswith("tensor/"):  # Its steps are a few multiplications inside the program.
+        step_seconds = 0.0
     product, matrix, times = tf.function(tf.matmul, jit_compile=True), tf.ones([1024, 1024]), []
     for _ in range(12):
         started = time.perf_counter()
