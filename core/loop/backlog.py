@@ -5,8 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.batch.packing import Packing
-from hookrl.core.batch.schema import BOOL
+from hookrl.core.loop.fragments import FragmentLayout
 from hookrl.core.loop.group import FrozenGroup, Group
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.schedule import COLLECT, Compile, Piece, Step
@@ -15,7 +14,6 @@ from hookrl.core.xla.control_flow import repeat
 
 # What waits is a second copy of the steps, so a long or wide fragment is kept in several parts.
 _MOST_BYTES, _MOST_STEPS = 4 * 2**20, 128
-_LIVE = "backlog/live"
 
 
 class _Waiting:
@@ -23,26 +21,23 @@ class _Waiting:
 
     def __init__(self, group: Group | FrozenGroup) -> None:
         self.group = group
-        self._packing = Packing({**group.step_specs, _LIVE: BOOL})
-        self.step_bytes = self._packing.row_bytes * group.num_lanes
+        self._layout = FragmentLayout(group.step_specs)
+        self.step_bytes = self._layout.row_bytes * group.num_lanes
 
     def allocate(self, length: int) -> None:
         self._timesteps = zero_variable([length], tf.int64)
         self._matrices = [
             zero_variable([length, self.group.num_lanes, *spec.shape], spec.dtype)
-            for spec in self._packing.matrices
+            for spec in self._layout.matrices
         ]
 
     def add(self, place: tf.Tensor, step: Step) -> None:
         self._timesteps.scatter_nd_update([[place]], self.group.counters.timestep[None])
-        rows = self._packing.pack({**step.columns, _LIVE: step.live})
-        for matrix, row in zip(self._matrices, rows, strict=True):
-            matrix.scatter_nd_update([[place]], row[None])
+        self._layout.write(self._matrices, place, step)
 
     def keep(self, place: tf.Tensor) -> None:
-        columns = self._packing.unpack([each.sparse_read(place) for each in self._matrices])
-        live = columns.pop(_LIVE)
-        self.group.keep(Step(columns, live), self._timesteps.sparse_read(place))
+        step = self._layout.step(self._matrices, place)
+        self.group.keep(step, self._timesteps.sparse_read(place))
 
 
 class Backlog:

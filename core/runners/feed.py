@@ -9,7 +9,7 @@ import tensorflow as tf
 from hookrl.core.base.errors import WarnOnce
 from hookrl.core.envs.training_envs import TrainingEnvs
 from hookrl.core.loop.feeds.feed import Feed
-from hookrl.core.loop.feeds.fragments import FragmentLayout
+from hookrl.core.loop.fragments import FragmentLayout
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
 from hookrl.core.ops.state_variables import state_variable
@@ -40,7 +40,7 @@ class RunnerFeed(Feed):
         self._warn_once, self._runs_ahead = warn_once, runs_ahead
         (self._group,) = loop.learners
         self._own(pool.close)
-        self._layout = FragmentLayout(self._group.experience.normalizer.schema)
+        self._layout = FragmentLayout(self._group.experience.normalizer.schema.stored_specs())
         lanes = self._group.num_lanes
         self._episodes = state_variable(tf.range(lanes) - lanes)
         self.variables = {"eps_id": self._episodes}

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.loop.feeds.fragments import FragmentLayout
+from hookrl.core.loop.fragments import FragmentLayout
 from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
 from hookrl.core.ops.state_variables import state_variable
 from hookrl.core.xla.faults import Faults
@@ -37,12 +37,10 @@ class Recorder:
         return tf.cast(tf.where(fine & (self.time < self.length), COLLECT, HALT), tf.int64)
 
     def record(self, steps: Sequence[Step], stop: Any = False) -> tf.Tensor:
-        columns, live = steps[0]
-        rows = self._layout.pack({**columns, "live": live})
-        for matrix, row in zip(self.matrices, rows, strict=True):
-            matrix.scatter_nd_update([[self.time.read_value()]], row[None])
+        (step,) = steps
+        self._layout.write(self.matrices, self.time.read_value(), step)
         self.time.assign_add(1)
-        self._timestep.assign_add(tf.reduce_sum(tf.cast(live, tf.int64)))
+        self._timestep.assign_add(tf.reduce_sum(tf.cast(step.live, tf.int64)))
         return self._due()
 
     def cut_episodes(self, which: Sequence[tf.Tensor]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hookrl.core.base.errors import ConfigError, HookRLError, HookRLWarning
 from hookrl.core.envs.opening import FirstCopy
-from hookrl.core.loop.feeds.fragments import FragmentLayout
+from hookrl.core.loop.fragments import FragmentLayout
 from hookrl.core.loop.wiring import env_feed_for, open_local_envs, program_for
 from hookrl.core.ops.devices import placed_on
 from hookrl.core.ops.values import assign_values
@@ -38,7 +38,8 @@ class Runner:
             raise ConfigError(NO_RUNNERS_FOR_AGENTS, "num_env_runners")
         self.num_envs = envs.count
         self._counters, self._weights = agent.counters, agent.state.weights()
-        layout, length = FragmentLayout(agent.schema), agent.config.rollout_fragment_length
+        layout = FragmentLayout(agent.schema.stored_specs())
+        length = agent.config.rollout_fragment_length
         timestep = agent.counters.timestep
         with placed_on(agent.device):
             self._recorder = Recorder(layout, length, envs.count, timestep, agent.faults)

@@ -27,9 +27,9 @@ def results_when(
     def run(*_: tf.Tensor) -> list[tf.Tensor]:
         return [tf.constant(False), *action()]
 
-    return tf.while_loop(lambda due, *_: due, run, [condition, *otherwise], parallel_iterations=1)[
-        1:
-    ]
+    before = [condition, *otherwise]
+    _, *results = tf.while_loop(lambda due, *_: due, run, before, parallel_iterations=1)
+    return results
 
 
 def repeat(condition: Callable[..., Any], body: Callable[..., Any], due: Any) -> Any:

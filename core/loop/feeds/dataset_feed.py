@@ -8,7 +8,7 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.loop.feeds.feed import Feed
-from hookrl.core.loop.feeds.fragments import FragmentLayout
+from hookrl.core.loop.fragments import LIVE, FragmentLayout
 from hookrl.core.loop.group import Group
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.schedule import Compile, Piece
@@ -38,7 +38,7 @@ class DatasetFeed(Feed):
 def store_dataset(group: Group, columns: dict[str, Any], eager: bool) -> None:
     """Keep and postprocess all its steps, a few thousand at a time."""
     experience, rows = group.experience, len(columns["t"])
-    layout = FragmentLayout(experience.normalizer.schema)
+    layout = FragmentLayout(experience.normalizer.schema.stored_specs())
     ends = np.arange(1, rows + 1)
     if group.postprocesses:  # The hook gets whole episodes.
         ends = np.r_[np.flatnonzero(columns["t"][1:] == 0) + 1, rows]
@@ -59,7 +59,7 @@ def store_dataset(group: Group, columns: dict[str, Any], eager: bool) -> None:
 
     keep_chunk = Compiled(keep, eager=False, jit=True)
     postprocess_chunk = Compiled(postprocess, eager, jit=False)
-    columns = {**columns, "live": np.ones(rows, bool)}
+    columns = {**columns, LIVE: np.ones(rows, bool)}
     for chunk in _chunks(ends, length):
         matrices = layout.allocate(length)
         for name, views in layout.views(matrices).items():

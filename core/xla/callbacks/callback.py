@@ -36,8 +36,9 @@ class Callback:
         reads = [(i, _bytes_of(array), array.nbytes) for i, array in enumerate(inputs)]
         writes = [(i, _bytes_of(array), array.nbytes) for i, array in enumerate(outputs)]
         memory, thread_id = _ALL_MEMORY, threading.get_ident
+        table_bytes = len(writes) * ctypes.sizeof(ctypes.c_void_p)
 
-        # Slices of a view copy several times faster than a call of memmove through ctypes.
+        # Slices of a view copy without the cost of a call through ctypes.
         def target(out: int, ins: Any) -> None:
             if thread_id() not in _pinned_threads:
                 _pin_thread()
@@ -45,7 +46,7 @@ class Callback:
                 address = ins[i]
                 own[:] = memory[address : address + size]
             function()
-            results = [out] if len(writes) == 1 else memory[out : out + 8 * len(writes)].cast("Q")
+            results = [out] if len(writes) == 1 else memory[out : out + table_bytes].cast("P")
             for i, own, size in writes:
                 address = results[i]
                 memory[address : address + size] = own

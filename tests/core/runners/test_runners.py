@@ -20,7 +20,7 @@ import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
 from hookrl.core.config.presets import find_preset
-from hookrl.core.loop.feeds.fragments import FragmentLayout
+from hookrl.core.loop.fragments import LIVE, FragmentLayout
 from hookrl.core.runners.cluster import connect
 from hookrl.core.runners.messages import Order
 from hookrl.core.runners.recipe import RunnerRecipe
@@ -116,13 +116,14 @@ def test_a_runner_is_killed_and_the_run_finishes(runners):
 def test_runners_draw_their_own_numbers_and_go_on_in_their_episodes():
     config = {"num_env_runners": 2, "num_envs": 2, "rollout_fragment_length": 16}
     policy = make(config, ["rnd"], algorithm="reinforce", env=gym.make("CartPole-v1"))
-    recipe, layout = RunnerRecipe(policy, "CartPole-v1"), FragmentLayout(agent_of(policy).schema)
+    recipe = RunnerRecipe(policy, "CartPole-v1")
+    layout = FragmentLayout(agent_of(policy).schema.stored_specs())
     first, second = recipe.build(0), recipe.build(1)
     order = Order(policy.get_weights(), timestep=0, num_grad_updates=7, first=0)
     fragments = [runner.collect(order) for runner in (first, first, second)]
     assert [each.restarted for each in fragments] == [True, False, True]
     one, later, other = (layout.arrays([x[:, 0] for x in each.matrices]) for each in fragments)
-    assert set(one["num_grad_updates"]) == {7} and one["live"].all()
+    assert set(one["num_grad_updates"]) == {7} and one[LIVE].all()
     assert later["t"][0] == (0 if one["terminateds"][-1] else one["t"][-1] + 1)
     assert len({tuple(each["actions"]) for each in (one, later, other)}) == 3
     assert (one["obs"][0] != other["obs"][0]).all()
