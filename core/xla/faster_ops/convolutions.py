@@ -1,18 +1,20 @@
-"""Convolutions as shifted slices and one matrix product.
+"""Convolutions as a matrix of patches and one matrix product.
 
 Inside a loop, XLA computes the gradients of a convolution on a CPU element by element.
 """
 
 import enum
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from hookrl.core.xla.faster_ops.products import summed_over_rows
+from hookrl.core.xla.faster_ops.products import kept, summed_over_rows
 
 # Multiplications for one image. The first layer of the Nature CNN has 3 million on Atari.
 _MOST_FOR_SMALL = 2**18
+_MOST_PATCH_VALUES = 2**19
 _PLAIN_TYPES = ("Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput")
 _OTHER_TYPES = ("Conv3D", "Conv3DBackpropInputV2", "DepthwiseConv2dNative", "Conv")
 
@@ -37,6 +39,11 @@ class _Axis(NamedTuple):
         """How much of the padded image the windows cover."""
         return (self.outputs - 1) * self.stride + self.kernel
 
+    def windows(self) -> Any:
+        """For each output, the places in the padded image that its window covers."""
+        starts = np.arange(self.outputs, dtype=np.int32) * self.stride
+        return starts[:, None] + np.arange(self.kernel, dtype=np.int32)
+
 
 class _Geometry(NamedTuple):
     height: _Axis
@@ -49,9 +56,13 @@ class _Geometry(NamedTuple):
         return self.height.kernel * self.width.kernel * self.channels
 
     @property
+    def values_in_patches(self) -> int:
+        """Those of one image."""
+        return self.height.outputs * self.width.outputs * self.patch_size
+
+    @property
     def is_small(self) -> bool:
-        patches = self.height.outputs * self.width.outputs
-        return patches * self.patch_size * self.filters <= _MOST_FOR_SMALL
+        return self.values_in_patches * self.filters <= _MOST_FOR_SMALL
 
 
 def convolutions_in(graph: tf.Graph) -> Convolutions:
@@ -116,9 +127,33 @@ def kernel_gradient(op: tf.Operation) -> tf.Tensor | None:
     if (geometry := _geometry(op)) is None:
         return None
     images, _, gradient = op.inputs
-    rows = tf.reshape(gradient, [-1, geometry.filters])
-    summed = summed_over_rows(_patches(images, geometry), rows)
-    return tf.reshape(summed, op.outputs[0].shape)
+
+    def of(images: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+        rows = tf.reshape(gradient, [-1, geometry.filters])
+        return tf.reshape(summed_over_rows(_patches(images, geometry), rows), op.outputs[0].shape)
+
+    count = _number_of_parts(images.shape[0], geometry)
+    if count == 1:
+        return of(images, gradient)
+    parts = [tf.reshape(x, [count, -1, *x.shape[1:]]) for x in (images, gradient)]
+
+    def add(index: tf.Tensor, total: tf.Tensor) -> list[tf.Tensor]:
+        return [index + 1, total + of(*(tf.gather(x, index) for x in parts))]
+
+    zeros = tf.zeros(op.outputs[0].shape, images.dtype)
+    _, total = tf.while_loop(lambda index, _: index < count, add, [0, zeros])
+    return total
+
+
+def _number_of_parts(batch: int | None, geometry: _Geometry) -> int:
+    """Into how many equal parts to cut a batch, so that the patches of each are small.
+
+    Large ones leave the processor's cache, and their memory is mapped anew at every call.
+    """
+    if not batch:
+        return 1
+    fitting = max(1, _MOST_PATCH_VALUES // geometry.values_in_patches)
+    return next(n for n in range(1, batch + 1) if batch % n == 0 and batch // n <= fitting)
 
 
 def image_gradient(op: tf.Operation) -> tf.Tensor | None:
@@ -134,20 +169,25 @@ def image_gradient(op: tf.Operation) -> tf.Tensor | None:
 
 def _patches(images: tf.Tensor, geometry: _Geometry) -> tf.Tensor:
     """A row for each output pixel, in the order of the kernel's weights."""
-    patches = _windows(_windows(images, 2, geometry.width), 1, geometry.height)
-    return tf.reshape(patches, [-1, geometry.patch_size])
+    height, width = geometry.height, geometry.width
+    images = _covered(_covered(images, 1, height), 2, width)
+    # Neighbours that are always in the same windows are copied together, as one run.
+    run = math.gcd(width.kernel, width.stride)
+    runs_across = width.reach // run
+    runs = tf.reshape(images, [-1, height.reach * runs_across, run * geometry.channels])
+    rows, columns = height.windows(), width.windows()[:, ::run] // run
+    places = rows[:, None, :, None] * runs_across + columns[None, :, None, :]
+    return tf.reshape(tf.gather(kept(runs), places.ravel(), axis=1), [-1, geometry.patch_size])
 
 
-def _windows(images: tf.Tensor, number: int, axis: _Axis) -> tf.Tensor:
-    """Along one axis, the pixels of each window side by side as channels."""
+def _covered(images: tf.Tensor, number: int, axis: _Axis) -> tf.Tensor:
+    """Along one axis, the padded images as far as the windows reach."""
     images = _padded(images, number, axis.before, max(0, axis.reach - axis.before - axis.size))
-    span = axis.reach - axis.kernel + 1
-    shifted = [_part(images, number, slice(i, i + span, axis.stride)) for i in range(axis.kernel)]
-    return tf.concat(shifted, 3)
+    return _part(images, number, slice(axis.reach))
 
 
 def _added_up(windows: tf.Tensor, number: int, axis: _Axis) -> tf.Tensor:
-    """The transpose of `_windows`: each pixel gets the sum of its places in all windows."""
+    """Along one axis, each pixel gets the sum of its places in all windows."""
     parts = tf.split(windows, axis.kernel, 3)
     length = math.ceil(max(axis.reach, axis.before + axis.size) / axis.stride)
     # The pixels that are a whole number of strides apart are summed together.

@@ -14,6 +14,9 @@ def product(op: tf.Operation) -> tf.Tensor | None:
     rows, terms = left.shape
     if 0 < terms <= _MOST_TERMS and rows >= _LEAST_ROWS:
         return _sum_of_outer_products(left, right, op.get_attr("transpose_b"))
+    if op.get_attr("transpose_b") and 8 * rows <= right.shape[0]:
+        # XLA copies the right operand at every call, so that should be the small one.
+        return tf.transpose(kept(tf.matmul(right, kept(tf.transpose(left)))))
     return None
 
 
@@ -21,12 +24,12 @@ def summed_over_rows(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     """`leftᵀ · right`, as in a layer's gradient. XLA's fast product takes no transposed `left`."""
     (rows, height), width = left.shape, right.shape[1]
     if rows is not None and rows * height <= (rows + height) * width:
-        return tf.matmul(_kept(tf.transpose(left)), right)
-    return tf.transpose(_kept(tf.matmul(_kept(tf.transpose(right)), left)))
+        return tf.matmul(kept(tf.transpose(left)), right)
+    return tf.transpose(kept(tf.matmul(kept(tf.transpose(right)), left)))
 
 
-def _kept(matrix: tf.Tensor) -> tf.Tensor:
-    """Or XLA would fold the transposition back into the product."""
+def kept(matrix: tf.Tensor) -> tf.Tensor:
+    """The same values, in memory. Else XLA would fold what makes them into what reads them."""
     from tensorflow.compiler.tf2xla.python import xla
 
     return tf.ensure_shape(xla.optimization_barrier(matrix)[0], matrix.shape)

@@ -73,6 +73,13 @@ def test_a_large_convolution_keeps_only_its_forward_op():
     assert [op.type for op in ops if op.type.startswith("Conv")] == ["Conv2D"]
 
 
+@pytest.mark.parametrize("batch", [6, 7])
+def test_a_kernels_gradient_is_summed_over_the_parts_of_a_large_batch(batch):
+    images, kernel = noise(batch, 84, 84, 4) / 16, noise(8, 8, 4, 32) / 16
+    ops = compiled_and_compared(lambda x, w: tf.nn.conv2d(x, w, 4, "SAME"), images, kernel)
+    assert any(op.type.endswith("While") for op in ops)
+
+
 def test_a_transposed_convolution_has_its_usual_values():
     def grow(x, w):
         return tf.nn.conv2d_transpose(x, w, [2, 6, 6, 5], 2, "SAME")
@@ -80,7 +87,7 @@ def test_a_transposed_convolution_has_its_usual_values():
     compiled_and_compared(grow, noise(2, 3, 3, 4), noise(3, 3, 5, 4))
 
 
-@pytest.mark.parametrize("sizes", [(128, 3, 8), (128, 8, 2), (5, 16, 7), (5, 2, 16)])
+@pytest.mark.parametrize("sizes", [(128, 3, 8), (128, 8, 2), (5, 16, 7), (5, 2, 16), (2, 16, 7)])
 def test_a_dense_layer_has_its_usual_gradients_and_no_transposed_left_side(sizes):
     rows, inputs, outputs = sizes
     ops = compiled_and_compared(tf.matmul, noise(rows, inputs), noise(inputs, outputs))
