@@ -37,32 +37,45 @@ def why_not_compiled(error: Exception) -> str:
     return f"XLA cannot compile {what} in {hook_named_in(text) or 'the graph'}"
 
 
+def _as_it_is(graph: Any) -> Any:
+    return graph
+
+
 class Compiled:
     """A function that is traced at its first call, and always takes tensors like those.
 
     With `jit`, XLA compiles it if it can. If not, it runs as a plain graph unless it `needs_xla`.
+    `caller_of(graph)` gives what to call in the graph's place.
     """
 
     def __init__(
-        self, function: Callable[..., Any], eager: bool, jit: bool, needs_xla: bool = False
+        self,
+        function: Callable[..., Any],
+        eager: bool,
+        jit: bool,
+        needs_xla: bool = False,
+        caller_of: Callable[[Any], Any] = _as_it_is,
     ) -> None:
+        self._caller_of = caller_of
         self._function, self._jit, self._needs_xla = function, jit, needs_xla
         self.run: Callable[..., Any] | None = function if eager else None
 
     def __call__(self, *arguments: Any) -> Any:
         if self.run is None and self._jit:
             try:
-                self.run, result = compile_by_running(self._function, arguments)
+                self.run, result = compile_by_running(self._function, arguments, self._caller_of)
                 return result
             except COMPILE_ERRORS:  # Compiling comes before running, so nothing has happened yet.
                 if self._needs_xla:
                     raise
         if self.run is None:
-            self.run = trace(self._function, arguments)
+            self.run = self._caller_of(trace(self._function, arguments))
         return self.run(*arguments)
 
 
-def compile_by_running(function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
+def compile_by_running(
+    function: Callable[..., Any], arguments: Any, caller_of: Callable[[Any], Any] = _as_it_is
+) -> tuple[Any, Any]:
     """A function's XLA program, and the result of its first call."""
     table, rewriting = new_table(), ops_rewritten if is_on_cpu() else contextlib.nullcontext
 
@@ -73,8 +86,9 @@ def compile_by_running(function: Callable[..., Any], arguments: Any) -> tuple[An
     program = trace(for_xla, arguments, jit=True)
     program.number_table = table  # A graph holds its variables only weakly.
     warn_if_mappings_run_out()
+    run = caller_of(program)
     with served_from_cache(program):
-        return program, program(*arguments)
+        return run, run(*arguments)
 
 
 def trace(function: Callable[..., Any], arguments: Any, jit: bool = False) -> Any:

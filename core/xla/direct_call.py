@@ -4,6 +4,7 @@ This skips Python layers of TensorFlow through names that it does not promise, s
 stands in wherever one is missing.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,38 +28,54 @@ class DirectCall:
         needs_xla: bool = False,
     ) -> None:
         self.arrays = [_aligned(array) for array in like]
-        self._compiled = Compiled(function, eager, jit=True, needs_xla=needs_xla)
+        caller_of = functools.partial(_caller_of, self.arrays)
+        self._compiled = Compiled(
+            function, eager, jit=True, needs_xla=needs_xla, caller_of=caller_of
+        )
         self._device = current_device()
-        self._quick: Callable[[], Any] | None = None
 
     def __call__(self) -> Sequence[tf.Tensor]:
         if self._device is None:
-            return (self._quick or self._usual_call)()
+            return self._call()
         with placed_on(self._device):
-            return (self._quick or self._usual_call)()
+            return self._call()
 
-    def _usual_call(self) -> Sequence[tf.Tensor]:
-        results = self._compiled(*(tf.constant(array.copy()) for array in self.arrays))
-        self._quick = self._shortcut(self._compiled.run)
-        return results
+    def _call(self) -> Sequence[tf.Tensor]:
+        if type(self._compiled.run) is _Shortcut:
+            return self._compiled.run.execute()
+        return self._compiled(*(tf.constant(array.copy()) for array in self.arrays))
 
     def values(self) -> list[Any]:
         """Call it, and give its results as NumPy values that must not be changed."""
         return [result._numpy() for result in self()]  # noqa: SLF001
 
-    def _shortcut(self, graph: Any) -> Callable[[], Any] | None:
-        if not is_on_cpu():
-            return None  # It would keep its first copy of each array.
-        try:
-            from tensorflow.python.eager.context import context
-            from tensorflow.python.eager.execute import quick_execute
 
-            name, results, runtime = graph.inference_fn.name, len(graph.outputs), context()
-            shared = [tf.experimental.dlpack.from_dlpack(x.__dlpack__()) for x in self.arrays]
-        except (ImportError, AttributeError):
-            return None
+def _caller_of(arrays: Sequence[Any], graph: Any) -> Any:
+    """The first call goes the same way as the rest, as XLA would compile once for each way."""
+    if not is_on_cpu():
+        return graph  # A GPU would keep its first copy of each array.
+    try:
+        return _Shortcut(graph, arrays)
+    except (ImportError, AttributeError):
+        return graph
+
+
+class _Shortcut:
+    """Runs a graph on the memory of some arrays, whatever it is called with."""
+
+    def __init__(self, graph: Any, arrays: Sequence[Any]) -> None:
+        from tensorflow.python.eager.context import context
+        from tensorflow.python.eager.execute import quick_execute
+
+        self.graph = graph  # TensorFlow forgets its name once it is freed.
+        shared = [tf.experimental.dlpack.from_dlpack(x.__dlpack__()) for x in arrays]
         inputs = [*shared, *graph.captured_inputs]
-        return lambda: quick_execute(name, results, inputs, None, runtime)
+        self.execute = functools.partial(
+            quick_execute, graph.inference_fn.name, len(graph.outputs), inputs, None, context()
+        )
+
+    def __call__(self, *_: tf.Tensor) -> Any:
+        return self.execute()
 
 
 def _aligned(like: Any) -> Any:

@@ -54,7 +54,7 @@ def test_there_is_one_call_a_step_which_touches_neither_replay_nor_the_optimizer
     assert (steps, fragments, policy.num_grad_updates) == (50 + 5, 5 + 1, 5)
 
     def sizes(call):
-        handles = [x for x in call._compiled.run.captured_inputs if x.dtype == tf.resource]
+        handles = [x for x in call._compiled.run.graph.captured_inputs if x.dtype == tf.resource]
         shapes = [each._handle_data.shape_and_type[0].shape for each in handles]
         return [tf.TensorShape(shape).num_elements() for shape in shapes]
 

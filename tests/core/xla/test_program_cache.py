@@ -27,10 +27,13 @@ config = {
     "num_steps_sampled_before_learning_starts": 20 + other,
     "exploration_config.epsilon_timesteps": 50 + other,
     "model.fcnet_hiddens": [8],
+    "execution": sys.argv[2],
 }
 env = gymnasium.make("CartPole-v1")
 policy = hookrl.get_policy("simple_q")(env.observation_space, env.action_space, config)
 print(hookrl.train(policy, env, 100).execution, policy.get_weights(flat=True).tobytes().hex())
+# A program that was compiled once more, after its first call, would have been left here.
+assert not tensorflow.io.gfile.glob("ram://hookrl/*.pb")
 """
 
 
@@ -60,22 +63,23 @@ def test_a_hooks_own_function_keeps_its_numbers_for_the_next_program():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere, training may be stepwise.")
-def test_another_seed_and_rate_are_served_and_a_damaged_cache_changes_nothing(tmp_path):
+@pytest.mark.parametrize(("mode", "programs"), [("fused", 1), ("stepwise", 3)])
+def test_another_seed_is_served_and_a_damaged_cache_changes_nothing(mode, programs, tmp_path):
     def run(other, cache):
         env = {n: x for n, x in os.environ.items() if "XLA_FLAGS" not in n}
         env["HOOKRL_CACHE"] = str(cache)
-        command = [sys.executable, "-c", SCRIPT, str(other)]
+        command = [sys.executable, "-c", SCRIPT, str(other), mode]
         return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
 
     def entries():
         return {path.name: path.stat().st_ino for path in tmp_path.iterdir()}
 
     expected = run(1, "off")
-    assert expected.startswith("fused") and run(0, tmp_path) != expected
+    assert expected.startswith(mode) and run(0, tmp_path) != expected
     stored = entries()
     # An entry is written anew whenever XLA has had to compile.
-    assert run(1, tmp_path) == expected and entries() == stored and len(stored) == 1
-    (entry,) = tmp_path.iterdir()
+    assert run(1, tmp_path) == expected and entries() == stored and len(stored) == programs
+    entry = min(tmp_path.iterdir())
     entry.write_bytes(entry.read_bytes()[:1000])
     assert run(1, tmp_path) == expected and entry.stat().st_size > 1000
     assert run(1, entry / "not a folder") == expected

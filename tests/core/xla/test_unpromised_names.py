@@ -36,7 +36,7 @@ def test_xla_can_call_python():
 def test_a_direct_call_takes_its_shortcut_and_sees_new_values():
     call = DirectCall(lambda x: [2 * x], [np.zeros(3, np.float32)], eager=False)
     call()
-    assert call._quick is not None
+    assert hasattr(call._compiled.run, "execute")
     call.arrays[0][:] = [1, 2, 3]
     close(call.values()[0], [2, 4, 6])
 
