@@ -75,6 +75,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     names = [n for n in WORK if "limit" in results.get(n, {}) and "sb3" in WORK[n].peers]
+    # With an environment in the graph, the peer's environment is another.
+    names = [name for name in names if not WORK[name].env.startswith("tensor/")]
     figure = Figure(figsize=(7, 0.65 * len(names) + 0.8), layout="constrained")
     axes = figure.add_subplot()
     for place, (library, color) in enumerate({"hookrl": "C0", "sbx": "C1", "sb3": "0.6"}.items()):
