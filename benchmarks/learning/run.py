@@ -52,13 +52,14 @@ def verdict(task: Task, mean: float, results: dict[str, Any]) -> str:
 
 
 def row(task: Task, returns: list[float], seconds: float, results: dict[str, Any]) -> str:
+    digits = 2 if 0 < abs(np.mean(returns)) < 1 else 1
     cells = [
         task.label,
         task.env + (", offline" if task.is_offline else REMARKS[task.measure]),
         f"{task.steps:,}",
         len(returns),
-        f"{np.mean(returns):.1f} ± {np.std(returns):.1f}",
-        f"{min(returns):.1f}",
+        f"{np.mean(returns):.{digits}f} ± {np.std(returns):.{digits}f}",
+        f"{min(returns):.{digits}f}",
         verdict(task, float(np.mean(returns)), results),
         task.published,
         f"{seconds:.0f}",
