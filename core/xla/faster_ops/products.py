@@ -32,7 +32,11 @@ def kept(matrix: tf.Tensor) -> tf.Tensor:
     """The same values, in memory. Else XLA would fold what makes them into what reads them."""
     from tensorflow.compiler.tf2xla.python import xla
 
-    return tf.ensure_shape(xla.optimization_barrier(matrix)[0], matrix.shape)
+    # The gradient of a hook's own loop or branch is taken from the ops that it ends up with.
+    graph = tf.compat.v1.get_default_graph()
+    with graph.gradient_override_map({"XlaOptimizationBarrier": "Identity"}):
+        (same,) = xla.optimization_barrier(matrix)
+    return tf.ensure_shape(same, matrix.shape)
 
 
 def _sum_of_outer_products(left: tf.Tensor, right: tf.Tensor, is_transposed: bool) -> tf.Tensor:

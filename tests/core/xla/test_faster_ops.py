@@ -94,6 +94,34 @@ def test_a_dense_layer_has_its_usual_gradients_and_no_transposed_left_side(sizes
     assert not any(op.type == "MatMul" and op.get_attr("transpose_a") for op in ops)
 
 
+def in_a_branch(function):
+    return lambda x, w: tf.cond(tf.norm(x) > 0, lambda: function(x, w), lambda: -function(x, w))
+
+
+def in_a_loop(function):
+    def thrice(x, w):
+        def add(turn, total):
+            return [turn + 1, total + function(x, w)]
+
+        first = [0, function(x, w)]
+        return tf.while_loop(lambda turn, _: turn < 2, add, first, maximum_iterations=2)[1]
+
+    return thrice
+
+
+@pytest.mark.parametrize("inside", [in_a_branch, in_a_loop])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, w: tf.nn.conv2d(x, w, 1, "VALID"), [(2, 5, 5, 3), (3, 3, 3, 4)]),
+        (lambda x, w: tf.matmul(x, w, transpose_a=True), [(7, 2), (7, 16)]),
+        (lambda x, w: tf.matmul(x, w, transpose_b=True), [(2, 7), (16, 7)]),
+    ],
+)
+def test_a_swapped_op_has_its_usual_gradients_inside_control_flow(inside, function, shapes):
+    compiled_and_compared(inside(function), *(noise(*shape) for shape in shapes))
+
+
 def test_a_hooks_own_function_is_left_fit_to_run_without_xla():
     own = tf.function(lambda x: tf.matmul(x, x, transpose_a=True), autograph=False)
     compile_by_running(own, [tf.ones([3, 2])])
