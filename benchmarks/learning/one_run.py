@@ -84,5 +84,5 @@ def run(task: Task, seed: int) -> dict[str, Any]:
         started = time.perf_counter()
     assert rows[-1]["timestep"] == task.steps
     means = [(row["timestep"], row.get("episode_return_mean", np.nan)) for row in rows]
-    curve = [[step, round(mean, 1)] for step, mean in means if not np.isnan(mean)]
+    curve = [[step, round(mean, 2)] for step, mean in means if not np.isnan(mean)]
     return {**measured, "seconds": round(seconds, 1), "curve": curve}
