@@ -90,7 +90,7 @@ _BLIND = {
     "model.fcnet_hiddens": [32],
 }
 _LSTM = {"model.use_lstm": True, "model.lstm_cell_size": 32, "model.max_seq_len": 8}
-_MEMORY = {"model.use_lstm": True}
+_MEMORY = {"model.use_lstm": True, "gamma": 0.95}
 _BITS = {"gamma": 0.9, "lr": 1e-3, "train_batch_size": 128, "model.fcnet_hiddens": [256]}
 _MAZE = {
     "gamma": 0.98,
@@ -150,7 +150,7 @@ TASKS = [
     Task("crossq", "Walker2d-v5", 100_000, twice_sac, "about 3,900 (on v4)"),
     Task("sac", "Walker2d-v5", 100_000, None, "about 700 (on v4)"),
     Task("sac", BLIND_PENDULUM, 50_000, -200, "", _MEMORY, " with an LSTM", preset=PENDULUM),
-    Task("sac", BLIND_PENDULUM, 50_000, ceiling=-400, preset=PENDULUM),
+    Task("sac", BLIND_PENDULUM, 50_000, config={"gamma": 0.95}, ceiling=-400, preset=PENDULUM),
     Task("sac", PENDULUM, 2250, -200, hooks=("dyna",)),
     Task("sac", PENDULUM, 4500, ceiling=-200, note=", stopped early"),
     Task("sac", PENDULUM, 2250, config={"updates_per_iteration": 10}, note=", 10 updates a step"),
