@@ -18,17 +18,23 @@ def load(
     *,
     best: bool = False,
     existing_model: Any = None,
+    config: Mapping[str, Any] | None = None,
 ) -> Any:
     """The `Policy` or `Team` that `save` wrote; or, from a run folder, its latest or its `best`.
 
     Installed extensions come back by name. Any other hook must be passed again, since no code is
     ever taken from the folder. So must an `existing_model` that no policy made, which then gets the
     saved weights. For a team, `hooks` may also be a dict of lists by policy, and `existing_model`
-    is a dict of models.
+    is a dict of models. A callback, which has only `on_*` hooks, may be left out.
+
+    `config` has keys to change, under which the policy keeps its weights. A key that would change
+    a shape is refused. In a team they go to every policy, but for those under a policy's name.
     """
-    return open_checkpoint(
-        Path(path), lambda found: load_checkpoint(found, hooks, Resolver(), existing_model), best
-    )
+
+    def load_policy(folder: Path) -> Any:
+        return load_checkpoint(folder, hooks, Resolver(), existing_model, config)
+
+    return open_checkpoint(Path(path), load_policy, best)
 
 
 def resume(
@@ -40,6 +46,7 @@ def resume(
     hooks: Sequence[Any] | Mapping[str, Sequence[Any]] = (),
     progress: bool = False,
     existing_model: Any = None,
+    config: Mapping[str, Any] | None = None,
 ) -> TrainResult:
     """Carry on a run from its latest checkpoint, with its replay buffer and its open episodes.
 
@@ -51,9 +58,11 @@ def resume(
         hooks: the run's hooks that are not installed extensions.
         progress: as in `train`.
         existing_model: as in `load`.
+        config: keys to change from here on, as in `load`. One that would change the shape of the
+            stored steps, such as `num_envs`, is refused too.
     """
 
     def load_policy(folder: Path) -> Any:
-        return load_checkpoint(folder, hooks, Resolver(), existing_model)
+        return load_checkpoint(folder, hooks, Resolver(), existing_model, config)
 
-    return resume_run(Path(path), steps, env, eval_env, progress, load_policy)
+    return resume_run(Path(path), steps, env, eval_env, progress, load_policy, config)

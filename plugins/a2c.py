@@ -137,5 +137,6 @@ class A2C(Algorithm):
         stats = {name: train_batch.mean(outputs[name]) for name in names if name in outputs}
         if "values" in outputs:
             targets, valid = train_batch["value_targets"], train_batch["valid"]
+            stats["mean_value"] = train_batch.mean(outputs["values"])
             stats["vf_explained_var"] = explained_variance(targets, outputs["values"], valid)
         return stats

@@ -25,12 +25,19 @@ if TYPE_CHECKING:  # Listing plugins must not import TensorFlow.
     from hookrl.core.policy.policy import Policy
     from hookrl.core.replay.sources import Source
     from hookrl.core.replay.timeline import Timeline
+    from hookrl.core.runs.playing.evaluate import EvalResult
 
 
 class EngineHooks:
     """An implementation names only the arguments that it wants. Each call has its own `seed`."""
 
-    later_hooks = ("make_encoder", "make_source", "relabel", "transform_observation")
+    later_hooks = (
+        "make_encoder",
+        "make_source",
+        "relabel",
+        "transform_observation",
+        "on_evaluation",
+    )
 
     @spec_with("all", traced=False)
     def validate_spaces(
@@ -287,6 +294,10 @@ class EngineHooks:
     @spec_with("all", traced=False)
     def on_episode_end(self, episode: Episode, envs: TrainingEnvs | None, policy: Policy) -> None:
         """Called at each report with each `Episode` that ended since the last one."""
+
+    @spec_with("all", traced=False)
+    def on_evaluation(self, result: EvalResult, envs: TrainingEnvs | None, policy: Policy) -> None:
+        """Called with the `EvalResult` of each evaluation in `train`, before `on_train_result`."""
 
     @spec_with("all", traced=False, extends_result=True)
     def on_train_result(

@@ -13,7 +13,7 @@ from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.base.starting.quiet_import import import_tensorflow, start_tensorflow
 from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.config import limits
-from hookrl.core.config.options import merge, nest_dotted
+from hookrl.core.config.options import laid_over, nest_dotted
 from hookrl.core.config.presets import Preset, find_preset
 from hookrl.registry.discovery import find
 from hookrl.registry.policies import algorithms
@@ -74,7 +74,7 @@ def build(
     hook_files.check_hook_names(arguments.hook)
     file = read_config_file(arguments.config) if arguments.config else None
     flags = {**common.parse_settings(arguments.set), **({} if seed is None else {"seed": seed})}
-    given = _over(nest_dotted(file.values if file else {}), nest_dotted(flags))
+    given = laid_over(nest_dotted(file.values if file else {}), nest_dotted(flags))
     with _located(file, flags):
         limits.check_config(given)
     import_tensorflow()
@@ -92,7 +92,7 @@ def build(
         if arguments.no_preset or dataset
         else find_preset(algorithm.presets, arguments.env.removeprefix(TENSOR_PREFIX))
     )
-    config = _over(preset.stretched(steps, algorithm.Config) if preset else {}, given)
+    config = laid_over(preset.stretched(steps, algorithm.Config) if preset else {}, given)
     with _located(file, flags):
         if isinstance(spaces, teams.Lineup):
             policy = teams.build(policy_class, spaces, config, hooks, arguments.policies == "each")
@@ -143,17 +143,3 @@ def _environment(arguments: argparse.Namespace, dataset: Any) -> tuple[Any, Any]
         message = f"Without ENV, the spaces are taken to be {spaces[0]} and {spaces[1]}."
         warn(message)
     return None, spaces
-
-
-def _over(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """`given` laid over `base`, less the keys of `base` that would mask it or clash with it."""
-    if "lr" in given:
-        base.pop("lr_schedule", None)
-    old, new = (each.get("exploration_config") for each in (base, given))
-    if (
-        isinstance(old, dict)
-        and isinstance(new, dict)
-        and new.get("type") not in (None, old.get("type"))
-    ):
-        del base["exploration_config"]
-    return merge(base, given)

@@ -241,6 +241,31 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     return merged
 
 
+def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The opposite of `nest_dotted`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= dotted(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def laid_over(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`merge`, less the keys of `base` that would mask a given one or clash with it."""
+    base, given = nest_dotted(base), nest_dotted(given)
+    if "lr" in given:
+        base.pop("lr_schedule", None)
+    elif given.get("lr_schedule") is not None:
+        base.pop("lr", None)
+    old, new = (each.get("exploration_config") for each in (base, given))
+    both = isinstance(old, Mapping) and isinstance(new, Mapping)
+    if both and new.get("type") not in (None, old.get("type")):  # type: ignore[union-attr]
+        del base["exploration_config"]
+    return merge(base, given)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Config):
         return value.to_dict()

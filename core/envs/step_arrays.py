@@ -8,7 +8,8 @@ import numpy as np
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.packing import Packing
 from hookrl.core.batch.sample_batch import NEXT
-from hookrl.core.batch.schema import FLOAT, INT
+from hookrl.core.batch.schema import AGENT_INDEX, ENV_EPS_ID, FLOAT, GLOBAL_STATE, INT
+from hookrl.core.envs.final_infos import FinalInfos, copy_of_info
 from hookrl.core.envs.lanes import LaneSpec
 from hookrl.core.envs.step_check import FLAGS, NUMBERS, OBSERVATION, LeafCheck, StepCheck
 from hookrl.core.ops.nests import path_name
@@ -29,6 +30,10 @@ class StepArrays:
 
     `new_obs` is what the step returned. `obs` is written only by a reset, and is what the next
     action is chosen from wherever an episode starts. `info` columns come in the same pairs.
+
+    Attributes:
+        infos: each lane's latest `info`, which is a copy if its episode ended there.
+        final_infos: those copies, until they are taken.
     """
 
     def __init__(self, spec: LaneSpec, num_envs: int, check: StepCheck) -> None:
@@ -42,6 +47,8 @@ class StepArrays:
         self.rewards = self.views["rewards"][0]
         self.flags = self.views["flags"][0]
         self.status = self.views["status"][0]
+        self.infos: list[Mapping[str, Any]] = [{}] * num_envs
+        self.final_infos = FinalInfos()
         self._leaves = [
             (leaf.path, view, leaf.shape, leaf)
             for leaf, view in zip(self.check.leaves, self.views["new_obs"], strict=True)
@@ -89,7 +96,16 @@ class StepArrays:
             info = self.check.info(info)
         if self._info:
             self._write_info(NEXT, index, info, call)
+        self.infos[index] = self._keep_final(index, info) if flags else info
         return flags
+
+    def _keep_final(self, index: int, info: Mapping[str, Any]) -> dict[str, Any]:
+        final = copy_of_info(info)
+        if self.agent_columns:  # The game has put these in.
+            for name in (AGENT_INDEX, GLOBAL_STATE, ENV_EPS_ID):
+                final.pop(name, None)
+        self.final_infos.add(index, final)
+        return final
 
     def _looked_at(self, leaf: Any, check: LeafCheck) -> Any:
         if leaf.dtype.kind not in "biuf":

@@ -157,7 +157,14 @@ class _OwnInfo(Mapping[str, Any]):
         return _OwnInfo(value, self._index) if isinstance(value, Mapping) else value[self._index]
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self._info if not str(name).startswith("_"))
+        return (name for name in self._info if not str(name).startswith("_") and self._has(name))
+
+    def _has(self, name: str) -> bool:
+        try:
+            self[name]
+        except (KeyError, IndexError, TypeError):
+            return False
+        return True
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

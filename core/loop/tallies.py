@@ -1,7 +1,7 @@
 """Episode returns and learner stats, summed inside the graph until Python asks for them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -25,6 +25,7 @@ class Episode:
         timestep: the policy's `global_timestep` when it ended.
         env_index: which copy of the environment it ran in.
         agent: whose episode it was, in a PettingZoo environment.
+        info: the `info` of its last step. A `TensorEnv` has none.
     """
 
     episode_return: float
@@ -32,6 +33,7 @@ class Episode:
     timestep: int
     env_index: int
     agent: Any = None
+    info: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
 
 class EpisodeLog:
@@ -60,7 +62,9 @@ class EpisodeLog:
         place = (self._written.assign_add(1) - 1) % self.ticks
         self._log.scatter_nd_update([[place]], tf.stack([total, length, time], 1)[None])
 
-    def take(self, agents: Sequence[Any] = ()) -> list[Episode]:
+    def take(
+        self, agents: Sequence[Any] = (), take_info: Callable[[int], Any] = lambda lane: {}
+    ) -> list[Episode]:
         """`agents` has the ids of each copy's lanes, if they have any."""
         log = self._log.numpy()[: int(self._written)]
         self._written.assign(0)
@@ -70,7 +74,8 @@ class EpisodeLog:
             log[ticks, lanes].tolist(), lanes.tolist(), strict=True
         ):
             copy, place = divmod(lane, len(ids))
-            episodes.append(Episode(total, int(length), int(time), copy, ids[place]))
+            info = take_info(lane)
+            episodes.append(Episode(total, int(length), int(time), copy, ids[place], info))
         return episodes
 
 

@@ -114,6 +114,18 @@ class CatalogModel(keras.Model):
         encoders = [functools.partial(copy_of, tower.encoder) for tower in self.towers]
         return CatalogModel(self._recipe, heads, encoders)
 
+    def layers_by_head(self) -> dict[str, list[Any]]:
+        """The layers from the inputs to each head, in order."""
+        ways = {}
+        for i, (name, head) in enumerate(zip(self._head_names, self.heads, strict=True)):
+            place = 0 if self._recipe.shared else i
+            tower = self.towers[place]
+            layers = [tower.encoder, tower.others, *tower.dense, *self.cells[place : place + 1]]
+            for late in self.action_towers[place : place + 1]:
+                layers += [late.others, *late.dense]
+            ways[name] = [*layers, head]
+        return ways
+
     def get_initial_state(self) -> list[tf.Tensor]:
         """Each LSTM's output, and its cell."""
         return [tf.zeros([size]) for cell in self.cells for size in cell.state_size]

@@ -86,9 +86,13 @@ class Exploration:
             return self._uniform_class(inputs)
         return self._uniform_class(inputs, mask=dist.mask)
 
-    def _epsilon_greedy(
-        self, dist: Distribution, timestep: tf.Tensor, seed: tf.Tensor
-    ) -> tuple[Any, tf.Tensor]:
+    def metrics(self, timestep: tf.Tensor) -> dict[str, float]:
+        """What a report says of exploration."""
+        if self._config.type != "EpsilonGreedy":
+            return {}
+        return {"cur_epsilon": float(self._epsilon(timestep))}
+
+    def _epsilon(self, timestep: tf.Tensor) -> tf.Tensor:
         config = self._config
         schedule = config.epsilon_schedule or Schedule(
             ((0, config.initial_epsilon), (config.epsilon_timesteps, config.final_epsilon))
@@ -96,6 +100,12 @@ class Exploration:
         epsilon = tf.minimum(schedule_value(schedule, timestep), 1.0)
         if config.random_timesteps:
             epsilon = tf.where(self._warms_up(timestep), 1.0, epsilon)
+        return epsilon
+
+    def _epsilon_greedy(
+        self, dist: Distribution, timestep: tf.Tensor, seed: tf.Tensor
+    ) -> tuple[Any, tf.Tensor]:
+        epsilon = self._epsilon(timestep)
         uniform = self._uniform(dist)
         random = uniform.sample(fold_seed(seed, -1))
         greedy = self._like(random, dist.deterministic_sample())

@@ -1,5 +1,6 @@
 """Resolves what a user gave to `Policy` into plugins and one complete config."""
 
+import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from hookrl.core.base.parcels import Parcel
 from hookrl.core.config import limits
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.config.options import idle_keys
-from hookrl.core.hooks.checks import plugin_label
+from hookrl.core.hooks.checks import is_callback, plugin_label
 from hookrl.core.hooks.plugins import Algorithm, Extension, lay_keys_over
 from hookrl.core.policy.provenance import HookRecord
 from hookrl.core.replay.sources import Source
@@ -70,7 +71,7 @@ def resolve_hooks(hooks: Any, resolver: Any) -> tuple[list[object], list[HookRec
         elif isinstance(hook, Extension):
             record = HookRecord(*resolver.origin_of(type(hook)) or (record.name,))
         plugins.append(hook)
-        records.append(record)
+        records.append(dataclasses.replace(record, is_callback=is_callback(hook)))
     return plugins, records
 
 

@@ -42,6 +42,7 @@ from hookrl.core.policy.internals import Internals
 from hookrl.core.policy.model_origins import note_model
 from hookrl.core.policy.placement import device_for
 from hookrl.core.policy.provenance import Provenance
+from hookrl.core.policy.restoring.warm_start import warm_start
 from hookrl.core.policy.saving import save_checkpoint
 from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs
@@ -563,6 +564,18 @@ class Policy:
             parts = zip(variables.items(), np.split(weights, ends[:-1]), strict=True)
             weights = {name: part.reshape(variable.shape) for (name, variable), part in parts}
         assign_values(variables, weights)
+
+    def warm_start(self, other: "Policy") -> tuple[list[str], list[str]]:
+        """Copy the weights that fit from another policy, which may be of another algorithm.
+
+        That is the encoder, the actor, any critics of the same name, and the normalisers. Each
+        network is copied from its inputs on, as far as the layers are alike. Optimizers and
+        counters stay as they are. Returns the names, as in `get_weights`, of the weights that were
+        copied and of those that were left.
+        """
+        if not isinstance(other, Policy):
+            raise HookRLError(f"warm_start takes a policy, as hookrl.load gives, not {other!r}.")
+        return warm_start(self._idle().agent, internals_of(other).idle().agent)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `hookrl.load` opens, replacing an earlier save there atomically."""

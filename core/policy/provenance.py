@@ -13,10 +13,14 @@ from hookrl.core.spaces.as_json import space_to_json
 
 @dataclasses.dataclass(frozen=True)
 class HookRecord:
-    """How a checkpoint knows a hook: by its entry point if it is installed, else by its label."""
+    """How a checkpoint knows a hook: by its entry point if it is installed, else by its label.
+
+    A callback has only hooks that `train` calls at its reports, so `load` can do without it.
+    """
 
     name: str
     distribution: str | None = None
+    is_callback: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

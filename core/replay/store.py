@@ -134,17 +134,20 @@ class Store:
 
     def tables(self) -> dict[str, Rows]:
         """What each ring holds so far. The rows are read only when they are asked for."""
-        steps, episodes = int(tf.reduce_max(self.count)), int(tf.reduce_max(self._episodes))
-        return {
-            name: ring.table(episodes if ring is self._first_frames else steps)
-            for name, ring in self.rings.items()
-        }
+        return {name: ring.table(self._written(ring)) for name, ring in self.rings.items()}
+
+    def _written(self, ring: Ring) -> int:
+        """How many rows the busiest lane has written to a ring."""
+        return int(tf.reduce_max(self._episodes if ring is self._first_frames else self.count))
 
     def fill(self, tables: Mapping[str, Rows]) -> None:
-        """Take what `tables` gave."""
+        """Take what `tables` gave, after `variables` have got their values."""
         for name, ring in self.rings.items():
             if name not in tables:
                 raise DataError(f"They have no table {name!r}.")
+            # Once a ring has wrapped around, its rows mean something else in a longer one.
+            if tables[name].shape[0] < min(self._written(ring), ring.length) * self.num_envs:
+                raise DataError("They were kept in a smaller buffer, which was full.")
             ring.fill(tables[name])
 
     def ends(self, envs: tf.Tensor) -> tf.Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from hookrl.core.base.errors import WarnOnce
+from hookrl.core.envs.final_infos import FinalInfos
 from hookrl.core.envs.training_envs import TrainingEnvs
 from hookrl.core.loop.feeds.feed import Feed
 from hookrl.core.loop.fragments import FragmentLayout
@@ -47,6 +48,7 @@ class RunnerFeed(Feed):
         self._should_stop: Callable[[], bool] = lambda: False
         self._received: list[tf.Tensor] = []
         self._has_heard_all = False
+        self._final_infos = FinalInfos()
         self._doubts: dict[int, dict[Any, str]] = {}
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
@@ -54,6 +56,9 @@ class RunnerFeed(Feed):
 
     def training_envs(self) -> TrainingEnvs | None:
         return TrainingEnvs(self._group.num_lanes, self.pool.ask_envs)
+
+    def final_infos(self, group: int) -> FinalInfos:
+        return self._final_infos
 
     def doubts(self) -> dict[Any, str]:
         """Those that every runner has."""
@@ -100,6 +105,8 @@ class RunnerFeed(Feed):
             restarted[own], self._doubts[index] = fragment.restarted, fragment.doubts
             for message in fragment.warnings:
                 self._warn_once(message)
+            for lane, info in fragment.final_infos:
+                self._final_infos.add(own.start + lane, info)
             for matrix, part in zip(matrices, fragment.matrices, strict=True):
                 matrix[:, own] = part
         if restarted.any():

@@ -20,3 +20,4 @@ class Fragment(NamedTuple):
     restarted: bool
     warnings: list[str]
     doubts: dict[Any, str]
+    final_infos: list[tuple[int, dict[Any, Any]]]

@@ -9,10 +9,10 @@ import gymnasium as gym
 from hookrl.core.base.env_ids import record_env
 from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.base.parcels import Parcel
-from hookrl.core.policy.loading import remake_model
 from hookrl.core.policy.model_origins import origin_of_shared_model
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.policy.provenance import HookRecord
+from hookrl.core.policy.restoring.loading import remake_model
 from hookrl.core.runners.runner import Runner
 
 

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from hookrl.core.base.errors import ConfigError, HookRLError, HookRLWarning
 from hookrl.core.envs.opening import FirstCopy
 from hookrl.core.loop.fragments import FragmentLayout
@@ -67,7 +69,8 @@ class Runner:
         messages, self._warnings = self._warnings, []
         restarted, recorder.restarted = recorder.restarted, False
         matrices = [matrix.numpy() for matrix in recorder.matrices]
-        return Fragment(matrices, restarted, messages, self._feed.doubts())
+        infos = [(lane, _plain_part(x)) for lane, x in self._feed.final_infos(0).take_all()]
+        return Fragment(matrices, restarted, messages, self._feed.doubts(), infos)
 
     @contextlib.contextmanager
     def _keeping_warnings(self) -> Iterator[None]:
@@ -88,3 +91,19 @@ class Runner:
 
     def close(self) -> None:
         self._feed.close()
+
+
+def _plain_part(info: dict[Any, Any]) -> dict[Any, Any]:
+    """Its numbers, text and arrays, as the learner may be unable to unpickle another object."""
+
+    def is_plain(leaf: Any) -> bool:
+        if isinstance(leaf, np.ndarray | np.generic):
+            return not leaf.dtype.hasobject
+        return leaf is None or type(leaf) in (bool, int, float, str, bytes)
+
+    def is_sent(value: Any) -> bool:
+        if type(value) is dict:
+            return all(map(is_plain, value)) and all(map(is_sent, value.values()))
+        return all(map(is_sent, value)) if type(value) in (list, tuple) else is_plain(value)
+
+    return {key: value for key, value in info.items() if is_plain(key) and is_sent(value)}

@@ -34,6 +34,7 @@ class Plan:
     env_name: str | None = None
     eval_env: dict[str, Any] | None = None
     eval_env_name: str | None = None
+    info_keys: tuple[str, ...] = ()
 
     def in_environments(self, env: Any, eval_env: Any, made: Any) -> "Plan":
         """With the names of those that the run has now. `made` is a copy of `env`, if any."""
@@ -58,9 +59,16 @@ class Plan:
 def read_plan(run: Mapping[str, Any], path: Path) -> Plan:
     """A value of the wrong type is named. The run goes on without it where it can."""
     fields = [field.name for field in dataclasses.fields(Plan)]
+    run = {"info_keys": [], **run}
     if missing := [name for name in fields if name not in run]:
         raise CheckpointError(f"{path} is damaged: it lacks {missing[0]!r}.")
-    stand_ins = {"until": 0, "report_every": 10_000, "eval_every": 0, "eval_episodes": 5}
+    stand_ins: dict[str, Any] = {
+        "until": 0,
+        "report_every": 10_000,
+        "eval_every": 0,
+        "eval_episodes": 5,
+        "info_keys": (),
+    }
     values = {}
     for name in fields:
         try:
@@ -76,6 +84,8 @@ def _parse(name: str, value: Any) -> Any:
         return whole_number(value, name, minimum=0 if name in ("until", "eval_every") else 1)
     if name == "checkpoint_seconds":
         return coerce(value, float | None, name)
+    if name == "info_keys":
+        return coerce(value, tuple[str, ...], name)
     if name.endswith("_name"):
         return coerce(value, str | None, name)
     if name == "dataset":
@@ -94,7 +104,7 @@ def warn_of_edits(run: Mapping[str, Any], manifest: Mapping[str, Any], path: Pat
     if edits:
         warn(
             f"Changes to {path} have no effect on the policy, which comes from the checkpoint, "
-            f"and are undone: {'; '.join(edits)}. To train under other settings, start a new run."
+            f"and are undone: {'; '.join(edits)}. To change a key, use resume --set, or config=."
         )
 
 

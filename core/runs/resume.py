@@ -1,8 +1,9 @@
 """`resume`: carries a run on from its newest checkpoint that is whole."""
 
+import contextlib
 import dataclasses
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,24 @@ from hookrl.core.base.archive import read_arrays, read_manifest, writing
 from hookrl.core.base.env_ids import imports_unknown_code, record_env, recorded_env
 from hookrl.core.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
 from hookrl.core.config.coerce import whole_number
+from hookrl.core.config.options import dotted
 from hookrl.core.datasets.files import open_dataset
 from hookrl.core.ops.values import preserved
 from hookrl.core.policy.policy import Policy, internals_of
+from hookrl.core.policy.restoring.loading import check_same_hooks
 from hookrl.core.runs.feed_choice import open_empty_dataset_session, open_session
 from hookrl.core.runs.lock import locked
 from hookrl.core.runs.plans import Plan, read_plan, warn_of_edits
 from hookrl.core.runs.run_folder import RunFolder
-from hookrl.core.runs.snapshot import dataset_rows, restore_snapshot
+from hookrl.core.runs.snapshot import OtherShapesError, dataset_rows, restore_snapshot
 from hookrl.core.runs.train_call import TrainCall, TrainResult
 from hookrl.core.teams.team import Team, roster_of
+
+# The engine's keys that can change the shapes of a run's stored steps.
+_SHAPE_KEYS = (
+    *("num_envs", "num_env_runners", "rollout_fragment_length", "num_epochs", "minibatch_size"),
+    *("capacity", "prioritized_replay", "replay_burn_in", "max_seq_len"),
+)
 
 
 def resume_run(
@@ -30,7 +39,9 @@ def resume_run(
     eval_env: Any,
     progress: bool,
     load_policy: Callable[[Path], Policy | Team],
+    changes: Mapping[str, Any] | None = None,
 ) -> TrainResult:
+    """`changes` has the keys that `load_policy` changes."""
     run = layout.read_run(folder)
     saved = read_plan(run, folder / layout.RUN_FILE)
     env, eval_env = _environments(saved, folder, env, eval_env)
@@ -45,12 +56,10 @@ def resume_run(
         path, manifest, arrays, policy = layout.open_checkpoint(folder, load)
         roster, reached = roster_of(policy), manifest["session"]["timestep"]
         internals = internals_of(roster.first)
-        had = [len(each["hooks"]) for each in layout.policies_in(manifest)]
-        if [len(each.provenance.hooks) for each in roster.internals.values()] != had:
-            raise CheckpointError(
-                "A run is resumed with the hooks that it had. To add one, use hookrl.load and "
-                "train into a new folder."
-            )
+        for each, described in zip(
+            roster.policies.values(), layout.policies_in(manifest), strict=True
+        ):
+            check_same_hooks(each, described)
         if steps is not None and until < reached:
             raise ConfigError(
                 f"The run is already at step {reached:,}, and steps is the total "
@@ -66,17 +75,35 @@ def resume_run(
         else:
             with preserved(internals.agent.state.variables()):  # A dataset moves the normalisers.
                 session = open_session(roster, env)
-        with roster.uncounted():
+        with roster.uncounted(), _blaming(changes):
             restore_snapshot(session, manifest, arrays, internals.agent.codecs.actions.specs)
         _set_later_ones_aside(folder, path)
         plan = _in_environments(saved, env, eval_env, session.example_env)
         plan = dataclasses.replace(plan, until=until)
-        continued = RunFolder(folder, roster, session, plan).continued()
+        run_folder = RunFolder(folder, roster, session, plan)
+        if changes:
+            run_folder.save()  # Only a checkpoint keeps them.
         if eval_env is None and (plan.eval_env_name or not session.makes_copies):
             plan = dataclasses.replace(plan, eval_every=0)
         was_due = saved.reports_at(reached, session.copies)
         call = TrainCall(policy, session, plan, env if eval_env is None else eval_env, progress)
-        return call.run(continued, may_owe_report=was_due and int(path.name) > 0)
+        return call.run(run_folder.continued(), may_owe_report=was_due and int(path.name) > 0)
+
+
+@contextlib.contextmanager
+def _blaming(changes: Mapping[str, Any] | None) -> Iterator[None]:
+    """Name the changed keys if the stored steps no longer fit."""
+    try:
+        yield
+    except OtherShapesError as error:
+        if not changes:
+            raise
+        keys = list(dotted(changes))
+        blamed = " or ".join([key for key in keys if key.endswith(_SHAPE_KEYS)] or keys)
+        raise ConfigError(
+            f"{blamed} cannot be changed in a run, as its stored steps would not fit. {error} "
+            "Start a new run from its weights, with hookrl.load or train --init-from."
+        ) from None
 
 
 def _kept_steps(folder: Path, dataset: Mapping[str, Any] | None, given: Any) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from hookrl.core.base.archive import FORMAT_VERSION, array_files, read_manifest,
 from hookrl.core.base.errors import CheckpointError, warn
 from hookrl.core.base.run_layout import DATASET
 from hookrl.core.runs.lock import locked
-from hookrl.core.runs.logs import Logs
 from hookrl.core.runs.plans import Plan
+from hookrl.core.runs.reporting.logs import Logs
 from hookrl.core.runs.session import Session, slot_of
 from hookrl.core.runs.snapshot import take_snapshot
 from hookrl.core.teams.roster import Roster

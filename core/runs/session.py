@@ -13,7 +13,8 @@ from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.program import Program
 from hookrl.core.loop.tallies import Episode
 from hookrl.core.policy.internals import Activity
-from hookrl.core.runs.scores import Scores
+from hookrl.core.runs.reporting.info_means import InfoMeans
+from hookrl.core.runs.reporting.scores import Scores
 from hookrl.core.teams.roster import ALONE, Roster, Seating
 
 # Updates can't be interrupted inside a program, so each call of it aims at this long.
@@ -45,6 +46,7 @@ class Session:
         self.groups = dict(zip(seating or [ALONE], loop.groups, strict=True))
         self.copies = loop.clock.copies or loop.groups[0].num_lanes
         self.scores = Scores([x for ids in seating.values() for x in ids] if seating else [None])
+        self.info_means = InfoMeans()
         self.env: Any = None
         self.is_running = False
         self.updated: set[str] = set()
@@ -96,9 +98,7 @@ class Session:
                 self.program.run(min(until, timestep + self._loggable_steps), self._max_updates)
             finally:
                 self._note_fused(False)
-                for name, group in self.groups.items():
-                    ended = group.episodes.take(self.seating[name] if self.seating else ())
-                    self.scores.add(ended)
+                for name, ended in self._take_episodes().items():
                     episodes[name] += ended
             timestep = self.timestep
             made = {name: count - updates[name] for name, count in self._updates().items()}
@@ -107,6 +107,15 @@ class Session:
             self._raise_fault(should_stop)
             if timestep < until:  # Else its report comes first.
                 between()
+        return episodes
+
+    def _take_episodes(self) -> dict[str, list[Episode]]:
+        episodes = {}
+        for place, (name, group) in enumerate(self.groups.items()):
+            agents = self.seating[name] if self.seating else ()
+            episodes[name] = group.episodes.take(agents, self.feed.final_infos(place).take)
+            self.scores.add(episodes[name])
+            self.info_means.add(episode.info for episode in episodes[name])
         return episodes
 
     def _raise_fault(self, should_stop: Callable[[], bool]) -> None:

@@ -20,6 +20,10 @@ from hookrl.core.spaces.agents import id_to_json
 _FEED, _EPISODES = "feed/", "episodes/"
 
 
+class OtherShapesError(CheckpointError):
+    """A run's stored steps have other shapes than its policy and environment now give."""
+
+
 class Snapshot(NamedTuple):
     """`data` is the `session` of a checkpoint's manifest."""
 
@@ -63,6 +67,7 @@ def take_snapshot(session: Session, run_folder: Path) -> Snapshot:
         "timestep": session.timestep,
         "num_envs": session.copies,
         **({"seating": _seating(session), "scores": scores} if session.seating else scores[0]),
+        "recent_infos": session.info_means.to_json(),
         "open_episodes": episodes,
         "dataset": dataset,
     }
@@ -100,10 +105,13 @@ def restore_snapshot(
             if isinstance(feed, DatasetFeed) and tables:
                 feed.saved_as = data["dataset"]["steps"]
     except DataError as error:
-        raise CheckpointError(f"The run's stored steps don't fit its hooks. {error}") from error
+        raise OtherShapesError(
+            f"The run's stored steps don't fit its hooks or keys. {error}"
+        ) from error
     session.loop.clock.timestep.assign(data["timestep"])
     session.updated = {name for name, x in session.groups.items() if x.counters.num_grad_updates}
     session.scores.restore(data.get("scores", [data]))
+    session.info_means.restore(data.get("recent_infos", {}))
     if obstacle := feed.reopen_episodes(data["open_episodes"], under(_EPISODES, arrays)):
         warn(
             f"New episodes start here, so the run is not exactly as if it had never stopped: "
@@ -116,7 +124,7 @@ def _check_fit(session: Session, data: Mapping[str, Any]) -> None:
         had, has = (each or "one agent" for each in (data.get("seating"), _seating(session)))
         raise CheckpointError(f"The run had {had}, and this environment gives {has}.")
     if data["num_envs"] != session.copies:
-        raise CheckpointError(
+        raise OtherShapesError(
             f"The run had {data['num_envs']} environments, and this is {session.copies}. "
             "Pass the same kind of env as it was trained on."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def train(
     eval_every: int | None = None,
     eval_episodes: int = 5,
     checkpoint_seconds: float | None = None,
+    info_keys: Sequence[str] = (),
 ) -> TrainResult:
     """Train for `steps` more environment steps, rounded up to a whole step of all copies.
 
@@ -56,6 +58,8 @@ def train(
             is an `out` or an `eval_env`.
         eval_episodes: episodes in each evaluation.
         checkpoint_seconds: seconds between checkpoints. Default: 60, or more if they are slow.
+        info_keys: keys of `info` whose value at an episode's last step is logged, as
+            `episode_<key>_mean` and `eval_<key>_mean`. `is_success` is logged without asking.
     """
     roster = roster_of(policy)
     steps = whole_number(steps, "steps", 0)
@@ -64,6 +68,9 @@ def train(
     checkpoint_seconds = coerce(checkpoint_seconds, float | None, "checkpoint_seconds")
     if checkpoint_seconds is not None and (out is None or checkpoint_seconds < 0):
         raise ConfigError("checkpoint_seconds must be at least 0, and needs a run folder (out).")
+    info_keys = coerce(info_keys, tuple[str, ...], "info_keys")
+    if taken := {"return", "len"}.intersection(info_keys):
+        raise ConfigError(f"info_keys has {taken.pop()!r}, whose metric is one of hookrl's own.")
     if out is not None and slot_of(roster).checkpoint_id is None:
         run_layout.refuse_used(Path(out))
     dataset = open_dataset(env) if is_dataset(env) else None
@@ -73,6 +80,8 @@ def train(
         eval_every = math.ceil(steps / _EVALUATIONS) if wanted else 0
     elif eval_every and eval_env is None and not session.makes_copies:
         raise ConfigError("eval_every needs an eval_env, or an id or a factory to make copies of.")
+    if info_keys and dataset and not eval_every:
+        raise ConfigError("On a dataset, info_keys needs evaluations: give an eval_env.")
     plan = Plan(
         session.timestep + steps,
         whole_number(report_every, "report_every", 1),
@@ -81,6 +90,7 @@ def train(
         checkpoint_seconds,
         record_env(eval_env if dataset else env),
         dataset.record() if dataset else None,
+        info_keys=tuple(info_keys),
     )
     folder: Any = contextlib.nullcontext()
     if out is not None:

@@ -14,14 +14,14 @@ from hookrl.core.base.errors import CheckpointError
 from hookrl.core.base.hanging import may_hang
 from hookrl.core.loop.group import Group
 from hookrl.core.policy.policy import Policy
-from hookrl.core.runs import reports
 from hookrl.core.runs.interrupts import Interrupts
 from hookrl.core.runs.plans import Plan
 from hookrl.core.runs.playing.evaluate import EvalResult, summary_of
 from hookrl.core.runs.playing.player import play
-from hookrl.core.runs.progress import Progress
+from hookrl.core.runs.reporting import reports
+from hookrl.core.runs.reporting.progress import Progress
+from hookrl.core.runs.reporting.scores import mean_of_known
 from hookrl.core.runs.run_folder import RunFolder
-from hookrl.core.runs.scores import mean_of_known
 from hookrl.core.runs.session import Session
 from hookrl.core.teams.team import Team, roster_of
 
@@ -81,6 +81,7 @@ class TrainCall:
     ) -> TrainResult:
         """`may_owe_report` says that a report was due at the checkpoint that this starts from."""
         session, program = self._session, self._session.program
+        session.info_means.watch(self._plan.info_keys)
         for each in self._members.values():
             each.activity.stop_requested = False
             if session.seating is None:
@@ -138,7 +139,8 @@ class TrainCall:
         """Call a hook of each policy, or of one."""
         for name in self._members if only is None else [only]:
             hooks = self._members[name].agent.hooks
-            hooks.call(hook, envs=self._session.feed.training_envs(), **arguments)
+            if hooks.is_used(hook):
+                hooks.call(hook, envs=self._session.feed.training_envs(), **arguments)
 
     def _until_done(self, may_owe_report: bool) -> None:
         plan, session = self._plan, self._session
@@ -167,12 +169,16 @@ class TrainCall:
         self._seconds += elapsed
         taken = timestep - max(before, self._first)
         rate = taken / elapsed if taken else math.nan
-        metrics = reports.report(session, self._roster.is_team, rate, self._evaluate(before))
+        agents = {name: each.agent for name, each in self._members.items()}
+        evaluation = self._evaluate(before)
+        metrics = reports.report(session, agents, self._roster.is_team, rate, evaluation)
         self._metrics.append(metrics)
         for name, own in episodes.items():
             if self._members[name].agent.hooks.implementations("on_episode_end"):
                 for episode in own:
                     self._call("on_episode_end", name, episode=episode)
+        if evaluation is not None:
+            self._call("on_evaluation", result=evaluation)
         self._call("on_train_result", result=metrics)
         metrics.update({name: _plain(value) for name, value in metrics.items()})
         if metrics.get("timestep") != timestep:
@@ -187,7 +193,8 @@ class TrainCall:
 
     def _warn_of_doubts(self) -> None:
         if self._session.timestep > self._first:
-            for topic, doubt in self._session.feed.doubts().items():
+            doubts = self._session.feed.doubts() | self._session.info_means.doubts()
+            for topic, doubt in doubts.items():
                 self._warn_once(doubt, topic)
 
     def _evaluate(self, before: int) -> EvalResult | None:

@@ -5,21 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from hookrl.core.base.archive import read_arrays, read_manifest
-from hookrl.core.base.errors import CheckpointError, did_you_mean
+from hookrl.core.base.errors import CheckpointError, ConfigError, did_you_mean
+from hookrl.core.config.options import laid_over, nest_dotted
 from hookrl.core.ops.values import under
 from hookrl.core.policy.assembly import resolve_hooks
-from hookrl.core.policy.loading import restore_policy
 from hookrl.core.policy.policy import Policy
+from hookrl.core.policy.restoring.loading import restore_policy
 from hookrl.core.teams.mapping import mapping_from_json
 from hookrl.core.teams.team import Team
 
 
-def load_checkpoint(folder: Path, hooks: Any, resolver: Any, existing_model: Any) -> Policy | Team:
-    """For a team, `hooks` may be a dict of lists by policy, and `existing_model` must be a dict."""
+def load_checkpoint(
+    folder: Path, hooks: Any, resolver: Any, existing_model: Any, changes: Any = None
+) -> Policy | Team:
+    """For a team, `hooks` and `changes` may be dicts by policy, and `existing_model` must be."""
+    if not isinstance(changes, Mapping | None):
+        raise ConfigError(f"config must be a dict of the keys to change, not {changes!r}.")
     manifest = read_manifest(folder)
     values = read_arrays(folder, manifest["arrays"]["policy"])
     if "team" not in manifest:
-        return restore_policy(folder, manifest, values, hooks, resolver, existing_model)
+        return restore_policy(folder, manifest, values, hooks, resolver, existing_model, changes)
     saved = manifest["policies"]
     if not isinstance(hooks, Mapping):
         hooks = _shared_out(hooks, saved, resolver)
@@ -28,12 +33,15 @@ def load_checkpoint(folder: Path, hooks: Any, resolver: Any, existing_model: Any
         raise CheckpointError("For a team, existing_model is a dict of models by policy.")
     for name in {*hooks, *models} - saved.keys():
         raise CheckpointError(f"The team has no policy {name!r}.{did_you_mean(str(name), saved)}")
+    changes = nest_dotted(changes or {})
+    shared = {key: value for key, value in changes.items() if key not in saved}
     policies: dict[str, Policy] = {}
     for place, (name, own) in enumerate(saved.items()):
         model = policies[own["model_of"]].model if "model_of" in own else models.get(name)
         own = {**own, "format_version": manifest["format_version"]}
+        keys = laid_over(shared, changes.get(name, {}))
         policies[name] = restore_policy(
-            folder, own, under(f"{place}/", values), hooks.get(name, ()), resolver, model
+            folder, own, under(f"{place}/", values), hooks.get(name, ()), resolver, model, keys
         )
     team = manifest["team"]
     return Team(policies, mapping_from_json(team["mapping"]), team["policies_to_train"])

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, WarnOnce
 from hookrl.core.batch.schema import AGENT_INDEX, ENV_EPS_ID, GLOBAL_STATE
+from hookrl.core.envs.final_infos import copy_of_info
 from hookrl.core.envs.journal import Journal
 from hookrl.core.envs.zoo.describing import flat_state, gives_state, joined_observations
 from hookrl.core.envs.zoo.randomness import random_states
@@ -17,9 +18,10 @@ from hookrl.core.spaces.agents import Agents
 
 
 class Score(NamedTuple):
-    """A finished episode: the return of each agent that took part, and the steps that it took."""
+    """A finished episode: the return and last `info` of each agent in it, and its steps."""
 
     returns: dict[Any, float]
+    infos: dict[Any, Any]
     length: int
     was_cut: bool
 
@@ -55,6 +57,7 @@ class Game:
         self.journal = Journal(seed, random_states(self.env) if seed is None else None, [])
         self.open, self._state, self._length = {}, None, 0
         self._returns: dict[Any, float] = {}
+        self._final_infos: dict[Any, Any] = {}
         self._begin(seed)
         if not self.acting:
             raise DataError("After reset(), the environment has no agent that can act.")
@@ -83,7 +86,11 @@ class Game:
         if self.acting and self._length != self.limit:
             self._call_up()
         else:
-            self.score = Score(self._returns, self._length, was_cut=bool(self.acting))
+            for agent, (_, info) in self.open.items():
+                self._keep_info(agent, info)
+            self.score = Score(
+                self._returns, self._final_infos, self._length, was_cut=bool(self.acting)
+            )
             self.reset(None)
 
     def _begin(self, seed: int | None) -> None:
@@ -130,8 +137,12 @@ class Game:
         self._returns[agent] = self._returns.get(agent, 0.0) + float(gained)
         if has_ended:
             self.open.pop(agent, None)
+            self._keep_info(agent, info)
         else:
             self.open[agent] = obs, info
+
+    def _keep_info(self, agent: Any, info: Any) -> None:
+        self._final_infos[agent] = copy_of_info(info) if is_mapping(info) else {}
 
     def _with_columns(self, agent: Any, info: Any) -> Any:
         wanted = self.seats[agent].columns

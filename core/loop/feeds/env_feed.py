@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from hookrl.core.agent.counters import RandomStreams
+from hookrl.core.envs.final_infos import FinalInfos
 from hookrl.core.envs.host_envs import EnvList, HostEnvs
 from hookrl.core.envs.host_lanes import HostLanes, HostLink
 from hookrl.core.envs.lanes import Link
@@ -64,6 +65,9 @@ class EnvFeed(Feed):
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
         self._link.should_stop = should_stop
+        # A step that failed, or that was replayed, has left its info and logged no episode.
+        for group in range(len(self._lanes)):
+            self.final_infos(group).clear()
         if self.needs_reset:
             self._sink.cut_episodes([tf.ones([each.count], tf.bool) for each in self._lanes])
             copies = self.envs.num_envs if self.envs else self._lanes[0].count
@@ -106,6 +110,10 @@ class EnvFeed(Feed):
 
     def training_envs(self) -> TrainingEnvs | None:
         return None if self.envs is None else TrainingEnvs(self.envs.num_envs, self.envs.ask)
+
+    def final_infos(self, group: int) -> FinalInfos:
+        lanes = self._lanes[group]
+        return lanes.arrays.final_infos if isinstance(lanes, HostLanes) else FinalInfos()
 
     def doubts(self) -> dict[Any, str]:
         return {topic: x for lanes in self._lanes for topic, x in lanes.check.doubts().items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from hookrl.core.envs.final_infos import FinalInfos
 from hookrl.core.envs.training_envs import TrainingEnvs
 from hookrl.core.loop.schedule import Compile, Piece, Sink
 from hookrl.core.xla.faults import Faults
@@ -53,6 +54,10 @@ class Feed:
     def training_envs(self) -> TrainingEnvs | None:
         """Its environments, if they are Python objects."""
         return None
+
+    def final_infos(self, group: int) -> FinalInfos:
+        """Those of the episodes that the group at that place has finished."""
+        return FinalInfos()
 
     def doubts(self) -> dict[Any, str]:
         """What looks wrong about the environment so far, as `StepCheck.doubts` gives it."""

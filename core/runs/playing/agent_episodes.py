@@ -77,7 +77,9 @@ class AgentEpisodes(Episodes):
     def _as_played(self, score: Score) -> Played:
         returns = {agent: score.returns[agent] for agent in self._own if agent in score.returns}
         total = statistics.fmean(returns.values() or [0.0])
+        infos = {agent: score.infos[agent] for agent in returns}
         if not self._theirs:
-            return Played(total, score.length, [], returns)
+            return Played(total, score.length, [], infos, returns)
         theirs = [score.returns[agent] for agent in self._theirs if agent in score.returns]
-        return Played(total, score.length, [], returns, lead=total - max(theirs, default=0.0))
+        lead = total - max(theirs, default=0.0)
+        return Played(total, score.length, [], infos, returns, lead)

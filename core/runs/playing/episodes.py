@@ -7,6 +7,7 @@ import numpy as np
 
 from hookrl.core.base.errors import warn
 from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.envs.final_infos import copy_of_info
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.opening import env_seeds
 from hookrl.core.envs.step_arrays import FILLER, TERMINATED, TRUNCATED
@@ -30,6 +31,7 @@ class Played(NamedTuple):
 
     Attributes:
         steps: the leaves of each column of each step, if they were kept.
+        info: that of its last step; with agents, each evaluated one's by its id.
         agent_returns: those of the evaluated agents that took part.
         lead: against an opponent, the return less the best of the opponent's.
     """
@@ -37,6 +39,7 @@ class Played(NamedTuple):
     total: float
     length: int
     steps: list[dict[str, list[Any]]]
+    info: dict[Any, Any]
     agent_returns: Mapping[Any, float] = {}
     lead: float | None = None
 
@@ -105,7 +108,8 @@ class LoneEpisodes(Episodes):
         for index in np.flatnonzero(arrays.flags | cut).tolist():
             if waiting[index] and arrays.flags[index] != FILLER:
                 total, length = float(self._totals[index]), int(self._lengths[index])
-                self._played[index].append(Played(total, length, self._steps[index]))
+                info = copy_of_info(arrays.infos[index])
+                self._played[index].append(Played(total, length, self._steps[index], info))
             self._steps[index] = []
             self._totals[index] = self._lengths[index] = 0
         if cut.any():

@@ -25,12 +25,15 @@ class EvalResult:
         lengths: each one's steps.
         agent_returns: each agent's mean return, in a PettingZoo environment.
         outcomes: against an opponent, the numbers of `"wins"`, `"draws"` and `"losses"`.
+        infos: the `info` of each one's last step. In a PettingZoo environment, each is a dict of
+            those by agent.
     """
 
     returns: list[float]
     lengths: list[int]
     agent_returns: dict[Any, float] = dataclasses.field(default_factory=dict)
     outcomes: dict[str, int] = dataclasses.field(default_factory=dict)
+    infos: list[dict[Any, Any]] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
     @property
     def mean_return(self) -> float:
@@ -90,4 +93,5 @@ def summary_of(played: list[Played]) -> EvalResult:
         [each.length for each in played],
         {agent: statistics.fmean(totals) for agent, totals in by_agent.items()},
         outcomes if signs else {},
+        [each.info for each in played],
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from hookrl.core.agent.parts import Agent
 from hookrl.core.config.schedules import zero_from
+from hookrl.core.loop.feeds.dataset_feed import DatasetFeed
 from hookrl.core.loop.group import Group
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
 from hookrl.core.ops.values import prefixed
@@ -14,7 +15,11 @@ from hookrl.core.runs.session import Session
 
 
 def report(
-    session: Session, is_team: bool, rate: float, evaluation: EvalResult | None
+    session: Session,
+    agents: Mapping[str, Agent],
+    is_team: bool,
+    rate: float,
+    evaluation: EvalResult | None,
 ) -> dict[str, Any]:
     """A team's stats stand under `policies/<name>/`, and each agent's under `agents/<id>/`."""
     updates = [int(group.counters.num_grad_updates) for group in session.loop.learners]
@@ -24,9 +29,12 @@ def report(
         "eval_return_mean": evaluation.mean_return if evaluation else math.nan,
         "steps_per_second": rate,
         "num_grad_updates": sum(updates),
+        **session.info_means.metrics(_last_infos(evaluation)),
     }
     for name, group in session.groups.items():
         stats = group.stats.take() if isinstance(group, Group) else {}
+        if stats and not isinstance(session.feed, DatasetFeed):
+            stats = agents[name].exploration.metrics(group.counters.timestep) | stats
         if math.isinf(stats.get("kl", 0.0)):
             warn_if_infinite_kl_divergence(stats["kl"])
         if is_team and session.seating:
@@ -43,6 +51,14 @@ def report(
     return metrics
 
 
+def _last_infos(evaluation: EvalResult | None) -> list[Any]:
+    if evaluation is None:
+        return []
+    if evaluation.agent_returns:
+        return [info for by_agent in evaluation.infos for info in by_agent.values()]
+    return evaluation.infos
+
+
 def warn_of_zero_rate(agent: Agent, first: int, until: int) -> None:
     """For the policy's own steps from `first` up to `until`."""
     schedule = agent.config.lr_schedule
@@ -51,8 +67,8 @@ def warn_of_zero_rate(agent: Agent, first: int, until: int) -> None:
         idle = until - max(start, first)
         agent.warn_once(
             f"lr_schedule is 0 from step {start:,} on, so {idle:,} of the steps up to "
-            f"{until:,} will train at a learning rate of 0. Start a run whose schedule is as "
-            "long as its steps, or one with a constant lr.",
+            f"{until:,} will train at a learning rate of 0. Set a constant lr, or a "
+            "schedule that is as long as the run.",
             topic="lr_schedule",
         )
 

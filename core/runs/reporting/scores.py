@@ -8,7 +8,7 @@ from typing import Any
 
 from hookrl.core.loop.tallies import Episode
 
-_RECENT_EPISODES = 100
+RECENT_EPISODES = 100
 
 
 def mean_of_known(values: Iterable[float]) -> float:
@@ -23,7 +23,7 @@ class Scores:
     def __init__(self, agents: Sequence[Any]) -> None:
         self._counts = dict.fromkeys(agents, 0)
         self._recent: dict[Any, collections.deque[tuple[float, int]]] = {
-            agent: collections.deque(maxlen=_RECENT_EPISODES) for agent in agents
+            agent: collections.deque(maxlen=RECENT_EPISODES) for agent in agents
         }
 
     def add(self, episodes: Iterable[Episode]) -> None:

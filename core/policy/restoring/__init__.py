@@ -1,0 +1,1 @@
+"""Gives a new policy the values of an earlier one."""

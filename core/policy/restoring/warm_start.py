@@ -1,0 +1,151 @@
+"""Copies what fits from one policy's networks into another's, which may be of another algorithm."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hookrl.core.agent.parts import Agent
+from hookrl.core.base.errors import HookRLError, warn
+from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel
+from hookrl.core.ops.weights import update_target_network
+from hookrl.core.spaces.reader import leaf_spaces
+from hookrl.core.xla.variables import variables_of
+
+# Our variable, and the one whose value it gets.
+Pairs = list[tuple[Any, Any]]
+_FILTERS = ("observation_filter", "reward_filter")
+# Layers of the same shapes compute something else if these differ.
+_LAYER_KEYS = ("activation", "strides", "padding")
+_ACTOR_KEYS = ("fcnet_hiddens", "fcnet_activation", "fcnet_use_layernorm", "conv_filters")
+
+
+def warm_start(ours: Agent, theirs: Agent) -> tuple[list[str], list[str]]:
+    """The names of our weights that were copied, and of those that were left."""
+    weights = ours.state.weights()
+    following = set(map(id, ours.networks.targets.following_variables()))
+    pairs = _model_pairs(ours.networks.model, theirs.networks.model, _acts_alike(ours, theirs))
+    pairs += _tracked_pairs(ours, theirs)
+    known = set(map(id, weights.values())) - following
+    pairs = [(own, other) for own, other in pairs if id(own) in known]
+    if not pairs:
+        raise HookRLError(f"No weight of the other policy fits this one.{_advice(ours, theirs)}")
+    for name in _FILTERS:
+        pairs += _pairs(ours.state.things[name], theirs.state.things[name]) or []
+    for own, other in pairs:
+        own.assign(tf.convert_to_tensor(other))
+    copied = {id(own) for own, _ in pairs}
+    copied |= _restart_targets(ours, copied)
+    _warn_of_differences(ours, theirs, copied)
+    return (
+        [name for name, variable in weights.items() if id(variable) in copied],
+        [name for name, variable in weights.items() if id(variable) not in copied],
+    )
+
+
+def _acts_alike(ours: Agent, theirs: Agent) -> bool:
+    """Whether the same outputs would mean the same distribution."""
+    kinds = [_kind_of(each.networks.dist_class) for each in (ours, theirs)]
+    return kinds[0] is kinds[1] and ours.config.normalize_actions == theirs.config.normalize_actions
+
+
+def _kind_of(dist_class: Any) -> Any:
+    return getattr(dist_class, "func", dist_class)
+
+
+def _pairs(ours: Any, theirs: Any) -> Pairs | None:
+    """Those of two layers or other holders of variables. `None` unless they are alike."""
+    own, other = variables_of(ours), variables_of(theirs)
+    forms = [[(tuple(x.shape), tf.as_dtype(x.dtype)) for x in each] for each in (own, other)]
+    if forms[0] != forms[1] or _settings(ours) != _settings(theirs):
+        return None
+    return list(zip(own, other, strict=True))
+
+
+def _settings(thing: Any) -> list[Any]:
+    """Classes are compared by name, as a hook may define its own anew for each policy."""
+    if not isinstance(thing, keras.Layer):
+        return []
+    values = [getattr(thing, key, None) for key in _LAYER_KEYS]
+    own = [type(thing).__name__, *(getattr(value, "__name__", value) for value in values)]
+    return own + [_settings(layer) for layer in getattr(thing, "layers", ())]
+
+
+def _model_pairs(ours: Any, theirs: Any, acts_alike: bool) -> Pairs:
+    """A catalog model is copied from its inputs on, as far as the layers are alike."""
+    if not (isinstance(ours, CatalogModel) and isinstance(theirs, CatalogModel)):
+        return (_pairs(ours, theirs) or []) if acts_alike else []
+    pairs: Pairs = []
+    their_ways = theirs.layers_by_head()
+    for head, layers in ours.layers_by_head().items():
+        # A head that the other lacks still gains from its encoder.
+        others = their_ways.get(head) or next(iter(their_ways.values()))[:1]
+        if head == DIST_INPUTS and not acts_alike:
+            others = others[:-1]
+        pairs += _common_start(layers, others)
+    # Layers that our heads share come from the first, which is the actor's.
+    return list({id(own): (own, other) for own, other in reversed(pairs)}.values())
+
+
+def _common_start(ours: list[Any], theirs: list[Any]) -> Iterator[tuple[Any, Any]]:
+    for own, other in zip(ours, theirs, strict=False):
+        if (pairs := _pairs(own, other)) is None:
+            return
+        yield from pairs
+
+
+def _tracked_pairs(ours: Agent, theirs: Agent) -> Pairs:
+    """Models and trained variables of the same name, such as critics. Counters start anew."""
+    pairs: Pairs = []
+    others = theirs.state.tracked()
+    for name, thing in ours.state.tracked().items():
+        if name not in others:
+            continue
+        if isinstance(thing, keras.Model):
+            pairs += _model_pairs(thing, others[name], acts_alike=True)
+        elif not isinstance(thing, keras.Optimizer):
+            pairs += [pair for pair in _pairs(thing, others[name]) or [] if _is_trained(pair[0])]
+    return pairs
+
+
+def _is_trained(variable: Any) -> bool:
+    return bool(variable.trainable and tf.as_dtype(variable.dtype).is_floating)
+
+
+def _restart_targets(agent: Agent, copied: set[int]) -> set[int]:
+    """Each target of a model that has changed starts as its copy. Returns the ids of new values."""
+    targets, followed = agent.networks.targets, set()
+    for online, target, *_ in [*targets.pairs, *targets.averages]:
+        both = zip(online.weights, target.weights, strict=True)
+        if changed := {id(own) for source, own in both if id(source) in copied}:
+            update_target_network(online, target)
+            followed |= changed
+    return followed
+
+
+def _warn_of_differences(ours: Agent, theirs: Agent, copied: set[int]) -> None:
+    model = ours.networks.model
+    actor = model.layers_by_head().get(DIST_INPUTS) if isinstance(model, CatalogModel) else model
+    if any(id(each) not in copied for each in variables_of(actor) if each.trainable):
+        warn(
+            "Not all of the actor could be copied, so this policy does not act as the other does."
+            + _advice(ours, theirs)
+        )
+    filters = [each.state.things["observation_filter"] for each in (ours, theirs)]
+    if _pairs(*filters) is None:
+        warn(
+            "The two policies normalise their observations differently, so the copied layers get "
+            f"other inputs here. Set observation_filter to {theirs.config.observation_filter}."
+        )
+
+
+def _advice(ours: Agent, theirs: Agent) -> str:
+    spaces = [each.codecs.observation_space for each in (ours, theirs)]
+    if len({tuple(leaf.shape for leaf in leaf_spaces(space)) for space in spaces}) > 1:
+        return f" This one observes {spaces[0]}, and the other {spaces[1]}."
+    own, other = ours.config.model.to_dict(), theirs.config.model.to_dict()
+    keys = [*_ACTOR_KEYS, "framestack", *(key for key in own if "lstm" in key)]
+    if settings := [f"model.{key}={other[key]}" for key in keys if own[key] != other[key]]:
+        return f" The other has {', '.join(settings)}."
+    return " Their output layers differ, or one has a model of your own."

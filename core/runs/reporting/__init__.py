@@ -1,0 +1,1 @@
+"""What a run tells of itself: its metrics, their files, and its progress."""
