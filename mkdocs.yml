@@ -41,6 +41,8 @@ nav:
       - many-agents.md
       - debugging.md
       - runs.md
+      - steering.md
+      - tuning.md
       - export.md
       - offline.md
       - scaling.md

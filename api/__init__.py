@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from hookrl._fitted_q import fitted_q_evaluation as fitted_q_evaluation
     from hookrl._loading import load as load
     from hookrl._loading import resume as resume
+    from hookrl._plots.drawing import plot as plot
+    from hookrl._presets import preset as preset
     from hookrl.core.base.errors import HookRLError as HookRLError
     from hookrl.core.base.errors import HookRLWarning as HookRLWarning
     from hookrl.core.batch.sample_batch import SampleBatch as SampleBatch
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from hookrl.core.config.options import Config as Config
     from hookrl.core.config.options import option as option
     from hookrl.core.config.schedules import Schedule as Schedule
+    from hookrl.core.datasets.files import read_dataset as read_dataset
     from hookrl.core.envs.tensor_env import TensorEnv as TensorEnv
     from hookrl.core.envs.zoo.describing import describe_agents as describe_agents
     from hookrl.core.hooks.marks import hookimpl as hookimpl
@@ -46,7 +49,7 @@ if TYPE_CHECKING:
     from hookrl.core.replay.store import Span as Span
     from hookrl.core.replay.timeline import Timeline as Timeline
     from hookrl.core.runs.playing.collect import collect as collect
-    from hookrl.core.runs.playing.evaluate import EvalResult as EvalResult
+    from hookrl.core.runs.playing.eval_result import EvalResult as EvalResult
     from hookrl.core.runs.playing.evaluate import evaluate as evaluate
     from hookrl.core.runs.train import train as train
     from hookrl.core.runs.train_call import TrainResult as TrainResult
@@ -62,6 +65,8 @@ _xla_flags.offer_flags()
 _NAMES_BY_MODULE = {
     "_fitted_q": ["fitted_q_evaluation"],
     "_loading": ["load", "resume"],
+    "_plots.drawing": ["plot"],
+    "_presets": ["preset"],
     "core.config.options": ["Config", "option"],
     "core.base.errors": ["HookRLError", "HookRLWarning"],
     "core.config.engine_keys": [
@@ -83,9 +88,11 @@ _NAMES_BY_MODULE = {
     "core.ops.aliases": ["Outputs", "Seed", "Tensor"],
     "core.policy.policy": ["Policy"],
     "core.runs.playing.collect": ["collect"],
-    "core.runs.playing.evaluate": ["EvalResult", "evaluate"],
+    "core.runs.playing.eval_result": ["EvalResult"],
+    "core.runs.playing.evaluate": ["evaluate"],
     "core.loop.tallies": ["Episode"],
     "core.runs.train_call": ["TrainResult"],
+    "core.datasets.files": ["read_dataset"],
     "core.envs.tensor_env": ["TensorEnv"],
     "core.runs.train": ["train"],
     "core.teams.team": ["Team"],

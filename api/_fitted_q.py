@@ -1,5 +1,7 @@
 """Fitted Q evaluation (Le et al. 2019), as an algorithm that learns another policy's values."""
 
+import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -93,6 +95,8 @@ def fitted_q_evaluation(
             `seed` are by default the policy's.
     """
     dataset, steps = open_dataset(dataset), whole_number(steps, "steps", 1)
+    inputs = internals_of(policy).agent.schema.inputs if isinstance(policy, Policy) else ["obs"]
+    dataset = dataset.completed(["terminateds", *(NEXT + name for name in inputs)])
     if isinstance(policy, Policy):
         own = {"gamma": policy.config.gamma, "seed": policy.config.seed}
         own["normalize_actions"] = policy.config.normalize_actions
@@ -102,7 +106,8 @@ def fitted_q_evaluation(
         own, choices = {"seed": 0}, _given_choices(policy, dataset)
         actions = dataset.action_space or spaces.Discrete(choices[0].shape[1])
         both = dataset.spaces()[0], actions
-    dataset = Dataset({**dataset.columns, "choice": choices[0], "new_choice": choices[1]})
+    chosen = {"choice": choices[0], "new_choice": choices[1]}
+    dataset = dataclasses.replace(dataset, columns=collections.ChainMap(chosen, dataset.columns))
     given = nest_dotted(config or {})
     gamma = FittedQConfig(merge(own, given)).gamma
     horizon = 1 / max(1 - gamma, 1e-3)

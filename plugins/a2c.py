@@ -1,7 +1,7 @@
 """Advantage actor-critic (Mnih et al. 2016), with generalised advantages."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -72,6 +72,13 @@ class A2C(Algorithm):
     source = Rollouts
     hookspecs = AdvantageHooks
     presets = Path(__file__).parent / "presets" / "a2c.toml"
+    search_space: ClassVar = {
+        "lr": "log:1e-4..1e-2",
+        "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
+        "lambda_": "0.8..1",
+        "entropy_coeff": "log:1e-5..0.05",
+        "rollout_fragment_length": [8, 16, 32, 64],
+    }
 
     @hookimpl
     def make_model(self, policy: Policy, action_space: Any, config: A2CConfig) -> Any:

@@ -1,6 +1,6 @@
 """Behaviour cloning (Pomerleau 1988)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 from gymnasium import spaces
@@ -22,6 +22,10 @@ class BC(Algorithm):
     Config = BCConfig
     source = Replay
     needs_dataset = True
+    search_space: ClassVar = {
+        "lr": "log:1e-4..1e-2",
+        "train_batch_size": [64, 256, 1024],
+    }
 
     @hookimpl
     def make_model(self, policy: Policy, action_space: Any) -> Any:

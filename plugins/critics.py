@@ -71,6 +71,12 @@ class ActorCritic(Algorithm):
 
     source = Replay
     hookspecs: ClassVar[type] = CriticHooks
+    search_space: ClassVar = {
+        "lr": "log:1e-4..3e-3",
+        "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
+        "tau": "log:0.002..0.05",
+        "train_batch_size": [64, 128, 256],
+    }
 
     @hookimpl
     def validate_spaces(self, action_space: Any, config: CriticConfig) -> None:

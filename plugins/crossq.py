@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -54,6 +54,11 @@ class CrossQ(SAC):
     Config = CrossQConfig
     action_spaces = (spaces.Box,)
     presets = Path(__file__).parent / "presets" / "crossq.toml"
+    search_space: ClassVar = {
+        "lr": "log:1e-4..3e-3",
+        "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
+        "train_batch_size": [64, 128, 256],
+    }
 
     @hookimpl
     def make_model(self, policy: Policy, config: CrossQConfig) -> Any:

@@ -1,6 +1,6 @@
 """Implicit Q-learning (Kostrikov et al. 2022)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 from gymnasium import spaces
@@ -28,6 +28,11 @@ class IQL(ActorCritic):
 
     Config = IQLConfig
     needs_dataset = True
+    search_space: ClassVar = {
+        "lr": "log:1e-4..3e-3",
+        "expectile": "0.6..0.95",
+        "beta": "log:0.5..10",
+    }
     action_spaces = (spaces.Box, spaces.Discrete)
 
     @hookimpl

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017): `a2c` with a clipped objective."""
 
 from pathlib import Path
+from typing import ClassVar
 
 import tensorflow as tf
 
@@ -26,6 +27,14 @@ class PPO(A2C):
 
     Config = PPOConfig
     presets = Path(__file__).parent / "presets" / "ppo.toml"
+    search_space: ClassVar = {
+        "lr": "log:5e-5..5e-3",
+        "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
+        "lambda_": "0.8..1",
+        "entropy_coeff": "log:1e-5..0.05",
+        "clip_param": [0.1, 0.2, 0.3],
+        "num_epochs": [4, 10, 20],
+    }
 
     def costs(
         self, policy: Policy, batch: SampleBatch, outputs: Outputs

@@ -1,7 +1,7 @@
 """Q(λ) on parallel environments, without replay or a target network (Gallici et al. 2024)."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
@@ -42,6 +42,12 @@ class PQN(SimpleQ):
     source = Rollouts  # type: ignore[assignment]
     target_network = False
     presets = Path(__file__).parent / "presets" / "pqn.toml"
+    search_space: ClassVar = {
+        "lr": "log:5e-5..5e-3",
+        "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
+        "lambda_": "0.3..0.95",
+        "num_epochs": [1, 2, 4],
+    }
 
     @hookimpl
     def postprocess_trajectory(self, policy: Policy, sample_batch: SampleBatch) -> SampleBatch:

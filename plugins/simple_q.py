@@ -1,7 +1,7 @@
 """Q-learning with a target network and uniform replay (Mnih et al. 2015)."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 from gymnasium import spaces
@@ -47,6 +47,13 @@ class SimpleQ(Algorithm):
     action_spaces = (spaces.Discrete,)
     hookspecs = TDHooks
     presets = Path(__file__).parent / "presets" / "simple_q.toml"
+    search_space: ClassVar = {
+        "lr": "log:5e-5..5e-3",
+        "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
+        "n_step": [1, 3, 5],
+        "train_batch_size": [32, 64, 128],
+        "target_network_update_freq": "log:100..5000",
+    }
 
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch) -> tf.Tensor:

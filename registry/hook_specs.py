@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # Listing plugins must not import TensorFlow.
     from hookrl.core.policy.policy import Policy
     from hookrl.core.replay.sources import Source
     from hookrl.core.replay.timeline import Timeline
-    from hookrl.core.runs.playing.evaluate import EvalResult
+    from hookrl.core.runs.playing.eval_result import EvalResult
 
 
 class EngineHooks:

@@ -7,6 +7,10 @@ import tempfile
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
+# No tracker sends anything anywhere.
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+
 # Processes that tests start inherit it.
 if "HOOKRL_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="hookrl-cache-", ignore_cleanup_errors=True)

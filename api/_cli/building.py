@@ -1,41 +1,40 @@
-"""Builds a policy from the flags of `train` and `explain`."""
+"""Builds a policy from the flags of `train`, `tune` and `explain`."""
 
 import argparse
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import hookrl
-from hookrl._cli import common, hook_files, teams
+from hookrl._cli import common, environments, hook_files, teams, warm_starts
 from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.base.starting.quiet_import import import_tensorflow, start_tensorflow
 from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.config import limits
-from hookrl.core.config.options import laid_over, nest_dotted
-from hookrl.core.config.presets import Preset, find_preset
+from hookrl.core.config.options import laid_over
+from hookrl.core.config.presets import DEFAULT_STEPS, Preset, find_preset
 from hookrl.registry.discovery import find
 from hookrl.registry.policies import algorithms
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    common.add_set_flag(parser, "a config key, such as lr=1e-3 or model.fcnet_hiddens=[128,128]")
     parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="a config key, such as lr=1e-3 or model.fcnet_hiddens=[128,128]; repeatable",
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="config keys as YAML, TOML or JSON; or a file of the RL Zoo or of RLlib",
     )
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="config keys, as YAML, TOML or JSON"
-    )
-    common.add_env_kwargs_flag(parser)
+    environments.add_flags(parser)
     parser.add_argument(
         "--dataset",
         metavar="PATH",
-        help="train on an .npz file, a Minari folder or a Minari id; ENV is then for evaluation",
+        help="train on an .npz, CSV or Parquet file, a Minari folder or a Minari id; ENV is then "
+        "for evaluation",
     )
+    common.add_column_flag(parser)
     parser.add_argument(
         "--policies",
         choices=["shared", "each"],
@@ -44,16 +43,31 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-preset", action="store_true", help="ignore the environment's preset")
     common.add_hook_flag(parser)
+    parser.add_argument(
+        "--init-from",
+        type=Path,
+        metavar="DIR",
+        help="start from the layers and weights of a run or a checkpoint, of any algorithm",
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Built:
-    """A policy or team, what it trains on, and its preset. A dataset may have no `env`."""
+    """A policy or team, and what it trains on. A dataset may have no `env`.
+
+    Attributes:
+        steps: as the flags, a config file or the preset say, or else the default.
+        given: the keys from `--config` and `--set`.
+        notes: lines that say where its settings and weights came from.
+    """
 
     policy: Any
     env: Any
     dataset: Any
     preset: Preset | None
+    steps: int
+    given: dict[str, Any]
+    notes: list[str]
 
     @property
     def policies(self) -> dict[str, Any]:
@@ -61,45 +75,63 @@ class Built:
 
 
 def build(
-    arguments: argparse.Namespace, seed: int | None = None, steps: int | None = None
+    arguments: argparse.Namespace,
+    keys: Mapping[str, Any] | None = None,
+    steps: int | None = None,
+    more_hooks: tuple[Any, ...] = (),
 ) -> Built:
-    """`--set` wins over `--config`, that over the preset, and that over the defaults.
+    """The config is `keys` over `--set`, `--config`, `--init-from`, the preset and the defaults.
 
-    The preset's schedules are stretched over `steps`.
+    The schedules of a preset or of the RL Zoo are stretched over `steps`. `more_hooks` are
+    called after the user's.
     """
-    from hookrl.core.base.env_ids import TENSOR_PREFIX
+    from hookrl._cli.foreign.detection import translate
     from hookrl.core.config.files import read_config_file
 
     find("algorithm", arguments.algorithm, algorithms())
     hook_files.check_hook_names(arguments.hook)
     file = read_config_file(arguments.config) if arguments.config else None
-    flags = {**common.parse_settings(arguments.set), **({} if seed is None else {"seed": seed})}
-    given = laid_over(nest_dotted(file.values if file else {}), nest_dotted(flags))
+    flags = {**common.parse_settings(arguments.set), **(keys or {})}
     with _located(file, flags):
-        limits.check_config(given)
+        limits.check_config(laid_over(file.values if file else {}, flags))
     import_tensorflow()
-    from hookrl.core.datasets.files import open_dataset
-
-    dataset = None if arguments.dataset is None else open_dataset(arguments.dataset)
-    hooks = hook_files.load_hooks(arguments.hook)
-    env, spaces = _environment(arguments, dataset)
-    if arguments.policies == "each" and not isinstance(spaces, teams.Lineup):
-        raise ConfigError("--policies each needs a PettingZoo environment.")
+    dataset = common.open_dataset(arguments)
+    hooks = [*more_hooks, *hook_files.load_hooks(arguments.hook)]
     policy_class = hookrl.get_policy(arguments.algorithm)
     algorithm = policy_class.algorithm
-    preset = (
-        None
-        if arguments.no_preset or dataset
-        else find_preset(algorithm.presets, arguments.env.removeprefix(TENSOR_PREFIX))
+    foreign = file and translate(
+        file, arguments.algorithm, algorithm.Config(), arguments.env, steps
     )
-    config = laid_over(preset.stretched(steps, algorithm.Config) if preset else {}, given)
+    if foreign:
+        file, steps = foreign.file, steps or foreign.steps
+    env, spaces = _environment(arguments, dataset, foreign and foreign.env)
+    if arguments.policies == "each" and not isinstance(spaces, teams.Lineup):
+        raise ConfigError("--policies each needs a PettingZoo environment.")
+    has_preset = not (arguments.no_preset or dataset or foreign)
+    preset = find_preset(algorithm.presets, env.id) if has_preset else None
+    notes = [f"preset: {preset.name if preset else 'none'}"]
+    if foreign:
+        notes.append(f"config: {foreign.origin}")
+    config = preset.stretched(steps, algorithm.Config) if preset else {}
+    if source := _source(arguments):
+        config = laid_over(config, warm_starts.keys_of(source))
+    given = laid_over(file.values if file else {}, flags)
+    config = laid_over(config, given)
     with _located(file, flags):
         if isinstance(spaces, teams.Lineup):
             policy = teams.build(policy_class, spaces, config, hooks, arguments.policies == "each")
         else:
             policy = policy_class(spaces[0], spaces[1], config, hooks=hooks)
+    if source:
+        notes.append(f"from {arguments.init_from}: {warm_starts.copy_weights(policy, source)}")
     start_tensorflow()
-    return Built(policy, env, dataset, preset)
+    steps = steps or (preset and preset.steps) or DEFAULT_STEPS
+    return Built(policy, env, dataset, preset, steps, given, notes)
+
+
+def _source(arguments: argparse.Namespace) -> Any:
+    folder = arguments.init_from
+    return None if folder is None else hook_files.load_with_own_hooks(folder, arguments.hook)
 
 
 @contextlib.contextmanager
@@ -113,25 +145,30 @@ def _located(file: Any, flags: dict[str, Any]) -> Iterator[None]:
         raise file.locate(error) from None
 
 
-def _environment(arguments: argparse.Namespace, dataset: Any) -> tuple[Any, Any]:
-    """ENV, or else the one that the dataset names if that can be made; and its spaces or agents."""
+def _environment(arguments: argparse.Namespace, dataset: Any, in_file: Any) -> tuple[Any, Any]:
+    """ENV, or else the one that the config file or the dataset names; and its spaces or agents."""
     from hookrl.core.base.env_ids import EnvId, recorded_env
     from hookrl.core.spaces.as_json import same_space
 
     def spaces_of(env: EnvId) -> Any:
-        with contextlib.closing(env()) as probe:
+        probe: Any = env()
+        with contextlib.closing(probe):
             if has_agents(probe) and dataset is None:
                 return teams.line_up(probe)
             if has_agents(probe):
                 raise ConfigError("--dataset holds one agent's steps, so ENV must be gymnasium's.")
+            if hasattr(probe, "single_observation_space"):
+                return probe.single_observation_space, probe.single_action_space
             return probe.observation_space, probe.action_space
 
-    keywords = common.parse_env_kwargs(arguments.env_kwargs)
-    if arguments.env is not None:
-        env = EnvId(arguments.env, keywords)
+    keywords = environments.parse_keywords(arguments.env_kwargs)
+    if env_id := arguments.env or (in_file and in_file.id):
+        keywords = {**in_file.keywords, **keywords} if in_file else keywords
+        env = EnvId(env_id, keywords, tuple(arguments.wrapper))
         return env, spaces_of(env)
-    if keywords:
-        raise ConfigError("--env-kwargs needs ENV, such as CartPole-v1.")
+    if keywords or arguments.wrapper:
+        flag = "--env-kwargs" if keywords else "--wrapper"
+        raise ConfigError(f"{flag} needs ENV, such as CartPole-v1.")
     if dataset is None:
         raise ConfigError("Give ENV, such as CartPole-v1, or --dataset.")
     spaces = dataset.spaces()

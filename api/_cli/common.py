@@ -3,6 +3,7 @@
 import argparse
 import ast
 import contextlib
+import csv
 import io
 import json
 import math
@@ -25,6 +26,10 @@ def count(flag: str, minimum: int) -> Callable[[str], int]:
             raise argparse.ArgumentTypeError(str(error)) from error
 
     return parse
+
+
+def add_count(parser: Any, flag: str, minimum: int, help: str, default: int | None = None) -> None:
+    parser.add_argument(flag, type=count(flag, minimum), metavar="N", help=help, default=default)
 
 
 def add_hook_flag(parser: argparse.ArgumentParser) -> None:
@@ -90,30 +95,52 @@ def parse_value(text: str) -> Any:
     return text
 
 
-def parse_settings(settings: Sequence[str], flag: str = "--set") -> dict[str, Any]:
+def parse_settings(
+    settings: Sequence[str], flag: str = "--set", parse: Callable[[str], Any] = parse_value
+) -> dict[str, Any]:
     """`key=value` arguments as a dict."""
     values = {}
     for setting in settings:
         key, equals, value = setting.partition("=")
         if not equals or not key.strip():
             raise ConfigError(f"{flag} takes key=value, and was given {setting!r}.")
-        values[key.strip()] = parse_value(value.strip())
+        values[key.strip()] = parse(value.strip())
     return values
 
 
-def add_env_kwargs_flag(parser: argparse.ArgumentParser) -> None:
+def add_set_flag(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument(
-        "--env-kwargs",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE|JSON",
-        help="keywords for gym.make, such as is_slippery=false; repeatable",
+        "--set", action="append", default=[], metavar="KEY=VALUE", help=f"{help}; repeatable"
     )
 
 
-def parse_env_kwargs(given: Sequence[str]) -> dict[str, Any]:
-    keywords: dict[str, Any] = {}
-    for text in given:
-        value = parse_value(text)
-        keywords |= value if isinstance(value, dict) else parse_settings([text], "--env-kwargs")
-    return keywords
+def add_info_key_flag(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument(
+        "--info-key", action="append", default=[], metavar="KEY", help=f"{help}; repeatable"
+    )
+
+
+def add_column_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="NAME=HEADING,...",
+        help="where a CSV or Parquet dataset has a column, as in obs=stock,price or actions=order; "
+        "repeatable",
+    )
+
+
+def open_dataset(arguments: argparse.Namespace) -> Any:
+    """That of `--dataset` and `--column`, if there is one."""
+    from hookrl.core.datasets.files import read_dataset
+
+    if arguments.dataset is None:
+        if arguments.column:
+            raise ConfigError("--column needs --dataset.")
+        return None
+    columns = {}
+    for name, value in parse_settings(arguments.column, "--column", parse=str).items():
+        headings = [each.strip() for each in next(csv.reader([value]))]
+        columns[name] = headings[0] if len(headings) == 1 else headings
+    return read_dataset(arguments.dataset, columns or None)

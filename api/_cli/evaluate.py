@@ -4,9 +4,11 @@ import argparse
 import contextlib
 import statistics
 from pathlib import Path
+from typing import Any
 
 import hookrl
-from hookrl._cli import common, reopening
+from hookrl._cli import common, hook_files, reopening
+from hookrl.core.base.errors import warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in a PettingZoo environment, play each seat against random moves or a saved policy",
     )
     parser.add_argument("--explore", action="store_true", help="explore as in training")
+    common.add_info_key_flag(parser, "also give the mean of this key of each episode's last info")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,23 +29,39 @@ def run(arguments: argparse.Namespace) -> None:
     env, policy = reopening.saved_environment(arguments), reopening.load_policy(arguments)
     against = arguments.against
     if against not in (None, "random"):
-        against = reopening.load_opponent(Path(against), arguments)
+        against = hook_files.load_with_own_hooks(Path(against), arguments.hook)
     with contextlib.ExitStack() as stack:
         if arguments.video:
             space = getattr(policy, "observation_space", None)
             env = stack.enter_context(recording(env, space, arguments.video))
         chosen = {name: getattr(arguments, name) for name in ("episodes", "explore", "seed")}
         result = hookrl.evaluate(policy, env, against=against, **chosen)
+    means = _info_means(arguments, result)
     if arguments.json:
         report = {name: getattr(result, name) for name in ("mean_return", "returns", "lengths")}
         if result.agent_returns:
             report["agent_returns"] = {str(n): x for n, x in result.agent_returns.items()}
-        common.print_json(report | result.outcomes)
+        common.print_json(report | result.outcomes | {f"{key}_mean": x for key, x in means.items()})
         return
     mean, spread = result.mean_return, statistics.pstdev(result.returns)
     print(f"mean return {mean:.1f} ± {spread:.1f} in {arguments.episodes} episodes")
+    for key, value in means.items():
+        print(f"mean {key} {value:.4g}")
     for agent, own in result.agent_returns.items():
         print(f"  {agent}: {own:.2f}")
     if result.outcomes:
         shares = (f"{n} {x} ({x / arguments.episodes:.0%})" for n, x in result.outcomes.items())
         print(", ".join(shares))
+
+
+def _info_means(arguments: argparse.Namespace, result: Any) -> dict[str, float]:
+    """Of the keys that are asked for, and of those that the run has logged."""
+    from hookrl.core.runs.reporting.info_means import InfoMeans, last_infos
+
+    logged = reopening.description(arguments.folder).get("info_keys")
+    means = InfoMeans()
+    means.watch([*(logged if isinstance(logged, list) else ()), *arguments.info_key])
+    found = means.of_episodes(last_infos(result))
+    for doubt in means.doubts().values():
+        warn(doubt)
+    return found

@@ -1,15 +1,13 @@
 """Turns each `--hook` into what `Policy` takes."""
 
-import contextlib
-import importlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.errors import HookError, did_you_mean
+import hookrl
+from hookrl.core.base.errors import HookError
+from hookrl.core.base.user_code import import_file, import_named
 from hookrl.registry.discovery import find, installed
 
 
@@ -26,38 +24,21 @@ def load_hooks(hooks: Sequence[str]) -> list[Any]:
 
 
 def _load_hook_file(hook: str) -> Any:
-    file, _, name = (hook, "", "") if hook.endswith(".py") else hook.rpartition(":")
-    path = Path(file).resolve()
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise HookError(f"--hook {hook}: there is no file {file or hook}.")
-    module = sys.modules.get(path.stem)
-    if getattr(module, "__file__", None) != str(path):
-        module = importlib.util.module_from_spec(spec)
-        sys.modules.setdefault(path.stem, module)
-        with _importable(path.parent):
-            try:
-                spec.loader.exec_module(module)
-            except Exception as error:
-                raise HookError(
-                    f"{file} cannot be imported: {type(error).__name__}: {error}"
-                ) from error
-    if not name:
-        return module
-    classes = [key for key, value in vars(module).items() if inspect.isclass(value)]
-    if not hasattr(module, name):
-        raise HookError(f"{file} has no {name}.{did_you_mean(name, classes)}")
-    found = getattr(module, name)
+    if hook.endswith(".py"):
+        return import_file(hook, HookError)
+    found = import_named(hook, HookError)
     try:
-        return found() if name in classes else found
+        return found() if inspect.isclass(found) else found
     except TypeError as error:
         raise HookError(f"--hook needs a class that takes no arguments: {error}") from error
 
 
-@contextlib.contextmanager
-def _importable(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
+def load_with_own_hooks(folder: Path, hooks: Sequence[str]) -> Any:
+    """A saved policy beside the command's own. It takes those `--hook`s that it was saved with."""
+    from hookrl.core.base.archive import read_manifest
+    from hookrl.core.base.run_layout import open_checkpoint, policies_in
+    from hookrl.core.hooks.checks import plugin_label
+
+    saved = policies_in(open_checkpoint(folder, read_manifest))
+    had = {hook["name"] for policy in saved for hook in policy["hooks"]}
+    return hookrl.load(folder, [hook for hook in load_hooks(hooks) if plugin_label(hook) in had])

@@ -20,12 +20,14 @@ from hookrl._cli import (
     plot,
     resume,
     train,
+    tune,
 )
 from hookrl.core.base.errors import HookRLError, did_you_mean
 
 _COMMANDS = {
     "train": train,
     "resume": resume,
+    "tune": tune,
     "eval": evaluate,
     "collect": collect,
     "plot": plot,
@@ -75,12 +77,18 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _with_metric_joined(argv: Sequence[str]) -> list[str]:
     """A metric's name may begin with a hyphen, which argparse would take for a flag."""
-    joined = list(argv)
-    if "--metric" in joined[:-1]:
-        place = joined.index("--metric")
-        if not joined[place + 1].startswith("--"):
-            joined[place : place + 2] = [f"--metric={joined[place + 1]}"]
+    joined: list[str] = []
+    for word in argv:
+        if joined[-1:] == ["--metric"] and not word.startswith("--"):
+            joined[-1] = f"--metric={word}"
+        else:
+            joined.append(word)
     return joined
+
+
+def _names_a_module(arguments: argparse.Namespace) -> bool:
+    envs = [getattr(arguments, name, None) or "" for name in ("env", "eval_env")]
+    return any(":" in each for each in [*envs, *getattr(arguments, "wrapper", ())])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -89,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             common.set_up_output()
             arguments = _parse(sys.argv[1:] if argv is None else argv)
-            if ":" in (getattr(arguments, "env", None) or ""):
+            if _names_a_module(arguments):
                 sys.path.append(os.getcwd())  # module:Env-v0 may name a file here.
             return int(_COMMANDS[arguments.command].run(arguments) or 0)
     except HookRLError as error:

@@ -4,7 +4,7 @@ import argparse
 import warnings
 
 import hookrl
-from hookrl._cli import common, hook_files, reopening
+from hookrl._cli import common, environments, hook_files, reopening
 from hookrl._cli.train import show_result
 from hookrl.core.base.starting.quiet_import import import_tensorflow, start_tensorflow
 
@@ -17,10 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the total to reach (default: what the run was started for)",
     )
-    reopening.add_env_flags(parser)
+    common.add_set_flag(parser, "a config key to change from here on, such as lr=1e-4")
+    environments.add_saved_flags(parser)
+    environments.add_eval_flags(parser)
     parser.add_argument(
         "--dataset", metavar="PATH", help="the run's dataset, if its copy is damaged"
     )
+    common.add_column_flag(parser)
     common.add_ray_flag(parser)
     common.add_json_flag(parser)
 
@@ -35,15 +38,28 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.folder} was trained on an environment, not a dataset."
         )
     if saved.get("env") or arguments.env or not saved.get("dataset"):
-        env = reopening.environment(arguments, saved.get("env"))
-    given = {"env": arguments.dataset, "eval_env": env} if saved.get("dataset") else {"env": env}
+        env = environments.saved_env(arguments, saved)
+    eval_env = environments.saved_eval_env(arguments, saved)
+    keys = common.parse_settings(arguments.set)
     with warnings.catch_warnings(action="ignore"):  # `resume` names a damaged one.
         configs = [
             each["config"] for each in policies_in(open_checkpoint(arguments.folder, read_manifest))
         ]
-    is_sharded = any(config.get("num_devices", 1) > 1 for config in configs)
+    configs = [{**config, **keys} for config in configs]
+    is_sharded = any(config.get("num_devices", 1) != 1 for config in configs)
     (import_tensorflow if is_sharded else start_tensorflow)()
     common.join_ray(arguments.ray_address, configs[0].get("num_env_runners", 0))
     hooks, shown = hook_files.load_hooks(arguments.hook), not arguments.json
-    result = hookrl.resume(arguments.folder, arguments.steps, hooks=hooks, progress=shown, **given)
+    dataset = common.open_dataset(arguments)
+    if saved.get("dataset"):
+        env, eval_env = dataset, eval_env or env
+    result = hookrl.resume(
+        arguments.folder,
+        arguments.steps,
+        env=env,
+        eval_env=eval_env,
+        hooks=hooks,
+        progress=shown,
+        config=keys,
+    )
     show_result(result, arguments.json)

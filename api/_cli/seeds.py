@@ -2,19 +2,16 @@
 
 import argparse
 import functools
-import multiprocessing
-import os
 import re
-import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from collections.abc import Callable, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from hookrl._cli import common
+from hookrl._cli.workers import Workers
 from hookrl.core.base import errors
 from hookrl.core.base.run_layout import is_run
 from hookrl.core.config.limits import SEEDS
@@ -55,10 +52,9 @@ def summarise(returns: Sequence[float]) -> dict[str, Any]:
 
 def run_seeds(arguments: argparse.Namespace, train_one: Callable[..., float]) -> int:
     """Returns the exit status, which is that of the worst failure."""
-    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     returns: dict[int, float] = {}
     status = 0
-    with _Workers(len(arguments.seeds)) as workers:
+    with Workers(len(arguments.seeds)) as workers:
         for seed, future in workers.map(functools.partial(train_one, arguments), arguments.seeds):
             if (error := future.exception()) is None:
                 returns[seed] = future.result()
@@ -104,47 +100,3 @@ def _show_summary(returns: dict[int, float], arguments: argparse.Namespace) -> N
             f"interquartile mean {summary['iqm']:.1f}, 95% bootstrap interval {low:.1f} to "
             f"{high:.1f}, over {len(returns)} seeds"
         )
-
-
-class _Workers:
-    """A pool of one process for each core, so that a process which dies takes no other with it."""
-
-    def __init__(self, most: int) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._count = min(cores or 1, most)
-        self._pools: list[ProcessPoolExecutor] = []
-
-    def __enter__(self) -> Self:
-        self._outer_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        return self
-
-    def _new_pool(self) -> ProcessPoolExecutor:
-        context = multiprocessing.get_context("spawn")
-        self._pools.append(ProcessPoolExecutor(1, context, initializer=common.set_up_output))
-        return self._pools[-1]
-
-    def map(
-        self, function: Callable[[int], float], seeds: Sequence[int]
-    ) -> Iterator[tuple[int, Future[float]]]:
-        """Each seed with its future, as they finish."""
-        waiting, idle = list(seeds), [self._new_pool() for _ in range(self._count)]
-        running: dict[Future[float], tuple[int, ProcessPoolExecutor]] = {}
-        while waiting or running:
-            while waiting and idle:
-                seed, pool = waiting.pop(0), idle.pop()
-                running[pool.submit(function, seed)] = seed, pool
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                seed, pool = running.pop(future)
-                idle.append(self._new_pool() if future.exception() else pool)
-                if future.exception():
-                    pool.shutdown()
-                yield seed, future
-
-    def __exit__(self, kind: Any, *details: Any) -> None:
-        if kind is not None:
-            # Each run saves on SIGTERM before it exits.
-            for worker in multiprocessing.active_children():
-                worker.terminate()
-        signal.signal(signal.SIGTERM, self._outer_handler)
-        for pool in self._pools:
-            pool.shutdown()

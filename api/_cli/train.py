@@ -5,37 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import hookrl
-from hookrl._cli import building, common
+from hookrl._cli import building, common, training
 from hookrl._cli.seeds import parse_seeds, run_seeds
-
-_DEFAULT_STEPS, _FINAL_EPISODES = 100_000, 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def count(flag: str, minimum: int, help: str, into: Any = parser, **more: Any) -> None:
-        into.add_argument(flag, type=common.count(flag, minimum), metavar="N", help=help, **more)
-
-    parser.add_argument("algorithm", metavar="ALGORITHM", help="its name, as in hookrl list")
-    parser.add_argument(
-        "env",
-        metavar="ENV",
-        nargs="?",
-        help="a gymnasium id, module:Env-v0, or a PettingZoo id such as mpe2:mpe/simple_spread-v4",
-    )
-    count(
-        "--steps",
-        1,
-        f"steps, or updates on a dataset (default: the preset's, else {_DEFAULT_STEPS:,})",
-    )
+    training.add_flags(parser)
     seeds = parser.add_mutually_exclusive_group()
-    count("--seed", 0, "seeds the run", seeds)
+    common.add_count(seeds, "--seed", 0, "seeds the run")
     seeds.add_argument(
         "--seeds", type=parse_seeds, metavar="0-4", help="a run for each, across the cores"
     )
-    building.add_config_flags(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder for the run")
-    count("--eval-every", 0, "steps between evaluations; 0 for none (default: a tenth, with --out)")
-    count("--eval-episodes", 1, "episodes in each evaluation (default: 5)", default=5)
+    every = "steps between evaluations; 0 for none (default: a tenth, with --out or --eval-env)"
+    common.add_count(parser, "--eval-every", 0, every)
+    common.add_count(parser, "--eval-episodes", 1, "episodes in each evaluation (default: 5)", 5)
     parser.add_argument(
         "--checkpoint-seconds", metavar="S", help="time between checkpoints (default: 60)"
     )
@@ -56,32 +40,31 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _train(arguments: argparse.Namespace, seed: int | None, out: Path | None, shown: bool) -> Any:
-    built = building.build(arguments, seed, arguments.steps)
-    if arguments.seeds and built.env is None:
+    built = building.build(arguments, {} if seed is None else {"seed": seed}, arguments.steps)
+    eval_env = training.eval_env_of(arguments, built)
+    if arguments.seeds and eval_env is None:
         raise hookrl.HookRLError("--seeds compares returns, so give an ENV to evaluate in.")
     common.join_ray(
         arguments.ray_address, next(iter(built.policies.values())).config.num_env_runners
     )
     if shown or (not arguments.json and seed == arguments.seeds[0]):
-        print(f"preset: {built.preset.name if built.preset else 'none'}", flush=True)
-    result = hookrl.train(
-        built.policy,
-        built.dataset or built.env,
-        arguments.steps or (built.preset and built.preset.steps) or _DEFAULT_STEPS,
-        out=out,
+        print(*built.notes, sep="\n", flush=True)
+    result = training.train(
+        arguments,
+        built,
+        out,
         progress=shown,
-        eval_env=built.env if built.dataset else None,
         eval_every=arguments.eval_every,
         eval_episodes=arguments.eval_episodes,
         checkpoint_seconds=arguments.checkpoint_seconds,
     )
-    return result, built.env
+    return result, eval_env
 
 
 def _train_and_evaluate(arguments: argparse.Namespace, seed: int) -> float:
     out = arguments.out and arguments.out / f"seed-{seed}"
     result, env = _train(arguments, seed, out, shown=False)
-    return hookrl.evaluate(result.policy, env, _FINAL_EPISODES).mean_return
+    return hookrl.evaluate(result.policy, env, training.FINAL_EPISODES).mean_return
 
 
 def _timestep(policy: Any) -> int:

@@ -1,6 +1,7 @@
 """Records the episodes that an environment plays."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from hookrl.core.base.archive import writing
-from hookrl.core.base.env_ids import EnvId, make_env
+from hookrl.core.base.env_ids import EnvId
 from hookrl.core.base.errors import HookRLError, import_extra
 from hookrl.core.base.zoo_ids import has_agents, is_turn_based
 
@@ -64,7 +65,9 @@ def recording(env_id: EnvId, observation_space: Any, path: Path) -> Iterator[gym
         if "rgb_array" not in plain.metadata.get("render_modes", ()):
             raise HookRLError(f"{env_id.id} cannot be filmed: it has no render mode rgb_array.")
     keywords = {**env_id.keywords, "render_mode": "rgb_array"}
-    with contextlib.closing(make_env(env_id.id, keywords, observation_space)) as env:
+    with contextlib.closing(
+        dataclasses.replace(env_id, keywords=keywords)(observation_space)
+    ) as env:
         rate = env.metadata.get("render_fps", 30)
         gif = path.suffix.lower() == ".gif"
         settings = (

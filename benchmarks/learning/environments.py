@@ -81,15 +81,6 @@ def showing(env_id: str, shown: list[int]) -> gym.Env[Any, Any]:
     return gym.wrappers.TransformObservation(gym.make(env_id), lambda obs: obs[shown], space)
 
 
-def door_key() -> gym.Env[Any, Any]:
-    """The agent's view alone. Its bytes are the numbers of objects, colours and states."""
-    from minigrid.wrappers import ImgObsWrapper
-
-    env = ImgObsWrapper(gym.make(DOOR_KEY, disable_env_checker=True))
-    space = spaces.Box(0, 10, env.observation_space.shape, np.uint8)
-    return gym.wrappers.TransformObservation(env, lambda obs: obs, space)
-
-
 def make(name: str) -> Any:
     from hookrl.core.base.env_ids import EnvId
 
@@ -99,7 +90,6 @@ def make(name: str) -> Any:
         SPEEDING_CHEETAH: lambda: SpeedCosts(gym.make("HalfCheetah-v5")),
         BITS: BitFlipping,
         BREAKOUT: EnvId(BREAKOUT, {}),
-        DOOR_KEY: door_key,
         MAZE: lambda: gym.make(f"gymnasium_robotics:{MAZE}", disable_env_checker=True),
         SPREAD: EnvId(f"mpe2:{SPREAD}", {}),
         TALK: EnvId(f"mpe2:{TALK}", {}),

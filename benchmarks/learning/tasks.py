@@ -100,13 +100,6 @@ _MAZE = {
     "model.fcnet_hiddens": [128, 128],
     "observation_filter": "MeanStdFilter",
 }
-_DOOR_KEY = {
-    "lr": 1e-3,
-    "entropy_coeff": 0.01,
-    "rollout_fragment_length": 125,
-    "minibatch_size": 250,
-    "num_epochs": 4,
-}
 _CHEETAH = {
     "gamma": 0.95,
     "num_envs": 2,
@@ -144,7 +137,7 @@ TASKS = [
     Task("ppo", BLIND_CARTPOLE, 200_000, 450, "", _BLIND | _LSTM, " with an LSTM"),
     Task("ppo", BLIND_CARTPOLE, 200_000, config=_BLIND),
     Task("dqn", BREAKOUT, 1_000_000, 9),
-    Task("ppo", DOOR_KEY, 200_000, 0.9, config=_DOOR_KEY),
+    Task("ppo", DOOR_KEY, 200_000, 0.9),
     Task("tqc", PENDULUM, 20_000, -170),
     Task("crossq", PENDULUM, 20_000, -170),
     Task("crossq", "Walker2d-v5", 100_000, twice_sac, "about 3,900 (on v4)"),

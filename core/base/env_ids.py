@@ -9,40 +9,90 @@ from typing import Any
 
 import gymnasium as gym
 
-from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
-from hookrl.core.base.zoo_ids import ZOO_MODULES, make_zoo_env, zoo_ids
+from hookrl.core.base import minigrid_envs
+from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, shell_word
+from hookrl.core.base.user_code import Call, names_file, with_absolute_path
+from hookrl.core.base.zoo_ids import ZOO_MODULES, has_agents, make_zoo_env, zoo_ids
 
 # An id with this prefix trains on a tensor twin, and stands for gymnasium's own everywhere else.
 TENSOR_PREFIX = "tensor/"
-_ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
+ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
 _ATARI_FRAME = (84, 84)
 _MINATAR = "MinAtar/"
 
 
 @dataclasses.dataclass(frozen=True)
 class EnvId:
-    """An id with keywords for `gym.make`: a factory that a run folder can record."""
+    """A factory that a run folder can record: an id or `file.py:factory`, with its keywords.
+
+    Each of `wrappers` is `module:Class` or `file.py:Class`, which may have arguments.
+    """
 
     id: str
     keywords: dict[str, Any]
+    wrappers: tuple[str, ...] = ()
 
-    def __call__(self) -> gym.Env[Any, Any]:
-        return make_env(self.id, self.keywords)
+    def __call__(self, observation_space: Any = None) -> gym.Env[Any, Any]:
+        """`observation_space` is that of the policy, if there is one yet."""
+        if names_file(self.id):
+            env = _checked(Call(self.id, (), self.keywords)(), self.id)
+        else:
+            env = make_env(self.id, self.keywords, observation_space)
+        is_minigrid = self.id.rpartition(":")[2].startswith(minigrid_envs.PREFIXES)
+        env = minigrid_envs.with_true_range(env) if is_minigrid else env
+        for wrapper in self.wrappers:
+            env = _checked(Call.parse(wrapper)(env), wrapper)
+        return minigrid_envs.without_mission(env) if is_minigrid else env
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "EnvId":
+        return cls(record["id"], dict(record["keywords"]), tuple(record.get("wrappers", ())))
+
+
+def is_env(env: Any) -> bool:
+    return isinstance(env, gym.Env | gym.vector.VectorEnv) or has_agents(env)
+
+
+def _checked(env: Any, maker: str) -> Any:
+    if not is_env(env):
+        raise HookRLError(f"{maker} must give a gymnasium or PettingZoo environment, not {env!r}.")
+    return env
 
 
 def record_env(env: Any) -> dict[str, Any] | None:
     """What a run folder keeps of an environment: nothing unless it came from an id."""
     env = EnvId(env, {}) if isinstance(env, str) else env
-    return {"id": env.id, "keywords": dict(env.keywords)} if isinstance(env, EnvId) else None
+    if not isinstance(env, EnvId):
+        return None
+    record: dict[str, Any] = {"id": with_absolute_path(env.id), "keywords": dict(env.keywords)}
+    if env.wrappers:
+        record["wrappers"] = [with_absolute_path(each) for each in env.wrappers]
+    return record
 
 
 def is_env_record(record: Any) -> bool:
     fields = record if isinstance(record, Mapping) else {}
+    wrappers = fields.get("wrappers", [])
+    if not (isinstance(wrappers, list) and all(isinstance(each, str) for each in wrappers)):
+        return False
     return isinstance(fields.get("id"), str) and isinstance(fields.get("keywords"), Mapping)
 
 
 def imports_unknown_code(env_id: str) -> bool:
-    return env_id.rpartition(":")[0] not in ("", *ZOO_MODULES)
+    return env_id.rpartition(":")[0] not in ("", *ZOO_MODULES) or names_file(env_id)
+
+
+def flags_for(record: Mapping[str, Any], flag: str = "--env") -> list[str]:
+    """The flags that bring the code which a recorded environment needs, if it needs any."""
+    flags = [f"{flag} {shell_word(record['id'])}"] if imports_unknown_code(record["id"]) else []
+    return flags + [f"--wrapper {shell_word(each)}" for each in record.get("wrappers", ())]
+
+
+def code_refused(folder: object, flags: list[str]) -> HookRLError:
+    return HookRLError(
+        f"The environment of {folder} needs code, and no module is imported on a folder's word. "
+        f"If you trust it, pass it again, as env= in Python or with these flags:\n{' '.join(flags)}"
+    )
 
 
 def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
@@ -53,12 +103,9 @@ def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
         raise HookRLError(
             f"{folder} names its environment as {record!r}, which is no id with keywords."
         )
-    if imports_unknown_code(record["id"]):
-        raise HookRLError(
-            f"{folder} names the environment {record['id']!r}, and no module is imported on a "
-            "folder's word. If you trust it, give it with --env, or env=."
-        )
-    return EnvId(record["id"], dict(record["keywords"]))
+    if flags := flags_for(record):
+        raise code_refused(folder, flags)
+    return EnvId.of(record)
 
 
 def make_env(
@@ -71,13 +118,15 @@ def make_env(
     """
     env_id, keywords = env_id.removeprefix(TENSOR_PREFIX), dict(keywords or {})
     module, _, name = env_id.rpartition(":")
-    is_atari = _ATARI.fullmatch(name) and keywords.get("obs_type") != "ram"
+    is_atari = ATARI.fullmatch(name) and keywords.get("obs_type") != "ram"
     is_atari = is_atari and getattr(observation_space, "shape", _ATARI_FRAME) == _ATARI_FRAME
-    if _ATARI.fullmatch(name):
+    if ATARI.fullmatch(name):
         ale = import_extra("ale_py", "atari", env_id)
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     if name.startswith(_MINATAR) and name not in gym.registry:
         _register_minatar(env_id)
+    if name.startswith(minigrid_envs.PREFIXES) and name not in gym.registry and not module:
+        import_extra("minigrid", "minigrid", env_id)
     if module in ZOO_MODULES:
         import_extra(module, "pettingzoo", env_id)
     try:

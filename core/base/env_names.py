@@ -8,12 +8,14 @@ import functools
 import inspect
 import zlib
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from hookrl.core.base.env_ids import TENSOR_PREFIX, record_env
+from hookrl.core.base.user_code import Call, names_file
 from hookrl.core.base.zoo_ids import has_agents
 
 _DEEPEST, _LONGEST = 4, 160
@@ -34,11 +36,17 @@ def name_env(env: Any, made: Any = None) -> str:
 
 
 def name_record(record: Mapping[str, Any]) -> str:
-    """The id, with the keywords that differ from its own."""
+    """The id, with the keywords that differ from its own, and any wrappers."""
     env_id = record["id"].rpartition(":")[2]
+    if names_file(record["id"]):
+        env_id = PurePath(record["id"]).name
     spec = gym.registry.get(env_id.removeprefix(TENSOR_PREFIX))
     usual = {**spec.kwargs, "max_episode_steps": spec.max_episode_steps} if spec else {}
-    return _shortened(_call(env_id, (), _differing(record["keywords"], usual), _DEEPEST))
+    parts = [_call(env_id, (), _differing(record["keywords"], usual), _DEEPEST)]
+    for wrapper in map(Call.parse, record.get("wrappers", ())):
+        name = wrapper.target.rpartition(":")[2]
+        parts.append(_call(name, wrapper.arguments, wrapper.keywords, _DEEPEST))
+    return _shortened(" in ".join(parts))
 
 
 def _shortened(name: str) -> str:

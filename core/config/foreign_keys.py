@@ -9,7 +9,7 @@ RLLIB = {
     "framework* torch_* *tf_session_args enable_*": "nothing: hookrl always runs on TensorFlow 2",
     "eager_tracing eager_max_retraces": "`execution`",
     "env observation_space action_space": "the arguments of `train` and of the policy",
-    "env_config": "`--env-kwargs`, or a factory passed to `train`",
+    "env_config*": "`--env-kwargs`, or a factory passed to `train`",
     "render_env": "`hookrl eval --video`",
     "action_mask_key": "`extensions.action_mask.key`",
     "clip_actions": "nothing: actions are always clipped to their space",
@@ -36,9 +36,10 @@ RLLIB = {
     "shuffle_batch_per_epoch": "nothing: each epoch is shuffled",
     "training_intensity": "`updates_per_iteration`",
     "optimizer opt_type decay momentum": "an `optimizer` hook, which is asked for each objective",
-    "optimization": "`actor_lr`, `critic_lr` and `alpha_lr`",
+    "optimization*": "`actor_lr`, `critic_lr` and `alpha_lr`",
     "before_learn_on_batch": "a `prepare_batch` hook",
     "callbacks*": "hooks such as `on_episode_end` and `on_train_result`",
+    "stop stop.*": "`--steps`, or a hook that calls `policy.request_stop()`",
     "log_gradients": "a `grad_stats_fn` hook",
     "explore": "the argument `explore` of `compute_actions` and `evaluate`",
     "epsilon": "`exploration_config.epsilon_schedule`",
@@ -48,7 +49,7 @@ RLLIB = {
     "use_kl_loss kl_coeff kl_target": "`target_kl`, or an `extra_loss` hook",
     "entropy_coeff_schedule": "`entropy_coeff`, which may be a schedule",
     "td_error_loss_fn": "a `loss` hook",
-    "hiddens q_model_config policy_model_config model.post_fcnet_*": "`model.fcnet_hiddens`",
+    "hiddens q_model_config* policy_model_config* model.post_fcnet_*": "`model.fcnet_hiddens`",
     "burn_in_len": "`replay_buffer_config.replay_burn_in`",
     "replay_sequence_length": "`model.max_seq_len`",
     "replay_buffer_config.type": "`replay_buffer_config.prioritized_replay`",
@@ -65,7 +66,7 @@ RLLIB = {
     "evaluation_*": "`--eval-every` and `--eval-episodes`",
     "min_*_per_iteration metrics_*": "the argument `report_every` of `train`",
     "export_native_model_files": "`hookrl export`",
-    "multiagent policies* policy_map* count_steps_by": "`hookrl.Team`, or `--policies each`",
+    "multiagent* policies* policy_map* count_steps_by": "`hookrl.Team`, or `--policies each`",
 }
 
 STABLE_BASELINES3 = {
@@ -98,14 +99,25 @@ STABLE_BASELINES3 = {
     "policy_kwargs": "`model`",
     "net_arch": "`model.fcnet_hiddens`",
     "use_sde sde_sample_freq": "an `action_sampler_fn` hook",
+    "policy_kwargs.log_std_init policy_kwargs.features_extractor*": "a `make_model` hook",
+    "policy_kwargs.optimizer*": "an `optimizer` hook",
+    "replay_buffer_class replay_buffer_kwargs*": "`--hook her`, or a `make_source` hook",
+    "callback": "hooks such as `on_evaluation`",
     "tensorboard_log": "`--out`",
 }
+
+
+def advice_in(table: dict[str, str], key: str) -> str | None:
+    """What one library's table says of a key, as plain text."""
+    for patterns, advice in table.items():
+        if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
+            return advice.replace("`", "")
+    return None
 
 
 def advice_for(key: str) -> str:
     """A sentence, with a leading space, for a key of another library; else an empty string."""
     for library, table in (("RLlib", RLLIB), ("Stable-Baselines3", STABLE_BASELINES3)):
-        for patterns, advice in table.items():
-            if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
-                return f" In place of {library}'s {key}, write {advice.replace('`', '')}."
+        if advice := advice_in(table, key):
+            return f" In place of {library}'s {key}, write {advice}."
     return ""

@@ -10,6 +10,8 @@ from typing import Any
 from hookrl.core.config.options import Config, nest_dotted, options_of
 from hookrl.core.config.schedules import Schedule, plain_schedule, stretched
 
+DEFAULT_STEPS = 100_000
+
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
@@ -42,7 +44,7 @@ def _stretched(given: dict[str, Any], defaults: Config, factor: float) -> dict[s
 def find_preset(file: Path | None, env_id: str) -> Preset | None:
     """The first preset in the file that matches the id."""
     tables = tomllib.loads(file.read_text("utf-8")) if file is not None else {}
-    given = env_id.rpartition(":")[2]
+    given = env_id.rpartition(":")[2].removeprefix("tensor/")
     # An Atari game has one preset under all its names.
     names = [given, re.sub(r"^(\w+)NoFrameskip-v\d$", r"ALE/\1-v5", given)]
     for name, table in tables.items():

@@ -9,15 +9,14 @@ import numpy as np
 import tree
 
 from hookrl.core.base.errors import DataError, WarnOnce
-from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import DERIVED, Schema
-from hookrl.core.batch.user_columns import count_rows, read_columns, steps_into_episodes
+from hookrl.core.batch.user_columns import count_rows, read_columns
 from hookrl.core.datasets.dataset import Dataset
+from hookrl.core.datasets.episodes import ENDS, episode_columns, read_flags, without_last_axis
 from hookrl.core.spaces.codecs import Codecs
 
-_ENDS = ("terminateds", "truncateds", "dones")
 # A dataset need not have these: they are made here.
-_MADE = {"t", "eps_id", "num_grad_updates", "state_in", "rewards", *_ENDS}
+_MADE = {"t", "eps_id", "num_grad_updates", "state_in", "rewards", *ENDS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +44,11 @@ class DatasetReader:
         needed = (wanted - _MADE) | (reads & {"rewards"})
         if reads & {"discounts", "terminateds"} and not dataset.spelling("dones"):
             needed.add("terminateds")
-        helpful = {name for name in (*_ENDS, "new_obs", "eps_id") if dataset.spelling(name)}
+        dataset = dataset.completed(needed)
+        helpful = {name for name in (*ENDS, "new_obs", "eps_id") if dataset.spelling(name)}
         self._warn_of_unread(dataset, needed | helpful, reads)
         columns, flags, rows = self._checked(dataset, needed | helpful)
-        columns.update(_episodes(columns, flags, rows))
+        columns.update(episode_columns(columns, flags, rows))
         columns.setdefault("rewards", np.zeros(rows, np.float32))
         columns["num_grad_updates"] = np.zeros(rows, np.int32)
         columns["state_in"] = [np.broadcast_to(x, (rows, *x.shape)) for x in self.initial_state]
@@ -56,23 +56,23 @@ class DatasetReader:
 
     def _checked(self, dataset: Dataset, names: set[str]) -> tuple[Any, Any, int]:
         """The columns but for those that end episodes, those flags, and the number of rows."""
-        given = {name: dataset.column(name) for name in sorted(names, key=_obs_first)}
         specs = self.schema.step_specs()
+        given = {x: dataset.shaped(x, specs.get(x)) for x in sorted(names, key=_obs_first)}
         try:
-            flags = {name: _flags(name, given.pop(name)) for name in _ENDS if name in given}
+            flags = {name: read_flags(name, given.pop(name)) for name in ENDS if name in given}
             scalars = [name for name in given if getattr(specs[name], "shape", None) == []]
-            given.update({name: _without_last_axis(given[name]) for name in scalars})
+            given.update({name: without_last_axis(given[name]) for name in scalars})
             columns = read_columns(given, self.schema, self.codecs)
             del columns["truncateds"]
             return columns, flags, count_rows({**columns, **flags})
         except DataError as error:
             spelt = {name: dataset.spelling(name) for name in names}
             message = re.sub(r"\w+", lambda word: spelt.get(word[0]) or word[0], str(error))
-            raise DataError(f"In the dataset: {message.replace('The batch', 'It')}") from None
+            raise dataset.fault(message.replace("The batch", "It")) from None
 
     def _warn_of_unread(self, dataset: Dataset, found: set[str], reads: set[str]) -> None:
         spelt = {dataset.spelling(name) for name in found}
-        for name in sorted({*_ENDS, "eps_id"} - found):
+        for name in sorted({*ENDS, "eps_id"} - found):
             for column in dataset.near_misses(name, spelt):
                 self.warn_once(
                     f"The dataset's column {column!r} is not read. If it is {name}, rename it.",
@@ -97,37 +97,3 @@ def fingerprint_of(columns: dict[str, Any]) -> str:
 def _obs_first(name: str) -> tuple[bool, str]:
     """The others' lengths are compared with the first's."""
     return name != "obs", name
-
-
-def _without_last_axis(column: Any) -> Any:
-    """Many libraries store one number for each step as `[rows, 1]`."""
-    return column[:, 0] if isinstance(column, np.ndarray) and column.shape[1:] == (1,) else column
-
-
-def _flags(name: str, column: Any) -> Any:
-    array = _without_last_axis(np.asarray(column))
-    if array.ndim != 1 or array.dtype.kind not in "biuf":
-        raise DataError(f"{name} must have one flag for each row, and has shape {array.shape}.")
-    if (wrong := np.flatnonzero((array != 0) & (array != 1))).size:
-        raise DataError(f"{name} is {array[wrong[0]]} in row {wrong[0]}, and must be 0 or 1.")
-    return array.astype(bool)
-
-
-def _episodes(columns: dict[str, Any], flags: dict[str, Any], rows: int) -> dict[str, Any]:
-    """An episode also ends, as if truncated, where the next row doesn't go on from this one."""
-    never = np.zeros(rows, bool)
-    truncated, done = flags.get("truncateds", never), flags.get("dones", never)
-    terminated = flags.get("terminateds", done & ~truncated)
-    ended = terminated | truncated | done
-    ended[-1] = True
-    if "eps_id" in columns:
-        ended[:-1] |= np.diff(columns["eps_id"]) != 0
-    if {"obs", NEXT + "obs"} <= set(columns):
-        for now, new in zip(*(tree.flatten(columns[n]) for n in ("obs", "new_obs")), strict=True):
-            ended[:-1] |= (now[1:] != new[:-1]).any(axis=tuple(range(1, now.ndim)))
-    return {
-        "terminateds": terminated,
-        "truncateds": truncated | (ended & ~terminated),
-        "t": steps_into_episodes(ended),
-        "eps_id": (np.cumsum(ended) - ended).astype(np.int32),
-    }

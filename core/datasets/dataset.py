@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,15 @@ SPELLINGS = {
     "truncateds": ("timeouts", "timeout", "truncations", "truncated"),
     "dones": ("done",),
 }
+
+
+class Parts(dict[str, Any]):
+    """A nested column from a file, which doesn't tell a key from a tuple's index."""
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            raise KeyError(key)
+        return self[str(key)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +55,8 @@ class Dataset:
         names = [each for each in self.columns if each == name or not self._is_info(each)]
         found = [each for each in spellings if each in names]
         if not (found or self.strict):
-            loose = {_loosely(each) for each in spellings}
-            found = [each for each in names if _loosely(each) in loose]
+            loose = {loosely(each) for each in spellings}
+            found = [each for each in names if loosely(each) in loose]
         if len(found) > 1:
             raise DataError(f"The dataset has both {found[0]} and {found[1]}. Keep one.")
         return found[0] if found else None
@@ -59,13 +68,13 @@ class Dataset:
 
     def near_misses(self, name: str, read: set[str | None]) -> list[str]:
         """Columns beside those `read` that look as if they were meant to be this missing one."""
-        wanted = [_loosely(each) for each in (name, *SPELLINGS.get(name, ()))]
+        wanted = [loosely(each) for each in (name, *SPELLINGS.get(name, ()))]
         return [
             each
             for each in self.columns
             if each not in read
             and not self._is_info(each)
-            and difflib.get_close_matches(_loosely(each), wanted, cutoff=0.75)
+            and difflib.get_close_matches(loosely(each), wanted, cutoff=0.75)
         ]
 
     def column(self, name: str) -> Any:
@@ -74,6 +83,18 @@ class Dataset:
             has = ", ".join(map(str, self.columns)) or "none"
             raise DataError(f"The dataset has no column {name}{others}. Its columns: {has}.")
         return self.columns[spelt]
+
+    def shaped(self, name: str, specs: Any) -> Any:
+        """`column`, in the shapes of some specs if the dataset's format has none of its own."""
+        return self.column(name)
+
+    def completed(self, names: Collection[str]) -> "Dataset":
+        """With any of those columns that it lacks, and that its format lets it work out."""
+        return self
+
+    def fault(self, message: str) -> DataError:
+        """An error about its values, from a message that counts rows from 0."""
+        return DataError(f"In the dataset: {message}")
 
     def spaces(self) -> tuple[Any, Any]:
         """The observation and action spaces that it records, or else ones that hold its values."""
@@ -87,7 +108,7 @@ class Dataset:
         return observations, _guess(self.column("actions"), "actions")
 
 
-def _loosely(name: Any) -> str:
+def loosely(name: Any) -> str:
     """A column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", str(name)).lower()
 

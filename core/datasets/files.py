@@ -1,6 +1,8 @@
 """Tells a dataset from an environment, and opens or writes it in whichever format it has."""
 
 import os
+import sys
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,20 +12,63 @@ from hookrl.core.base.errors import DataError
 from hookrl.core.datasets import minari_format
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.datasets.npz_format import read_npz, write_npz
+from hookrl.core.datasets.tables import reading
+from hookrl.core.datasets.tables.headings import Wanted, parse_mapping
+from hookrl.core.datasets.tables.table import table_of
 
 
 def _is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
 
 
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in reading.SUFFIXES
+
+
+def _is_frame(given: Any) -> bool:
+    """None can be before pandas is imported."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(given, pandas.DataFrame)
+
+
 def is_dataset(given: Any) -> bool:
     if isinstance(given, str):  # Otherwise it is an environment's id.
-        return _is_npz(Path(given)) or minari_format.data_folder(Path(given)) is not None
+        path = Path(given)
+        return _is_npz(path) or _is_table(path) or minari_format.data_folder(path) is not None
+    if _is_frame(given):
+        return True
     return isinstance(given, Dataset | Mapping | os.PathLike) or hasattr(given, "iterate_episodes")
 
 
+def read_dataset(source: Any, columns: Mapping[str, Any] | None = None) -> Any:
+    """A dataset for `train` or `fitted_q_evaluation`, with a mapping from a table's headings.
+
+    Args:
+        source: the path of a CSV or Parquet file, or a pandas data frame. Without `columns`, it
+            may be any dataset that `train` takes.
+        columns: a heading, a list of them, or a pattern such as `"stock_*"`, for each column that
+            has no usual name in the table: `{"obs": ["stock", "price"], "actions": "order"}`. A
+            `Dict` space takes a dict of those.
+    """
+    if columns is None:
+        return open_dataset(source)
+    if not (
+        _is_frame(source) or (isinstance(source, str | os.PathLike) and _is_table(Path(source)))
+    ):
+        raise DataError("A mapping of columns is for a CSV file, a Parquet file or a data frame.")
+    return _open_table(source, parse_mapping(columns))
+
+
+def _open_table(source: Any, wanted: Wanted) -> Dataset:
+    if _is_frame(source):
+        return table_of(source, wanted, None)
+    return table_of(reading.read_frame(Path(source), wanted), wanted, Path(source))
+
+
 def open_dataset(given: Any) -> Dataset:
-    """From a dict of arrays, a `MinariDataset`, or the path of an `.npz` file or Minari folder."""
+    """From a dict of arrays, a data frame, a `MinariDataset`, or the path of a file or folder."""
+    if _is_frame(given):
+        return _open_table(given, {})
     if isinstance(given, Dataset):
         return given
     if isinstance(given, Mapping):
@@ -32,10 +77,13 @@ def open_dataset(given: Any) -> Dataset:
         return minari_format.from_minari(given)
     if not isinstance(given, str | os.PathLike):
         raise DataError(
-            "A dataset is a dict of arrays, a MinariDataset, or the path of an .npz file or of a "
-            f"Minari folder; got {type(given).__name__}."
+            "A dataset is a dict of arrays, a data frame, a MinariDataset, or the path of an .npz, "
+            f"CSV or Parquet file or of a Minari folder; got {type(given).__name__}."
         )
     path = Path(given)
+    # An .npz file has always been read under any name.
+    if _is_table(path) and not (path.is_dir() or zipfile.is_zipfile(path)):
+        return _open_table(path, {})
     if _is_npz(path) or path.is_file():
         return read_npz(path)
     root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()

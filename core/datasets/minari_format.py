@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import tree
 
+from hookrl.core.base import minigrid_envs
 from hookrl.core.base.archive import writing
 from hookrl.core.base.env_ids import make_env
 from hookrl.core.base.env_names import record_spec
@@ -84,7 +85,9 @@ def write_folder(dataset: Dataset, path: Path) -> None:
         for start, end in zip([0, *ends[:-1]], ends, strict=True)
     ]
     name, spec = re.sub(r"[^-\w]", "_", path.name), None
-    if dataset.env is not None and dataset.env["id"] in gym.registry:
+    is_minigrid = dataset.env and dataset.env["id"].startswith(minigrid_envs.PREFIXES)
+    is_plain = dataset.env and not (is_minigrid or dataset.env.get("wrappers"))
+    if dataset.env is not None and is_plain and dataset.env["id"] in gym.registry:
         with make_env(dataset.env["id"], dataset.env["keywords"]) as env:
             spec = env.spec
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}").absolute()

@@ -13,7 +13,7 @@ import tree
 from hookrl.core.base.archive import atomic_file, refuse_newer
 from hookrl.core.base.errors import DataError
 from hookrl.core.base.npz_files import write_arrays
-from hookrl.core.datasets.dataset import Dataset
+from hookrl.core.datasets.dataset import Dataset, Parts
 from hookrl.core.spaces.as_json import space_from_json, space_to_json
 
 FORMAT_VERSION = 1
@@ -21,18 +21,9 @@ _DESCRIPTION = "hookrl.json"
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, TypeError, AttributeError
 
 
-class _Parts(dict[str, Any]):
-    """A nested column from a file, which doesn't tell a key from a tuple's index."""
-
-    def __missing__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            raise KeyError(key)
-        return self[str(key)]
-
-
 def read_npz(path: Path) -> Dataset:
     """A nested column has one array for each leaf, named like `obs/position/0`."""
-    columns = _Parts()
+    columns = Parts()
     described: dict[str, Any] = {}
     try:
         # Opened here, as NumPy leaves a file open that it fails to read.
@@ -45,7 +36,7 @@ def read_npz(path: Path) -> Dataset:
                 *groups, last = map(urllib.parse.unquote, name.split("/"))
                 group = columns
                 for key in groups:
-                    group = group.setdefault(key, _Parts())
+                    group = group.setdefault(key, Parts())
                 group[last] = array
         if _DESCRIPTION in columns:
             description = json.loads(str(columns.pop(_DESCRIPTION)))

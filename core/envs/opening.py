@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from hookrl.core.base.env_ids import TENSOR_PREFIX, make_env, record_env
+from hookrl.core.base.env_ids import TENSOR_PREFIX, EnvId, is_env, record_env
 from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, WarnOnce, did_you_mean
-from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.envs.async_envs import AsyncEnvs
 from hookrl.core.envs.classic_control import TWINS
@@ -35,19 +34,15 @@ def first_copy(env: Any, observation_space: Any = None) -> FirstCopy:
     """Only a copy shows what kind of environment an id or a factory stands for."""
     env = gymnasium_factory(env) if isinstance(env, TensorEnv) else env
     if record := record_env(env):
-        env = functools.partial(make_env, record["id"], record["keywords"], observation_space)
-    owned = callable(env) and not _is_env(env)
+        env = functools.partial(EnvId.of(record), observation_space)
+    owned = callable(env) and not is_env(env)
     first = env() if owned else env
-    if not _is_env(first):
+    if not is_env(first):
         raise HookRLError(
             "env must be an id, an Env, a VectorEnv, a TensorEnv, a PettingZoo environment, or a "
             f"function that makes one; got {first!r}."
         )
     return FirstCopy(first, env if owned else None)
-
-
-def _is_env(env: Any) -> bool:
-    return isinstance(env, gym.Env | gym.vector.VectorEnv) or has_agents(env)
 
 
 @contextlib.contextmanager
@@ -152,8 +147,8 @@ def tensor_env_for(env: Any, codecs: Codecs, config: AlgorithmConfig) -> TensorE
         if name not in TWINS:
             hint = did_you_mean(record["id"], [TENSOR_PREFIX + twin for twin in TWINS])
             raise HookRLError(f"There is no environment {record['id']}.{hint}")
-        if record["keywords"]:
-            raise HookRLError(f"{record['id']} takes no keywords.")
+        if record["keywords"] or "wrappers" in record:
+            raise HookRLError(f"{record['id']} takes no keywords and no wrappers.")
         env = TWINS[name]()
     if not isinstance(env, TensorEnv):
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, cast
 
 from hookrl.core.config import options as configs
@@ -21,6 +22,8 @@ class Algorithm:
         continuous_distribution: the distribution of `Box` actions; `None` for `DiagGaussian`.
         hookspecs: a class of `@hookspec` methods: the hooks that it adds.
         presets: a TOML file with a table of `steps` and `config` for each environment id.
+        search_space: what `hookrl tune` searches. Each config key has a list of choices, or a range
+            such as `"0.9..0.99"` or `"log:1e-5..1e-2"`.
         hook_api_version: the version of the hooks that it was written for.
     """
 
@@ -32,6 +35,7 @@ class Algorithm:
     continuous_distribution: ClassVar[Any] = None
     hookspecs: ClassVar[type | None] = None
     presets: ClassVar[Path | None] = None
+    search_space: ClassVar[Mapping[str, Any]] = MappingProxyType({"lr": "log:1e-5..1e-2"})
     hook_api_version: ClassVar[int] = 1
 
 

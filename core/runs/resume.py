@@ -9,7 +9,7 @@ from typing import Any
 
 from hookrl.core.base import run_layout as layout
 from hookrl.core.base.archive import read_arrays, read_manifest, writing
-from hookrl.core.base.env_ids import imports_unknown_code, record_env, recorded_env
+from hookrl.core.base.env_ids import code_refused, flags_for, record_env, recorded_env
 from hookrl.core.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.options import dotted
@@ -127,12 +127,14 @@ def _environments(plan: Plan, folder: Path, env: Any, eval_env: Any) -> tuple[An
     A run on a dataset has its own copy, and so needs nothing to train on.
     """
     if plan.dataset is None:
+        if isinstance(env, str) and plan.env and plan.env.get("wrappers"):
+            raise code_refused(folder, flags_for(plan.env))  # An id cannot bring them.
         env = recorded_env(plan.env, folder) if env is None else env
     else:
         env = None if env is None else open_dataset(env)
         if eval_env is None and plan.env is not None:
             eval_env = recorded_env(plan.env, folder)
-    if eval_env is None and plan.eval_env and not imports_unknown_code(plan.eval_env["id"]):
+    if eval_env is None and plan.eval_env and not flags_for(plan.eval_env):
         eval_env = recorded_env(plan.eval_env, folder)
     if eval_env is None and plan.eval_env_name and plan.eval_every:
         warn(

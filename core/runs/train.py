@@ -45,8 +45,9 @@ def train(
     Args:
         policy: the policy or the team to train. All agents share a policy that is given alone.
         env: an id, an `Env`, a `VectorEnv`, a `TensorEnv`, a PettingZoo environment, or a function
-            that makes one. Or a dataset: a dict of arrays, a `MinariDataset`, or the path of an
-            `.npz` file or of a Minari folder.
+            that makes one. Or a dataset: a dict of arrays, a data frame, a `MinariDataset`, the
+            path of an `.npz`, CSV or Parquet file or of a Minari folder, or what `read_dataset`
+            gives.
         steps: how many steps, each of which is one turn if agents take turns. On a dataset, how
             many updates.
         out: a run folder for metrics and checkpoints: a new one, or this policy's own.

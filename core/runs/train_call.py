@@ -16,7 +16,8 @@ from hookrl.core.loop.group import Group
 from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.interrupts import Interrupts
 from hookrl.core.runs.plans import Plan
-from hookrl.core.runs.playing.evaluate import EvalResult, summary_of
+from hookrl.core.runs.playing.eval_result import EvalResult
+from hookrl.core.runs.playing.evaluate import summary_of
 from hookrl.core.runs.playing.player import play
 from hookrl.core.runs.reporting import reports
 from hookrl.core.runs.reporting.progress import Progress

@@ -133,9 +133,16 @@ class SpaceReader:
             check_finite(array, path_name(name, path) if path else name, batched)
         if (encoding := self.encodings.get(path)) and array.dtype not in encoding.exact:
             if (wrong := encoding.outside(array)) is not None:
-                raise DataError(f"{path_name(name, path)} has {wrong}, outside {encoding.space}.")
+                row = f" in row {_first_outside(encoding, array)}" if batched else ""
+                raise DataError(
+                    f"{path_name(name, path)} has {wrong}, outside {encoding.space}{row}."
+                )
             self.warn_of_change(array, path, name)
         return array.astype(dtype, copy=False)
+
+
+def _first_outside(encoding: Encoding, array: Any) -> int:
+    return next(row for row in range(len(array)) if encoding.outside(array[[row]]) is not None)
 
 
 def check_finite(array: Any, name: str, batched: bool) -> None:

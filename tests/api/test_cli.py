@@ -73,7 +73,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(terminal, capsys, m
         ("train simple_q CartPole-v1 --set gamma", "key=value"),
         ("train simple_q CartPole-v1 --step 5", "Did you mean --steps"),
         ("train simple_q CartPole-v1 --steps 1.5", "whole number"),
-        ("train simple_q CartPole-v1 --hook missing.py:X", "there is no file missing.py"),
+        ("train simple_q CartPole-v1 --hook missing.py:X", "There is no file missing.py"),
         ("train simple_q CartPole-v1 --hook nothing", "No extension named 'nothing'"),
         ("train simple_q Pendulum-v1", "simple_q needs Discrete actions"),
         ("eval nowhere", "nowhere"),

@@ -1,5 +1,8 @@
+import re
 import runpy
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -64,6 +67,19 @@ def test_qr_dqn_installs_and_learns_the_quantiles_of_a_return(tmp_path, monkeypa
     policy = make(config, algorithm="qr_dqn", env=env)
     hookrl.train(policy, env, 12_000)
     close(np.ravel(policy.model(np.array([[0.5]]))["quantiles"]), [5, 15, 25, 35], atol=1)
+
+
+@pytest.mark.slow
+def test_the_inventory_example_goes_from_logs_to_an_onnx_file(tmp_path):
+    command = [sys.executable, ROOT / "examples/inventory/run.py", tmp_path / "out"]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    profits = {n.strip(): float(x) for n, x in re.findall(r"(?m)^(.+)profit +(\S+)", printed)}
+    assert len(profits) == 5  # The rule, its clone, and three seeds.
+    # Never ordering earns about 13, so this shows that all have learnt, whoever wins.
+    assert min(profits.values()) > 0.9 * profits["the rule"] > 100
+    assert "on 1120 of 1120 days, without TensorFlow" in printed
+    run = next((tmp_path / "out/tuning").glob("trial-*/seed-*"))
+    assert "episode_fill_rate_mean" in (run / "metrics.csv").read_text()
 
 
 def test_marwils_returns_and_loss_by_hand():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from hookrl._cli.main import main
-from hookrl._cli.plot import curves, group_runs
 from hookrl._cli.seeds import parse_seeds, summarise
+from hookrl._plots.runs import curves, group_runs
 from support import close, without_updates
 
 pytestmark = without_updates

@@ -16,8 +16,9 @@ import hookrl
 ROOT = Path(__file__).parents[2]
 BUILT_IN = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
 AMONG_AGENTS = ["agent_id", "central_critic", "qmix", "self_play"]
-# Those that train with one agent. `test_many_agents.py` has the others.
-EXTENSIONS = [name for name in BUILT_IN["hookrl.extensions"] if name not in AMONG_AGENTS]
+TRACKERS = ["mlflow", "wandb"]
+# Those that change how one agent learns. The others have test files of their own.
+EXTENSIONS = [x for x in BUILT_IN["hookrl.extensions"] if x not in AMONG_AGENTS + TRACKERS]
 MODES = ["fused", "stepwise", "eager"]
 BOX = spaces.Box(-10, 10, (2,), np.float32)
 TWO = spaces.Discrete(2)

@@ -18,7 +18,11 @@ Pairs = list[tuple[Any, Any]]
 _FILTERS = ("observation_filter", "reward_filter")
 # Layers of the same shapes compute something else if these differ.
 _LAYER_KEYS = ("activation", "strides", "padding")
-_ACTOR_KEYS = ("fcnet_hiddens", "fcnet_activation", "fcnet_use_layernorm", "conv_filters")
+# The keys of `model` that decide what an actor computes from its weights.
+ACTOR_KEYS = (
+    *("fcnet_hiddens", "fcnet_activation", "fcnet_use_layernorm", "conv_filters", "framestack"),
+    *("use_lstm", "lstm_cell_size", "lstm_use_prev_action", "lstm_use_prev_reward"),
+)
 
 
 def warm_start(ours: Agent, theirs: Agent) -> tuple[list[str], list[str]]:
@@ -145,7 +149,6 @@ def _advice(ours: Agent, theirs: Agent) -> str:
     if len({tuple(leaf.shape for leaf in leaf_spaces(space)) for space in spaces}) > 1:
         return f" This one observes {spaces[0]}, and the other {spaces[1]}."
     own, other = ours.config.model.to_dict(), theirs.config.model.to_dict()
-    keys = [*_ACTOR_KEYS, "framestack", *(key for key in own if "lstm" in key)]
-    if settings := [f"model.{key}={other[key]}" for key in keys if own[key] != other[key]]:
+    if settings := [f"model.{key}={other[key]}" for key in ACTOR_KEYS if own[key] != other[key]]:
         return f" The other has {', '.join(settings)}."
     return " Their output layers differ, or one has a model of your own."

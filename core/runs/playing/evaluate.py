@@ -1,7 +1,6 @@
 """`evaluate`: the returns of whole episodes."""
 
 import collections
-import dataclasses
 import statistics
 from typing import Any
 
@@ -11,34 +10,9 @@ from hookrl.core.base.errors import ConfigError
 from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.playing.agent_episodes import Opponent
 from hookrl.core.runs.playing.episodes import Played
+from hookrl.core.runs.playing.eval_result import EvalResult
 from hookrl.core.runs.playing.player import MAX_EPISODE_STEPS, play
 from hookrl.core.teams.team import Team, roster_of
-
-
-@dataclasses.dataclass(frozen=True)
-class EvalResult:
-    """The episodes that were played.
-
-    Attributes:
-        returns: each one's sum of the environment's own rewards. With several agents, it is the
-            mean over those that took part.
-        lengths: each one's steps.
-        agent_returns: each agent's mean return, in a PettingZoo environment.
-        outcomes: against an opponent, the numbers of `"wins"`, `"draws"` and `"losses"`.
-        infos: the `info` of each one's last step. In a PettingZoo environment, each is a dict of
-            those by agent.
-    """
-
-    returns: list[float]
-    lengths: list[int]
-    agent_returns: dict[Any, float] = dataclasses.field(default_factory=dict)
-    outcomes: dict[str, int] = dataclasses.field(default_factory=dict)
-    infos: list[dict[Any, Any]] = dataclasses.field(default_factory=list, compare=False, repr=False)
-
-    @property
-    def mean_return(self) -> float:
-        """The mean of `returns`."""
-        return float(np.mean(self.returns))
 
 
 def evaluate(

@@ -8,11 +8,19 @@ from typing import Any
 import numpy as np
 
 from hookrl.core.base.errors import did_you_mean
+from hookrl.core.runs.playing.eval_result import EvalResult
 from hookrl.core.runs.reporting.scores import RECENT_EPISODES, mean_of_known
 
 # gymnasium's usual name, which is logged without asking.
 _SUCCESS = "is_success"
 _MOST_NAMES = 100
+
+
+def last_infos(evaluation: EvalResult) -> list[Any]:
+    """One for each episode, or for each agent in each."""
+    if evaluation.agent_returns:
+        return [info for by_agent in evaluation.infos for info in by_agent.values()]
+    return evaluation.infos
 
 
 class InfoMeans:
@@ -34,14 +42,17 @@ class InfoMeans:
             for key, number in self._numbers(info).items():
                 self._recent[key].append(number)
 
-    def metrics(self, evaluated: Iterable[Mapping[Any, Any]]) -> dict[str, float]:
-        """`evaluated` has the infos of this report's evaluation, if there was one."""
-        numbers = [self._numbers(info) for info in evaluated]
+    def of_episodes(self, infos: Iterable[Mapping[Any, Any]]) -> dict[str, float]:
+        """The means by key over just these, such as an evaluation's."""
+        numbers = [self._numbers(info) for info in infos]
+        keys = [key for key in self._keys() if key in self._asked or key in self._recent]
+        return {key: mean_of_known(x.get(key, math.nan) for x in numbers) for key in keys}
+
+    def metrics(self, evaluation: EvalResult | None) -> dict[str, float]:
         metrics = {}
-        for key in self._keys():
-            if key in self._asked or key in self._recent:
-                metrics[f"episode_{key}_mean"] = mean_of_known(self._recent.get(key, ()))
-                metrics[f"eval_{key}_mean"] = mean_of_known(x.get(key, math.nan) for x in numbers)
+        for key, mean in self.of_episodes(last_infos(evaluation) if evaluation else ()).items():
+            metrics[f"episode_{key}_mean"] = mean_of_known(self._recent.get(key, ()))
+            metrics[f"eval_{key}_mean"] = mean
         return metrics
 
     def _keys(self) -> list[str]:

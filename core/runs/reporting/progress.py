@@ -1,4 +1,4 @@
-"""Shows how training goes: a bar on a terminal, and plain lines elsewhere."""
+"""Shows how training goes: a bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import math
 import sys
@@ -31,7 +31,7 @@ class Progress:
         total = max(1, self._last - self._first)
         done = min(total, metrics["timestep"] - self._first)
         text = self._describe(metrics)
-        if self._stream.isatty():
+        if self._stream.isatty() or _is_notebooks(self._stream):
             if self._bar is None:
                 self._bar = tqdm.tqdm(
                     desc=text, total=total, initial=done, file=self._stream, bar_format=_BAR
@@ -58,3 +58,8 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def _is_notebooks(stream: Any) -> bool:
+    """A notebook is no terminal, and yet it redraws a line."""
+    return type(stream).__module__.startswith("ipykernel")

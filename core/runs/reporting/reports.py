@@ -10,7 +10,7 @@ from hookrl.core.loop.feeds.dataset_feed import DatasetFeed
 from hookrl.core.loop.group import Group
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
 from hookrl.core.ops.values import prefixed
-from hookrl.core.runs.playing.evaluate import EvalResult
+from hookrl.core.runs.playing.eval_result import EvalResult
 from hookrl.core.runs.session import Session
 
 
@@ -29,7 +29,7 @@ def report(
         "eval_return_mean": evaluation.mean_return if evaluation else math.nan,
         "steps_per_second": rate,
         "num_grad_updates": sum(updates),
-        **session.info_means.metrics(_last_infos(evaluation)),
+        **session.info_means.metrics(evaluation),
     }
     for name, group in session.groups.items():
         stats = group.stats.take() if isinstance(group, Group) else {}
@@ -49,14 +49,6 @@ def report(
             metrics[f"agents/{agent}/episode_return_mean"] = session.scores.mean_return([agent])
             metrics[f"agents/{agent}/eval_return_mean"] = evaluated.get(agent, math.nan)
     return metrics
-
-
-def _last_infos(evaluation: EvalResult | None) -> list[Any]:
-    if evaluation is None:
-        return []
-    if evaluation.agent_returns:
-        return [info for by_agent in evaluation.infos for info in by_agent.values()]
-    return evaluation.infos
 
 
 def warn_of_zero_rate(agent: Agent, first: int, until: int) -> None:

@@ -237,3 +237,27 @@ def test_the_command_line_joins_a_cluster():
     assert "trained 512 steps" in done.stdout
     jobs = {actor["JobID"] for actor in ray._private.state.actors().values()}
     assert jobs - {ray.get_runtime_context().get_job_id()}
+
+
+class Reporting(Counter):
+    level = 0
+
+    def step(self, action):
+        *others, info = super().step(action)
+        return *others, {**info, "level": self.level, "lock": threading.Lock()}
+
+
+@pytest.mark.slow
+def test_each_episodes_last_info_comes_back_and_a_hook_steers(runners):
+    seen = []
+    hooks = plugin(
+        on_train_start=lambda envs: envs.set_attr("level", [1, 2, 3, 4]),
+        on_episode_end=lambda episode: seen.append(episode),
+        on_evaluation=lambda policy: policy.request_stop(),
+    )
+    config = {**AT_ONCE, "num_envs": 2, "rollout_fragment_length": 7}
+    policy = runners(2, config, [hooks], env=Counter())
+    last = hookrl.train(policy, Reporting, 400, eval_every=36, info_keys=["clock"]).metrics[-1]
+    assert (last["timestep"], len(seen), last["episode_clock_mean"]) == (36, 12, 3.5)
+    for each in seen:
+        assert each.info == {"clock": each.length + 0.5, "level": each.env_index + 1}

@@ -16,10 +16,11 @@ import pytest
 
 import hookrl
 from hookrl import HookRLError
-from hookrl._cli import plot
 from hookrl._cli.main import main
+from hookrl._plots import runs as plotted
 from hookrl.core.base.archive import read_manifest
 from hookrl.core.base.env_ids import EnvId
+from hookrl.core.base.metrics_file import read_metrics
 from support import AT_ONCE, EAGER, make, plugin, told
 from support.envs import Bandit
 
@@ -34,6 +35,10 @@ def cartpole(config=(), hooks=()):
 def timesteps(folder):
     with (folder / "metrics.csv").open(newline="") as file:
         return [int(row["timestep"]) for row in csv.DictReader(file)]
+
+
+def curves_of(folder, metric):
+    return plotted.curves([plotted.Run(str(folder), read_metrics(folder))], metric)
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +141,7 @@ def resave(folder, change, encoding="utf-8"):
 )
 def test_metrics_that_a_spreadsheet_saved_give_the_same_plot_and_resume(run, finished, change):
     resave(run, change)
-    for ours, theirs in zip(*(plot.curves([x], "loss") for x in (run, finished)), strict=True):
+    for ours, theirs in zip(*(curves_of(x, "loss") for x in (run, finished)), strict=True):
         assert ours.tolist() == theirs.tolist()
     hookrl.resume(run, 8)
     assert timesteps(run) == [2, 4, 6, 8]
@@ -157,7 +162,7 @@ def test_metrics_that_cannot_be_read_are_named_and_kept_and_block_nothing(
     resave(run, change, encoding)
     saved = (run / "metrics.csv").read_bytes()
     with pytest.raises(HookRLError, match=cause):
-        plot.curves([run], "loss")
+        curves_of(run, "loss")
     with told(f"{cause}.*It is kept as metrics-"):
         assert hookrl.resume(run, 8).steps == 2
     assert [path.read_bytes() for path in run.glob("metrics-*.csv")] == [saved]
@@ -187,7 +192,7 @@ def test_names_stay_text(tmp_path):
     hookrl.train(cartpole(hooks=hooks), "CartPole-v1", 2, out=folder, **SETTINGS)
     hookrl.resume(folder, 4, hooks=hooks)
     for value, name in enumerate(names):
-        assert plot.curves([folder], name)[1].tolist() == [[value, value]]
+        assert curves_of(folder, name)[1].tolist() == [[value, value]]
     assert main(["plot", str(folder), "--metric", "-logp", "--out", str(tmp_path / "a.png")]) == 0
     with pytest.raises(HookRLError) as error:
         hookrl.train(cartpole(), "CartPole-v1", 2, out=folder)
@@ -200,7 +205,7 @@ def test_runs_in_different_environments_are_plotted_apart(tmp_path):
     for seed, env in enumerate(envs):
         policy = make({**QUICK, "seed": seed}, env=env())
         hookrl.train(policy, env, 1, out=tmp_path / str(seed), eval_every=0)
-    panels = plot.group_runs([tmp_path])
+    panels = plotted.group_runs([tmp_path])
     assert [len(runs) for panel in panels.values() for runs in panel.values()] == [2] + [1] * 5
     assert list(panels)[-2:] == ["CartPole-v1", "CartPole-v1(sutton_barto_reward=True)"]
 

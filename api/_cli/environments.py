@@ -1,0 +1,134 @@
+"""The environments that a command's flags describe, for a new run or for a saved one."""
+
+import argparse
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hookrl._cli.common import parse_settings, parse_value
+from hookrl.core.base.errors import ConfigError, HookRLError
+
+if TYPE_CHECKING:  # Importing gymnasium would slow down --help.
+    from hookrl.core.base.env_ids import EnvId
+
+ENV_HELP = "a gymnasium id, module:Env-v0, file.py:factory, or a PettingZoo id"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    _add_keywords(parser, "--env-kwargs", "keywords for the environment, such as is_slippery=false")
+    parser.add_argument(
+        "--wrapper",
+        action="append",
+        default=[],
+        metavar="module:Class|file.py:Class",
+        help="wraps each copy; may have arguments, as in 'gymnasium.wrappers:TimeLimit(50)'; "
+        "repeatable, and the first is innermost",
+    )
+
+
+def add_eval_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--eval-env", metavar="ENV", help="another environment to evaluate in; it is wrapped too"
+    )
+    _add_keywords(parser, "--eval-env-kwargs", "keywords for the environment of evaluations")
+
+
+def add_saved_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--env", metavar="ENV", help="the environment (default: the run's)")
+    add_flags(parser)
+    parser.add_argument(
+        "--drop-wrappers", action="store_true", help="do without the run's wrappers that you omit"
+    )
+
+
+def _add_keywords(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
+    parser.add_argument(
+        flag, action="append", default=[], metavar="KEY=VALUE|JSON", help=f"{help}; repeatable"
+    )
+
+
+def parse_keywords(given: Sequence[str], flag: str = "--env-kwargs") -> dict[str, Any]:
+    keywords: dict[str, Any] = {}
+    for text in given:
+        value = parse_value(text)
+        keywords |= value if isinstance(value, dict) else parse_settings([text], flag)
+    return keywords
+
+
+def new_eval_env(arguments: argparse.Namespace, env: "EnvId | None") -> "EnvId | None":
+    """`None` if evaluations are to be in copies of `env`."""
+    from hookrl.core.base.env_ids import EnvId
+
+    keywords = parse_keywords(arguments.eval_env_kwargs, "--eval-env-kwargs")
+    if arguments.eval_env is not None:
+        return EnvId(arguments.eval_env, keywords, tuple(arguments.wrapper))
+    if not keywords:
+        return None
+    if env is None:
+        raise ConfigError("--eval-env-kwargs needs ENV or --eval-env.")
+    return dataclasses.replace(env, keywords={**env.keywords, **keywords})
+
+
+def saved_env(arguments: argparse.Namespace, run: Mapping[str, Any]) -> "EnvId":
+    """The environment of a run or a checkpoint, with what the flags change."""
+    keywords = parse_keywords(arguments.env_kwargs)
+    return _changed(arguments, run, run.get("env"), arguments.env, keywords)
+
+
+def saved_eval_env(arguments: argparse.Namespace, run: Mapping[str, Any]) -> "EnvId | None":
+    """Where a run that goes on is evaluated, if that is not in copies of its environment."""
+    record = _eval_record(arguments, run)
+    if record is None:
+        is_asked = arguments.eval_env or arguments.eval_env_kwargs
+        needs_env = arguments.eval_env is None
+        env = saved_env(arguments, run) if is_asked and needs_env else None
+        return new_eval_env(arguments, env)
+    keywords = parse_keywords(arguments.eval_env_kwargs, "--eval-env-kwargs")
+    return _changed(arguments, run, record, arguments.eval_env, keywords)
+
+
+def _eval_record(arguments: argparse.Namespace, run: Mapping[str, Any]) -> Any:
+    """A run on a dataset has only one environment, and only `resume` needs a second one."""
+    from hookrl.core.base.env_ids import is_env_record
+
+    is_needed = "eval_env" in arguments and run.get("eval_every") and not run.get("dataset")
+    return run["eval_env"] if is_needed and is_env_record(run.get("eval_env")) else None
+
+
+def _changed(
+    arguments: argparse.Namespace,
+    run: Mapping[str, Any],
+    record: Any,
+    given_id: str | None,
+    keywords: dict[str, Any],
+) -> "EnvId":
+    """Keywords stay with their id. Whatever would import code must be given again."""
+    from hookrl.core.base.env_ids import EnvId, imports_unknown_code, is_env_record, recorded_env
+
+    wrappers = tuple(arguments.wrapper)
+    if not is_env_record(record):
+        env_id = given_id or recorded_env(record, arguments.folder).id  # That names the cause.
+        return EnvId(env_id, keywords, wrappers)
+    lacks_id = given_id is None and imports_unknown_code(record["id"])
+    left_out = set(map(_name, record.get("wrappers", ()))) - set(map(_name, wrappers))
+    if lacks_id or (left_out and not arguments.drop_wrappers):
+        raise _asking_for_flags(arguments, run)
+    env_id = given_id or record["id"]
+    kept = record["keywords"] if _name(env_id) == _name(record["id"]) else {}
+    return EnvId(env_id, {**kept, **keywords}, wrappers)
+
+
+def _name(text: str) -> str:
+    """Without its module or file, which may have moved, and without arguments."""
+    from hookrl.core.base.user_code import Call
+
+    return Call.parse(text).target.rpartition(":")[2] if ":" in text else text
+
+
+def _asking_for_flags(arguments: argparse.Namespace, run: Mapping[str, Any]) -> HookRLError:
+    from hookrl.core.base.env_ids import code_refused, flags_for, is_env_record
+
+    flags = flags_for(run["env"]) if is_env_record(run.get("env")) else []
+    if record := _eval_record(arguments, run):
+        flags += flags_for({**record, "wrappers": ()}, "--eval-env")
+    return code_refused(arguments.folder, flags)

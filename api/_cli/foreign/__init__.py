@@ -1,0 +1,1 @@
+"""Translates the config files of other libraries. Nothing in them is ever run."""

@@ -1,0 +1,96 @@
+"""An Optuna study in a folder, which goes on after any interruption."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hookrl.core.base.archive import refuse_newer, writing
+from hookrl.core.base.errors import CheckpointError, import_extra
+from hookrl.core.base.run_layout import refuse_used
+
+STUDY_FILE = "study.db"
+FORMAT_VERSION = 1
+# Each trial is evaluated this many times, and may be pruned from the second on.
+STAGES = 5
+_RANDOM_TRIALS = 5
+_INTERRUPTED, TASK = "interrupted", "task"
+
+
+def import_optuna() -> Any:
+    optuna = import_extra("optuna", "tune", "hookrl tune")
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    return optuna
+
+
+def _storage(folder: Path) -> str:
+    from sqlalchemy import URL
+
+    return str(URL.create("sqlite", database=str((folder / STUDY_FILE).absolute())))
+
+
+def make_folder(folder: Path) -> None:
+    if not (folder / STUDY_FILE).is_file():
+        refuse_used(folder)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def open_study(folder: Path, settings: dict[str, Any], minimizes: bool) -> Any:
+    """A new one, or the one with the same settings. The caller must hold the folder's lock."""
+    optuna, settings = import_optuna(), json.loads(json.dumps(settings))
+    from sqlalchemy.exc import DatabaseError
+
+    try:
+        study = optuna.create_study(
+            storage=_storage(folder),
+            study_name="hookrl",
+            direction="minimize" if minimizes else "maximize",
+            load_if_exists=True,
+        )
+    except DatabaseError as error:
+        raise CheckpointError(f"{folder / STUDY_FILE} cannot be opened: {error.orig}.") from error
+    refuse_newer(folder, study.user_attrs.get("format_version", 0), FORMAT_VERSION)
+    saved = study.user_attrs.get("settings", settings)
+    for name, value in settings.items():
+        if saved.get(name) != value:
+            raise CheckpointError(
+                f"The study in {folder} has {name} {saved.get(name)}, and this command has "
+                f"{value}. Their trials cannot be compared, so choose another folder."
+            )
+    study.set_user_attr("format_version", FORMAT_VERSION)
+    study.set_user_attr("settings", settings)
+    _repeat_interrupted(study)
+    return study
+
+
+def join_study(folder: Path, seed: int) -> Any:
+    """For one trial, in a worker."""
+    optuna = import_optuna()
+    return optuna.load_study(
+        study_name="hookrl",
+        storage=_storage(folder),
+        sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed),
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2),
+    )
+
+
+def trials_in(study: Any, *states: str) -> list[Any]:
+    return [trial for trial in study.trials if trial.state.name in states]
+
+
+def fail(study: Any, number: int) -> None:
+    study.tell(number, state=import_optuna().trial.TrialState.FAIL, skip_if_finished=True)
+
+
+def _repeat_interrupted(study: Any) -> None:
+    for trial in trials_in(study, "RUNNING"):
+        study.set_user_attr(_INTERRUPTED, [*study.user_attrs.get(_INTERRUPTED, []), trial.number])
+        fail(study, trial.number)
+        study.enqueue_trial(trial.params)
+
+
+def count_finished(study: Any) -> int:
+    """A trial that was interrupted doesn't count, as it is run again."""
+    interrupted = study.user_attrs.get(_INTERRUPTED, [])
+    ended = trials_in(study, "COMPLETE", "PRUNED", "FAIL")
+    return sum(trial.number not in interrupted for trial in ended)

@@ -1,0 +1,46 @@
+"""Finds where a dataset's episodes end."""
+
+from typing import Any
+
+import numpy as np
+import tree
+
+from hookrl.core.base.errors import DataError
+from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.batch.user_columns import steps_into_episodes
+
+ENDS = ("terminateds", "truncateds", "dones")
+
+
+def without_last_axis(column: Any) -> Any:
+    """Many libraries store one number for each step as `[rows, 1]`."""
+    return column[:, 0] if isinstance(column, np.ndarray) and column.shape[1:] == (1,) else column
+
+
+def read_flags(name: str, column: Any) -> Any:
+    array = without_last_axis(np.asarray(column))
+    if array.ndim != 1 or array.dtype.kind not in "biuf":
+        raise DataError(f"{name} must have one flag for each row, and has shape {array.shape}.")
+    if (wrong := np.flatnonzero((array != 0) & (array != 1))).size:
+        raise DataError(f"{name} is {array[wrong[0]]} in row {wrong[0]}, and must be 0 or 1.")
+    return array.astype(bool)
+
+
+def episode_columns(columns: dict[str, Any], flags: dict[str, Any], rows: int) -> dict[str, Any]:
+    """An episode also ends, as if truncated, where the next row doesn't go on from this one."""
+    never = np.zeros(rows, bool)
+    truncated, done = flags.get("truncateds", never), flags.get("dones", never)
+    terminated = flags.get("terminateds", done & ~truncated)
+    ended = terminated | truncated | done
+    ended[-1] = True
+    if "eps_id" in columns:
+        ended[:-1] |= np.diff(columns["eps_id"]) != 0
+    if {"obs", NEXT + "obs"} <= set(columns):
+        for now, new in zip(*(tree.flatten(columns[n]) for n in ("obs", "new_obs")), strict=True):
+            ended[:-1] |= (now[1:] != new[:-1]).any(axis=tuple(range(1, now.ndim)))
+    return {
+        "terminateds": terminated,
+        "truncateds": truncated | (ended & ~terminated),
+        "t": steps_into_episodes(ended),
+        "eps_id": (np.cumsum(ended) - ended).astype(np.int32),
+    }

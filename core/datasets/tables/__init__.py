@@ -1,0 +1,1 @@
+"""Datasets from CSV files, Parquet files and data frames, which pandas reads."""

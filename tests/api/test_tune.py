@@ -1,0 +1,149 @@
+"""`hookrl tune`."""
+
+import json
+import subprocess
+import sys
+import time
+
+import optuna
+import psutil
+import pytest
+
+import hookrl
+from hookrl import HookRLError
+from hookrl._cli.main import main
+from hookrl._cli.tuning import space, study
+from support import BUILT_IN
+
+# Every episode pays 1, and a hook makes the score a known function of the keys.
+HOOKS = """
+import os, pathlib, time
+import hookrl
+
+class Score:
+    @hookrl.hookimpl
+    def on_train_result(self, policy):
+        if policy.config.n_step == 4:
+            raise RuntimeError("diverged")
+        if policy.config.n_step == 5:
+            os._exit(1)
+        gate = pathlib.Path(__file__).with_name("gate")
+        if gate.exists() and policy.config.seed == 2:
+            gate.with_name("waiting").write_text(str(policy.config.gamma))
+            time.sleep(600)
+        return {"distance": abs(policy.config.gamma - 0.7)}
+"""
+
+
+def config_of(name="dqn"):
+    return hookrl.get_policy(name).algorithm.Config()
+
+
+@pytest.mark.parametrize("name", BUILT_IN["hookrl.algorithms"])
+def test_each_algorithm_declares_a_space_of_its_own_keys(name):
+    algorithm = hookrl.get_policy(name).algorithm
+    resolved = space.resolve(algorithm.search_space, {}, algorithm.Config())
+    assert len(resolved) > 1 and resolved.keys() == algorithm.search_space.keys()
+
+
+def test_choices_and_ranges_give_values_of_the_keys_types():
+    given = {"lr": "log:1e-4..1e-2", "n_step": "2..3", "model.fcnet_hiddens": [[4], [8, 8]]}
+    resolved = space.resolve({"lr": [1.0], "absent": [1]}, given, config_of())
+    found = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    drawn = [space.suggest(resolved, found.ask()) for _ in range(200)]
+    assert {each["n_step"] for each in drawn} == {2, 3}
+    assert {tuple(each["model.fcnet_hiddens"]) for each in drawn} == {(4,), (8, 8)}
+    assert 80 < sum(each["lr"] < 1e-3 for each in drawn) < 120  # Half, on a log scale.
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({}, "nothing to tune"),
+        ({"gama": "0..1"}, "Did you mean gamma"),
+        ({"gamma": "0.9..2"}, "gamma must be at most 1"),
+        ({"gamma": 0.9}, "Write a list of choices"),
+        ({"lr": "log:0..1"}, "start above 0"),
+        ({"extensions.rnd.coef": [1]}, "no config key extensions.rnd.coef"),
+    ],
+)
+def test_a_wrong_space_is_refused_before_any_trial(given, message):
+    with pytest.raises(HookRLError, match=message):
+        space.resolve({}, given, config_of())
+
+
+def test_an_interrupted_trial_is_run_again_and_other_settings_are_refused(tmp_path):
+    folder = tmp_path / "what? 100%"
+    study.make_folder(folder)
+    opened = study.open_study(folder, {"steps": 10}, minimizes=False)
+    opened.tell(opened.ask(), 1.0)
+    drawn = opened.ask().suggest_float("lr", 0, 1)
+    opened = study.open_study(folder, {"steps": 10}, minimizes=False)
+    assert study.count_finished(opened) == 1 and (folder / "study.db").is_file()
+    assert study.join_study(folder, 0).ask().suggest_float("lr", 0, 1) == drawn
+    with pytest.raises(HookRLError, match="has steps 10, and this command has 20"):
+        study.open_study(folder, {"steps": 20}, minimizes=False)
+    with pytest.raises(HookRLError, match="is not empty"):
+        study.make_folder(tmp_path)
+
+
+def flags_for(tmp_path, *more):
+    (tmp_path / "scoring.py").write_text(HOOKS)
+    flags = ["tune", "dqn", "CartPole-v1", "--env-kwargs", "max_episode_steps=1", "--steps", 10]
+    flags += ["--set", "execution=eager", "--set", "model.fcnet_hiddens=[4]", "--no-preset"]
+    flags += ["--set", "num_steps_sampled_before_learning_starts=4", "--eval-episodes", 1]
+    flags += ["--hook", f"{tmp_path}/scoring.py:Score", "--metric", "distance", "--minimize"]
+    flags += ["--no-default-search", "--final-seeds", 2, "--out", tmp_path / "study", *more]
+    return [str(each) for each in flags]
+
+
+def trials_of(tmp_path):
+    return study.join_study(tmp_path / "study", 0).trials
+
+
+@pytest.mark.slow
+def test_a_study_prunes_resumes_after_a_kill_and_writes_the_best_config(tmp_path, capsys):
+    flags = flags_for(tmp_path, "--search", "gamma=0..1", "--trials", 12)
+    (tmp_path / "gate").touch()
+    process = psutil.Popen(
+        [sys.executable, "-m", "hookrl", *flags, "--jobs", "1"], stdout=subprocess.DEVNULL
+    )
+    while not (tmp_path / "waiting").exists():
+        assert process.poll() is None
+        time.sleep(0.1)
+    workers = process.children()
+    process.kill()
+    _, alive = psutil.wait_procs([process, *workers], timeout=120)
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+    (tmp_path / "gate").unlink()
+
+    assert main([*flags, "--jobs", "2", "--json"]) == 0
+    found, trials = json.loads(capsys.readouterr().out), trials_of(tmp_path)
+    assert len(trials) == 13 and trials[2].state.name == "FAIL"
+    assert trials[3].params == {"gamma": float((tmp_path / "waiting").read_text())}
+    assert "PRUNED" in [each.state.name for each in trials]
+    gamma = found["config"]["gamma"]
+    scores = [each.value for each in trials if each.state.name == "COMPLETE"]
+    assert found["scores"] == [abs(gamma - 0.7)] * 2 == [min(scores)] * 2
+    assert min(found["seeds"]) > 12
+    assert hookrl.load(f"{found['runs']}/seed-{found['seeds'][1]}").config.gamma == gamma
+
+    best = ["--config", str(tmp_path / "study/best.yaml"), "--no-preset", "--json"]
+    assert main(["explain", "dqn", "CartPole-v1", *best]) == 0
+    config = json.loads(capsys.readouterr().out)["config"]
+    assert (config["gamma"]["value"], config["model.fcnet_hiddens"]["value"]) == (gamma, [4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n_step", "cause"), [(4, "diverged"), (5, "its process was killed")])
+def test_a_trial_that_fails_is_named_and_the_others_go_on(n_step, cause, tmp_path, capsys):
+    assert main(flags_for(tmp_path, "--search", f"n_step=[{n_step}]", "--trials", 3)) == 2
+    errors = capsys.readouterr().err
+    assert errors.count(cause) == 3 and "No trial was completed" in errors
+    assert [each.state.name for each in trials_of(tmp_path)] == ["FAIL"] * 3
+
+
+def test_without_optuna_the_install_command_is_given(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    assert main(flags_for(tmp_path)) == 2
+    assert "pip install 'hookrl[tune]'" in capsys.readouterr().err
