@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from hookrl._cli import common
 
-# TensorFlow frees no compiled program, so a process grows with each run: see docs/limits.md.
+# TensorFlow keeps some memory of each run: see docs/limits.md.
 _MOST_TASKS = 30
 
 
@@ -45,7 +45,7 @@ class Workers:
         while waiting or running:
             while waiting and self._idle:
                 task, pool = waiting.pop(0), self._idle.pop()
-                running[pool.submit(function, task)] = task, pool
+                running[pool.submit(run_task, function, task)] = task, pool
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 task, pool = running.pop(future)
                 self._tasks[pool] += 1
@@ -63,6 +63,15 @@ class Workers:
         signal.signal(signal.SIGTERM, self._outer_handler)
         for pool in self._pools:
             pool.shutdown()
+
+
+def run_task(function: Callable[[int], Any], task: int) -> Any:
+    """What a worker does with each. Nothing of one task is used by the next."""
+    result = function(task)
+    from hookrl.core.xla.programs.freeing import free_programs
+
+    free_programs()
+    return result
 
 
 def _set_up() -> None:

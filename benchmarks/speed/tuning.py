@@ -1,5 +1,6 @@
 """Measures the memory that thirty trials of `hookrl tune` leave in one process."""
 
+import functools
 import os
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from memory import resident_mb
 from hookrl._cli import building, tune
 from hookrl._cli.main import build_parser
 from hookrl._cli.tuning import study, trials
+from hookrl._cli.workers import run_task
 
 TRIALS, STEPS = 30, 10_000
 
@@ -23,7 +25,7 @@ def main(algorithm: str = "ppo", env: str = "CartPole-v1") -> None:
         study.open_study(arguments.out, {}, minimizes=False)
         sizes = []
         for task in range(TRIALS):
-            trials.run_trial(arguments, space, task)
+            run_task(functools.partial(trials.run_trial, arguments, space), task)
             sizes.append(resident_mb())
             print(f"trial {task + 1}: {sizes[-1]:,.0f} MB", flush=True)
     print(f"The last is {sizes[-1] - sizes[0]:,.0f} MB above the first.")

@@ -14,9 +14,9 @@ from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
 from hookrl.core.ops.nests import path_name
 from hookrl.core.xla.faster_ops.rewriting import ops_rewritten
 from hookrl.core.xla.hook_names import hook_named_in
-from hookrl.core.xla.mappings import warn_if_mappings_run_out
 from hookrl.core.xla.number_inputs import new_table, numbers_as_inputs
-from hookrl.core.xla.program_cache import served_from_cache
+from hookrl.core.xla.programs.cache import served_from_cache
+from hookrl.core.xla.programs.mappings import warn_if_mappings_run_out
 from hookrl.core.xla.short_stacks import ShortStacks
 
 COMPILE_ERRORS = (

@@ -8,20 +8,22 @@ import sys
 
 from tensorflow.python.util.tf_stack import StackTraceFilter
 
-# Not tensorflow.python.framework, which makes every op: an empty stack crashes the compiler.
+# Not tensorflow.python.framework.ops, which makes every op: an empty stack crashes the compiler.
 _LEFT_OUT = (
+    "concurrent.futures",
     "contextlib",
+    "hookrl._cli",
     "hookrl.core.",
     "keras.src.backend.tensorflow.",
     "keras.src.layers.layer",
     "keras.src.ops.operation",
     "keras.src.utils.traceback_utils",
+    "multiprocessing",
     "pluggy.",
     "tensorflow.python.eager.",
-    "tensorflow.python.ops.cond",
-    "tensorflow.python.ops.control_flow",
-    "tensorflow.python.ops.gradients",
-    "tensorflow.python.ops.while",
+    "tensorflow.python.framework.func_graph",
+    "tensorflow.python.framework.op_def_library",
+    "tensorflow.python.ops.",
     "tensorflow.python.util.",
     "tree",
 )

@@ -241,4 +241,4 @@ def test_a_file_of_our_own_with_a_typo_is_still_an_error(file, capsys):
 def test_the_zoos_configs_train_unedited(algorithm, env, lowest, tmp_path):
     flags = ["--config", str(ZOO / f"{algorithm}.yml"), "--out", str(tmp_path), "--seed", "0"]
     assert main(["train", algorithm, env, *flags]) == 0
-    assert hookrl.evaluate(hookrl.load(tmp_path, best=True), env, 20, seed=1).mean_return > lowest
+    assert hookrl.evaluate(hookrl.load(tmp_path), env, 20, seed=1).mean_return > lowest

@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 
 from hookrl.core.ops.run_time import run_time_number
-from hookrl.core.xla import mappings
 from hookrl.core.xla.compiling import compile_by_running
 from hookrl.core.xla.control_flow import when
+from hookrl.core.xla.programs import mappings
 from support import told
 
 SCRIPT = """

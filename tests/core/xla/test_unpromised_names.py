@@ -3,8 +3,10 @@
 Several of these have a slower path to fall back on, so no other test would notice.
 """
 
+import importlib
 import inspect
 import itertools
+import subprocess
 import sys
 
 import keras
@@ -105,6 +107,7 @@ def test_an_ops_stack_keeps_the_users_line_and_leaves_the_libraries_out():
     ]
     files = {frame.filename for frame in op.traceback.get_user_frames()}
     assert __file__ in files and inspect.getfile(trace) not in files
+    importlib.import_module("hookrl._cli.workers")  # With the modules that start workers.
     for prefix in short_stacks._LEFT_OUT:
         assert any(name.startswith(prefix) for name in sys.modules), prefix
 
@@ -141,3 +144,28 @@ def test_the_variables_of_a_module_and_the_seed_of_dropout_are_found():
     module.b, module.a = tf.Variable(2.0), keras.layers.Dropout(0.5)
     seed, own = variables_of(module)
     assert own is module.b and is_seed_state(seed) and not is_seed_state(own)
+
+
+FREEING = """
+import pathlib, tensorflow as tf
+from hookrl.core.xla.programs.freeing import free_programs
+
+def code_mappings():
+    return pathlib.Path("/proc/self/maps").read_text().count(" r-xp ")
+
+free_programs()  # There is no compiler yet.
+total = tf.Variable(0.0)
+add = tf.function(lambda: total.assign_add(tf.exp(total)), jit_compile=True)
+add()
+before = code_mappings()
+free_programs()
+print(code_mappings() < before, round(float(add()), 2))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_programs_can_be_freed_and_one_that_is_still_used_is_compiled_again():
+    """In a process of its own, as the other tests would have to compile their programs again."""
+    done = subprocess.run([sys.executable, "-c", FREEING], capture_output=True, text=True)
+    assert done.stdout == "True 3.72\n", done.stderr  # 1 + e.

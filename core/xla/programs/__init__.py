@@ -1,0 +1,1 @@
+"""What becomes of compiled programs: their cache, and the memory that they hold."""
