@@ -90,6 +90,7 @@ def make(name: str) -> Any:
         SPEEDING_CHEETAH: lambda: SpeedCosts(gym.make("HalfCheetah-v5")),
         BITS: BitFlipping,
         BREAKOUT: EnvId(BREAKOUT, {}),
+        DOOR_KEY: EnvId(DOOR_KEY, {}),
         MAZE: lambda: gym.make(f"gymnasium_robotics:{MAZE}", disable_env_checker=True),
         SPREAD: EnvId(f"mpe2:{SPREAD}", {}),
         TALK: EnvId(f"mpe2:{TALK}", {}),
