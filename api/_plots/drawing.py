@@ -62,7 +62,7 @@ def _side_by_side(by_env: Mapping[str, Groups], metrics: list[str]) -> Any:
     grid = figure.subplots(len(metrics), len(by_env), sharex="col", squeeze=False)
     runs = [run for groups in by_env.values() for own in groups.values() for run in own]
     for row, metric in zip(grid, metrics, strict=True):
-        lacking = [run for run in runs if metric not in run.metrics]
+        lacking = [run for run in runs if not run.has(metric)]
         if len(lacking) == len(runs):
             lacking[0].series(metric)  # It names the cause.
         elif lacking:
@@ -107,7 +107,7 @@ def _draw(axes: Any, groups: Groups, metrics: list[str], names_groups: bool) -> 
     lines, names = [], []
     for place, (label, runs) in enumerate(groups.items()):
         for order, metric in enumerate(metrics):
-            if not (own := [run for run in runs if metric in run.metrics]):
+            if not (own := [run for run in runs if run.has(metric)]):
                 continue
             steps, values = curves(own, metric)
             color = f"C{place if names_groups else order}"

@@ -24,6 +24,10 @@ class Run(NamedTuple):
         filled = [name for name in (self.rows or [{}])[0] if any(row[name] for row in self.rows)]
         return [name[1:] if heading(name[1:]) == name else name for name in filled]
 
+    def has(self, metric: str) -> bool:
+        """It may also be named by its heading, as `series` takes it."""
+        return any(metric in (name, heading(name)) for name in self.metrics)
+
     def series(self, metric: str) -> Any:
         """Its timesteps and values."""
         rows = self.rows

@@ -194,6 +194,7 @@ def test_names_stay_text(tmp_path):
     for value, name in enumerate(names):
         assert curves_of(folder, name)[1].tolist() == [[value, value]]
     assert main(["plot", str(folder), "--metric", "-logp", "--out", str(tmp_path / "a.png")]) == 0
+    assert len(hookrl.plot(folder, "'-logp").axes[0].lines) == 1  # As metrics.csv heads it.
     with pytest.raises(HookRLError) as error:
         hookrl.train(cartpole(), "CartPole-v1", 2, out=folder)
     assert shlex.split(str(error.value).partition("hookrl resume ")[2]) == [str(folder)]
