@@ -20,7 +20,12 @@ from hookrl.registry.policies import algorithms
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    common.add_set_flag(parser, "a config key, such as lr=1e-3 or model.fcnet_hiddens=[128,128]")
+    common.add_repeatable(
+        parser,
+        "--set",
+        "KEY=VALUE",
+        "a config key, such as lr=1e-3 or model.fcnet_hiddens=[128,128]",
+    )
     parser.add_argument(
         "--config",
         type=Path,
@@ -71,7 +76,7 @@ class Built:
 
     @property
     def policies(self) -> dict[str, Any]:
-        return self.policy.policies if isinstance(self.policy, hookrl.Team) else {"": self.policy}
+        return teams.policies_of(self.policy)
 
 
 def build(

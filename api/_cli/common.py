@@ -108,27 +108,15 @@ def parse_settings(
     return values
 
 
-def add_set_flag(parser: argparse.ArgumentParser, help: str) -> None:
+def add_repeatable(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:
     parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help=f"{help}; repeatable"
-    )
-
-
-def add_info_key_flag(parser: argparse.ArgumentParser, help: str) -> None:
-    parser.add_argument(
-        "--info-key", action="append", default=[], metavar="KEY", help=f"{help}; repeatable"
+        flag, action="append", default=[], metavar=metavar, help=f"{help}; repeatable"
     )
 
 
 def add_column_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--column",
-        action="append",
-        default=[],
-        metavar="NAME=HEADING,...",
-        help="where a CSV or Parquet dataset has a column, as in obs=stock,price or actions=order; "
-        "repeatable",
-    )
+    help = "where a CSV or Parquet dataset has a column, as in obs=stock,price or actions=order"
+    add_repeatable(parser, "--column", "NAME=HEADING,...", help)
 
 
 def open_dataset(arguments: argparse.Namespace) -> Any:
@@ -141,6 +129,5 @@ def open_dataset(arguments: argparse.Namespace) -> Any:
         return None
     columns = {}
     for name, value in parse_settings(arguments.column, "--column", parse=str).items():
-        headings = [each.strip() for each in next(csv.reader([value]))]
-        columns[name] = headings[0] if len(headings) == 1 else headings
+        columns[name] = [each.strip() for each in next(csv.reader([value]))]
     return read_dataset(arguments.dataset, columns or None)

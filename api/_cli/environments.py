@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hookrl._cli.common import parse_settings, parse_value
+from hookrl._cli.common import add_repeatable, parse_settings, parse_value
 from hookrl.core.base.errors import ConfigError, HookRLError
 
 if TYPE_CHECKING:  # Importing gymnasium would slow down --help.
@@ -16,13 +16,12 @@ ENV_HELP = "a gymnasium id, module:Env-v0, file.py:factory, or a PettingZoo id"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     _add_keywords(parser, "--env-kwargs", "keywords for the environment, such as is_slippery=false")
-    parser.add_argument(
+    add_repeatable(
+        parser,
         "--wrapper",
-        action="append",
-        default=[],
-        metavar="module:Class|file.py:Class",
-        help="wraps each copy; may have arguments, as in 'gymnasium.wrappers:TimeLimit(50)'; "
-        "repeatable, and the first is innermost",
+        "module:Class|file.py:Class",
+        "wraps each copy, the first innermost, and may have arguments, as in "
+        "'gymnasium.wrappers:TimeLimit(50)'",
     )
 
 
@@ -42,9 +41,7 @@ def add_saved_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_keywords(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
-    parser.add_argument(
-        flag, action="append", default=[], metavar="KEY=VALUE|JSON", help=f"{help}; repeatable"
-    )
+    add_repeatable(parser, flag, "KEY=VALUE|JSON", help)
 
 
 def parse_keywords(given: Sequence[str], flag: str = "--env-kwargs") -> dict[str, Any]:
@@ -79,10 +76,8 @@ def saved_eval_env(arguments: argparse.Namespace, run: Mapping[str, Any]) -> "En
     """Where a run that goes on is evaluated, if that is not in copies of its environment."""
     record = _eval_record(arguments, run)
     if record is None:
-        is_asked = arguments.eval_env or arguments.eval_env_kwargs
-        needs_env = arguments.eval_env is None
-        env = saved_env(arguments, run) if is_asked and needs_env else None
-        return new_eval_env(arguments, env)
+        changes_env = arguments.eval_env_kwargs and arguments.eval_env is None
+        return new_eval_env(arguments, saved_env(arguments, run) if changes_env else None)
     keywords = parse_keywords(arguments.eval_env_kwargs, "--eval-env-kwargs")
     return _changed(arguments, run, record, arguments.eval_env, keywords)
 

@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in a PettingZoo environment, play each seat against random moves or a saved policy",
     )
     parser.add_argument("--explore", action="store_true", help="explore as in training")
-    common.add_info_key_flag(parser, "also give the mean of this key of each episode's last info")
+    common.add_repeatable(
+        parser, "--info-key", "KEY", "also give the mean of this key of each episode's last info"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the total to reach (default: what the run was started for)",
     )
-    common.add_set_flag(parser, "a config key to change from here on, such as lr=1e-4")
+    common.add_repeatable(
+        parser, "--set", "KEY=VALUE", "a config key to change from here on, such as lr=1e-4"
+    )
     environments.add_saved_flags(parser)
     environments.add_eval_flags(parser)
     parser.add_argument(

@@ -51,3 +51,8 @@ def build(
     for agent, seed in zip(others, seeds, strict=True):
         policies[str(agent)] = policy_for(agent, {**config, "seed": seed})
     return hookrl.Team(policies)
+
+
+def policies_of(policy: Any) -> dict[str, Any]:
+    """A team's by name. A policy that is alone has the name `""`."""
+    return dict(policy.policies) if isinstance(policy, hookrl.Team) else {"": policy}

@@ -19,7 +19,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     common.add_count(parser, "--steps", 1, steps)
     building.add_config_flags(parser)
     environments.add_eval_flags(parser)
-    common.add_info_key_flag(parser, "log the mean of this key of each episode's last info")
+    common.add_repeatable(
+        parser, "--info-key", "KEY", "log the mean of this key of each episode's last info"
+    )
 
 
 def eval_env_of(arguments: argparse.Namespace, built: building.Built) -> Any:

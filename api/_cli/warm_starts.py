@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import hookrl
+from hookrl._cli.teams import policies_of
 from hookrl.core.base.errors import ConfigError
 
 
@@ -10,7 +10,7 @@ def keys_of(source: Any) -> dict[str, Any]:
     """Those that let all of its actor be copied."""
     from hookrl.core.policy.restoring.warm_start import ACTOR_KEYS
 
-    config = next(iter(_policies(source).values())).config
+    config = next(iter(policies_of(source).values())).config
     model = config.model.to_dict()
     keys = {key: model[key] for key in ACTOR_KEYS}
     return {"model": keys, "observation_filter": config.observation_filter}
@@ -18,8 +18,8 @@ def keys_of(source: Any) -> dict[str, Any]:
 
 def copy_weights(target: Any, source: Any) -> str:
     """In a team, each policy takes the one of its name, or the only one. Returns what was done."""
-    sources, copied, left = _policies(source), 0, 0
-    for name, policy in _policies(target).items():
+    sources, copied, left = policies_of(source), 0, 0
+    for name, policy in policies_of(target).items():
         if len(sources) > 1 and name not in sources:
             raise ConfigError(
                 f"--init-from has the policies {', '.join(sources)}, and this run "
@@ -28,7 +28,3 @@ def copy_weights(target: Any, source: Any) -> str:
         names = policy.warm_start(sources.get(name) or next(iter(sources.values())))
         copied, left = copied + len(names[0]), left + len(names[1])
     return f"copied {copied} weight arrays, and left {left} as they were"
-
-
-def _policies(policy: Any) -> dict[str, Any]:
-    return dict(policy.policies) if isinstance(policy, hookrl.Team) else {"": policy}

@@ -65,7 +65,7 @@ class Cells:
         """NaN stands for text that is no number."""
         import pandas
 
-        text = _without_currency(_tidied(column).replace(_TRUTH))
+        text = _tidied(column).replace(_TRUTH)
         mark = self._decimal_mark(heading, text)
         other = "," if mark == "." else "."
         grouped = text.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([{other} ']\d{{3}})+([{mark}]\d*)?")
@@ -93,9 +93,7 @@ class Cells:
     def _marks_in_table(self) -> set[str]:
         if self._marks is None:
             columns = [x for _, x in self.frame.items() if x.dtype.kind not in "biuf"]
-            self._marks = set().union(
-                *(_marks_in(_without_currency(_tidied(x.astype(str)))) for x in columns)
-            )
+            self._marks = set().union(*(_marks_in(_tidied(x.astype(str))) for x in columns))
         return set(self._marks)
 
 
@@ -107,7 +105,8 @@ def _tidied(column: Any) -> Any:
     text = column.astype(object).str.normalize("NFKC").str.strip().str.lower()
     text = text.str.replace("−", "-", regex=False)
     # As accounts are kept, a loss stands in brackets, or has its sign at the end.
-    return text.str.replace(r"^\((\d[\d.,' ]*)\)$|^(\d[\d.,' ]*)-$", r"-\1\2", regex=True)
+    text = text.str.replace(r"^\((\d[\d.,' ]*)\)$|^(\d[\d.,' ]*)-$", r"-\1\2", regex=True)
+    return _without_currency(text)
 
 
 def _without_currency(text: Any) -> Any:

@@ -97,10 +97,11 @@ def _at(column: Any, index: Any) -> Any:
 
 def _with_next_rows(table: Table, names: list[str]) -> Table:
     """Each `new_x` is `x` of the next row. A step that has none and needs one is left out."""
+    ends = {name: table.column(name) for name in ENDS if table.spelling(name)}
     try:
-        flags = {x: read_flags(x, table.column(x)) for x in ENDS if table.spelling(x)}
+        flags = {name: read_flags(name, column) for name, column in ends.items()}
     except DataError as error:
-        raise error if str(error).startswith("In ") else table.fault(str(error)) from None
+        raise table.fault(str(error)) from None
     known = {x: table.column(x) for x in ("obs", "new_obs", "eps_id") if table.spelling(x)}
     episodes = episode_columns(known, flags, len(table.rows))
     terminated = episodes["terminateds"]
