@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Each file of tests stays in one process, so that it compiles its policies once.
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-full test-gpu test-subset coverage lint docs build/typed
+.PHONY: demo test test-full test-gpu test-subset coverage lint docs reference build/typed
 
 demo: $(VENV)/.runs
 	out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
@@ -39,10 +39,13 @@ lint: $(VENV)/.develops build/typed
 	$(BIN)/ruff format --check .
 	MYPYPATH=build/typed $(BIN)/mypy -p hookrl
 
-docs: $(VENV)/.develops build/typed
+docs: $(VENV)/.develops
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
-# mypy and mkdocstrings cannot follow the mapping of folders to packages, so they read links.
+reference: $(VENV)/.develops
+	$(BIN)/python docs/generate.py
+
+# mypy cannot follow the mapping of folders to packages, so it reads links.
 build/typed:
 	rm -rf $@ && mkdir -p $@/hookrl
 	ln -s $(CURDIR)/api/* $(CURDIR)/core $(CURDIR)/plugins $(CURDIR)/registry $@/hookrl

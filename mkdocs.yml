@@ -4,7 +4,9 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
-exclude_docs: "*.py"
+exclude_docs: |
+  *.py
+  __pycache__/
 use_directory_urls: false
 theme:
   name: material
@@ -13,45 +15,34 @@ theme:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: { permalink: true, toc_depth: 2 }
-hooks: [docs/generate.py]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [build/typed]
-          options:
-            filters: ["!^_"]
-            heading_level: 2
-            inherited_members: true
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_heading: true
-            show_source: false
+  - toc: { permalink: true, toc_depth: 3 }
 nav:
   - index.md
   - tutorial.md
-  - How to:
-      - customise.md
-      - plugins.md
-      - environments.md
-      - many-agents.md
-      - debugging.md
-      - runs.md
-      - steering.md
-      - tuning.md
-      - export.md
-      - offline.md
-      - scaling.md
+  - Guides:
+      - guides/environments.md
+      - guides/customise.md
+      - guides/debugging.md
+      - guides/plugins.md
+      - guides/goals.md
+      - guides/images.md
+      - guides/many-agents.md
+      - guides/offline.md
+      - guides/runs.md
+      - guides/tuning.md
+      - guides/callbacks.md
+      - guides/deployment.md
+      - guides/scaling.md
+      - guides/not-learning.md
+  - Coming from:
+      - Stable-Baselines3: stable-baselines3.md
+      - RLlib: rllib.md
   - How it works:
       - hooks.md
       - config.md
       - execution.md
       - architecture.md
-  - Plugins:
+  - Algorithms:
       - algorithms/simple_q.md
       - algorithms/dqn.md
       - algorithms/pqn.md
@@ -67,13 +58,11 @@ nav:
       - algorithms/iql.md
       - extensions.md
   - Reference:
+      - reference/python.md
       - reference/hooks.md
       - reference/config.md
-      - reference/python.md
       - reference/commands.md
-  - Coming from:
-      - RLlib: rllib.md
-      - Stable-Baselines3: stable-baselines3.md
+      - reference/other-libraries.md
   - Results:
       - learning.md
       - speed.md

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from hookrl.core.config.options import option as option
     from hookrl.core.config.schedules import Schedule as Schedule
     from hookrl.core.datasets.files import read_dataset as read_dataset
+    from hookrl.core.envs.multi_agent.describing import describe_agents as describe_agents
     from hookrl.core.envs.tensor_env import TensorEnv as TensorEnv
-    from hookrl.core.envs.zoo.describing import describe_agents as describe_agents
     from hookrl.core.hooks.marks import hookimpl as hookimpl
     from hookrl.core.hooks.marks import hookspec as hookspec
     from hookrl.core.hooks.plugins import Algorithm as Algorithm
@@ -96,7 +96,7 @@ _NAMES_BY_MODULE = {
     "core.envs.tensor_env": ["TensorEnv"],
     "core.runs.train": ["train"],
     "core.teams.team": ["Team"],
-    "core.envs.zoo.describing": ["describe_agents"],
+    "core.envs.multi_agent.describing": ["describe_agents"],
     "registry.policies": ["get_policy", "list_policies", "register_policy"],
 }
 _SUBMODULES = ["distributions", "ops", "testing"]

@@ -12,7 +12,7 @@ class DroQConfig(Config):
     """The config of `droq`."""
 
     dropout: float = option(0.01, "The share of units that are dropped.", minimum=0, maximum=0.9)
-    updates: int = option(20, "Multiplies updates_per_iteration.", minimum=1)
+    update_multiplier: int = option(20, "Multiplies updates_per_iteration.", minimum=1)
 
 
 class DroQ(Extension):
@@ -57,5 +57,5 @@ class DroQ(Extension):
     @hookimpl(wrapper=True)
     def make_source(self) -> Any:
         source = yield
-        source.updates *= self.config.updates
+        source.updates *= self.config.update_multiplier
         return source

@@ -28,8 +28,8 @@ class HERConfig(Config):
     strategy: Literal["future", "final", "episode"] = option(
         "future", "Which of the episode's achieved goals replaces the desired one."
     )
-    share: float = option(
-        0.8, "The share of sampled steps that get another goal.", minimum=0, maximum=1
+    relabel_fraction: float = option(
+        0.8, "The fraction of sampled steps that get another goal.", minimum=0, maximum=1
     )
 
 
@@ -88,10 +88,10 @@ class HER(Extension):
     def relabel(
         self, policy: Policy, train_batch: SampleBatch, timeline: Timeline, seed: Seed
     ) -> None:
-        goals = timeline.read("new_obs", self.goal_times(timeline, fold_seed(seed, 0)))[
-            "achieved_goal"
-        ]
-        chosen = random_uniform(tf.shape(timeline.times), fold_seed(seed, 1)) < self.config.share
+        times = self.goal_times(timeline, fold_seed(seed, 0))
+        goals = timeline.read("new_obs", times)["achieved_goal"]
+        drawn = random_uniform(tf.shape(timeline.times), fold_seed(seed, 1))
+        chosen = drawn < self.config.relabel_fraction
         for name in ("obs", "new_obs"):
             obs = train_batch[name]
             train_batch[name] = {**obs, "desired_goal": either(chosen, goals, obs["desired_goal"])}

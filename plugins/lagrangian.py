@@ -11,10 +11,16 @@ class LagrangianConfig(Config):
     """The config of `lagrangian`."""
 
     key: str = option("cost", "The key of a step's cost in info.")
-    limit: float = option(25.0, "The mean cost of an episode to stay under.", above=0)
-    rate: float = option(0.02, "The multiplier's rise in an episode at twice the limit.", minimum=0)
-    gain: float = option(0.5, "What is added to it while the cost is twice the limit.", minimum=0)
-    episodes: float = option(10.0, "About how many episodes the cost is averaged over.", minimum=1)
+    cost_limit: float = option(25.0, "The mean cost of an episode to stay under.", above=0)
+    integral_gain: float = option(
+        0.02, "How much λ rises with each episode that costs twice the limit.", minimum=0
+    )
+    proportional_gain: float = option(
+        0.5, "What is added to λ while episodes cost twice the limit.", minimum=0
+    )
+    cost_window: float = option(
+        10.0, "About how many episodes the cost is averaged over.", minimum=1
+    )
 
 
 class Lagrangian(Extension):
@@ -50,12 +56,16 @@ class Lagrangian(Extension):
             tf.where(valid, fragment[f"new_{config.key}"], 0.0)
         )
         state["open_cost"].assign(tf.where(ended > 0, 0.0, cost))
-        kept = tf.exp(-ended / config.episodes)
+        kept = tf.exp(-ended / config.cost_window)
         state["cost"].assign(kept * state["cost"] + tf.where(ended > 0, cost, 0.0))
         state["episodes"].assign(kept * state["episodes"] + ended)
-        excess = self.episode_cost() / config.limit - 1
-        state["integral"].assign(tf.nn.relu(state["integral"] + config.rate * ended * excess))
-        state["multiplier"].assign(tf.nn.relu(state["integral"] + config.gain * excess))
+        excess = self.episode_cost() / config.cost_limit - 1
+        state["integral"].assign(
+            tf.nn.relu(state["integral"] + config.integral_gain * ended * excess)
+        )
+        state["multiplier"].assign(
+            tf.nn.relu(state["integral"] + config.proportional_gain * excess)
+        )
 
     def charge(self, batch: SampleBatch) -> None:
         batch["rewards"] -= self.state["multiplier"] * batch[f"new_{self.config.key}"]

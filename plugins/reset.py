@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from hookrl import Config, Extension, Policy, Seed, hookimpl, option
-from hookrl.ops import fold_seed, random_normal
+from hookrl.ops import fold_seed, random_normal, when
 
 
 class ResetConfig(Config):
@@ -43,4 +43,4 @@ class Reset(Extension):
                 fresh = self.moments[i, 0] + self.moments[i, 1] * noise
                 weight.assign(self.config.shrink * weight + self.config.perturb * fresh)
 
-        tf.cond(policy.num_grad_updates % self.config.every == 0, reset, lambda: None)
+        when(policy.num_grad_updates % self.config.every == 0, reset)

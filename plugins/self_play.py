@@ -25,9 +25,9 @@ class SelfPlayConfig(Config):
     pool_size: int = option(20, "How many earlier weights are kept.", minimum=1, maximum=1000)
     save_every: int = option(1000, "Updates between two entries of the pool.", minimum=1)
     swap_every: int = option(100, "Updates after which another opponent is drawn.", minimum=1)
-    pool_share: float = option(
+    pool_fraction: float = option(
         0.5,
-        "The share of episodes against the pool. In the others, the policy has all seats.",
+        "The fraction of episodes against the pool. In the rest, the policy plays every agent.",
         above=0,
         maximum=1,
     )
@@ -65,7 +65,7 @@ class SelfPlay(Extension):
         episode = batch["env_eps_id"]
         # Multiples of the golden ratio spread evenly, and all seats of a copy get the same.
         draw = tf.cast(episode // self.seats, tf.float64) * 0.6180339887498949 % 1
-        against_pool = (episode >= 0) & (draw < self.config.pool_share)
+        against_pool = (episode >= 0) & (draw < self.config.pool_fraction)
         is_own = batch["agent_index"] == episode % self.seats
         return against_pool & is_own, against_pool & ~is_own
 

@@ -283,7 +283,7 @@ class EngineHooks:
     def after_update(self, outputs: Outputs, policy: Policy, seed: Seed) -> None:
         """Change tracked state after each update; `policy.num_grad_updates` already counts it."""
 
-    @spec_with("all", traced=False)
+    @spec_with("all", traced=False, is_callback=True)
     def on_train_start(self, envs: TrainingEnvs | None, policy: Policy) -> None:
         """Called when `train` begins.
 
@@ -291,15 +291,15 @@ class EngineHooks:
         `set_attr` as a gymnasium `VectorEnv` has. It is `None` on a dataset or a `TensorEnv`.
         """
 
-    @spec_with("all", traced=False)
+    @spec_with("all", traced=False, is_callback=True)
     def on_episode_end(self, episode: Episode, envs: TrainingEnvs | None, policy: Policy) -> None:
         """Called at each report with each `Episode` that ended since the last one."""
 
-    @spec_with("all", traced=False)
+    @spec_with("all", traced=False, is_callback=True)
     def on_evaluation(self, result: EvalResult, envs: TrainingEnvs | None, policy: Policy) -> None:
         """Called with the `EvalResult` of each evaluation in `train`, before `on_train_result`."""
 
-    @spec_with("all", traced=False, extends_result=True)
+    @spec_with("all", traced=False, extends_result=True, is_callback=True)
     def on_train_result(
         self, result: dict[str, Any], envs: TrainingEnvs | None, policy: Policy
     ) -> Mapping[str, float] | None:
@@ -308,7 +308,7 @@ class EngineHooks:
         Numbers that it adds to `result`, or returns in a dict, are logged with the rest.
         """
 
-    @spec_with("all", traced=False)
+    @spec_with("all", traced=False, is_callback=True)
     def on_train_end(
         self, result: dict[str, Any], envs: TrainingEnvs | None, policy: Policy
     ) -> None:

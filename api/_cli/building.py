@@ -9,9 +9,9 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import common, environments, hook_files, teams, warm_starts
+from hookrl.core.base.env_ids.pettingzoo_ids import has_agents
 from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.base.starting.quiet_import import import_tensorflow, start_tensorflow
-from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.config import limits
 from hookrl.core.config.options import laid_over
 from hookrl.core.config.presets import DEFAULT_STEPS, Preset, find_preset
@@ -152,7 +152,7 @@ def _located(file: Any, flags: dict[str, Any]) -> Iterator[None]:
 
 def _environment(arguments: argparse.Namespace, dataset: Any, in_file: Any) -> tuple[Any, Any]:
     """ENV, or else the one that the config file or the dataset names; and its spaces or agents."""
-    from hookrl.core.base.env_ids import EnvId, recorded_env
+    from hookrl.core.base.env_ids.ids import EnvId, recorded_env
     from hookrl.core.spaces.as_json import same_space
 
     def spaces_of(env: EnvId) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import hookrl
 from hookrl._cli import common, reopening
+from hookrl.core.base.numbers import format_return
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,4 +31,5 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         common.print_json({"steps": len(rewards), "mean_return": mean})
     else:
-        print(f"wrote {len(rewards):,} steps, of mean return {mean:.1f}, to {arguments.out}")
+        steps = len(rewards)
+        print(f"wrote {steps:,} steps, of mean return {format_return(mean)}, to {arguments.out}")

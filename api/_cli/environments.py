@@ -9,7 +9,7 @@ from hookrl._cli.common import add_repeatable, parse_settings, parse_value
 from hookrl.core.base.errors import ConfigError, HookRLError
 
 if TYPE_CHECKING:  # Importing gymnasium would slow down --help.
-    from hookrl.core.base.env_ids import EnvId
+    from hookrl.core.base.env_ids.ids import EnvId
 
 ENV_HELP = "a gymnasium id, module:Env-v0, file.py:factory, or a PettingZoo id"
 
@@ -54,7 +54,7 @@ def parse_keywords(given: Sequence[str], flag: str = "--env-kwargs") -> dict[str
 
 def new_eval_env(arguments: argparse.Namespace, env: "EnvId | None") -> "EnvId | None":
     """`None` if evaluations are to be in copies of `env`."""
-    from hookrl.core.base.env_ids import EnvId
+    from hookrl.core.base.env_ids.ids import EnvId
 
     keywords = parse_keywords(arguments.eval_env_kwargs, "--eval-env-kwargs")
     if arguments.eval_env is not None:
@@ -84,7 +84,7 @@ def saved_eval_env(arguments: argparse.Namespace, run: Mapping[str, Any]) -> "En
 
 def _eval_record(arguments: argparse.Namespace, run: Mapping[str, Any]) -> Any:
     """A run on a dataset has only one environment, and only `resume` needs a second one."""
-    from hookrl.core.base.env_ids import is_env_record
+    from hookrl.core.base.env_ids.ids import is_env_record
 
     is_needed = "eval_env" in arguments and run.get("eval_every") and not run.get("dataset")
     return run["eval_env"] if is_needed and is_env_record(run.get("eval_env")) else None
@@ -98,7 +98,12 @@ def _changed(
     keywords: dict[str, Any],
 ) -> "EnvId":
     """Keywords stay with their id. Whatever would import code must be given again."""
-    from hookrl.core.base.env_ids import EnvId, imports_unknown_code, is_env_record, recorded_env
+    from hookrl.core.base.env_ids.ids import (
+        EnvId,
+        imports_unknown_code,
+        is_env_record,
+        recorded_env,
+    )
 
     wrappers = tuple(arguments.wrapper)
     if not is_env_record(record):
@@ -121,7 +126,7 @@ def _name(text: str) -> str:
 
 
 def _asking_for_flags(arguments: argparse.Namespace, run: Mapping[str, Any]) -> HookRLError:
-    from hookrl.core.base.env_ids import code_refused, flags_for, is_env_record
+    from hookrl.core.base.env_ids.ids import code_refused, flags_for, is_env_record
 
     flags = flags_for(run["env"]) if is_env_record(run.get("env")) else []
     if record := _eval_record(arguments, run):

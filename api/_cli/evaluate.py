@@ -9,6 +9,7 @@ from typing import Any
 import hookrl
 from hookrl._cli import common, hook_files, reopening
 from hookrl.core.base.errors import warn
+from hookrl.core.base.numbers import format_return
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
         common.print_json(report | result.outcomes | {f"{key}_mean": x for key, x in means.items()})
         return
     mean, spread = result.mean_return, statistics.pstdev(result.returns)
-    print(f"mean return {mean:.1f} ± {spread:.1f} in {arguments.episodes} episodes")
+    score = f"{format_return(mean, beside=spread)} ± {format_return(spread, beside=mean)}"
+    print(f"mean return {score} in {arguments.episodes} episodes")
     for key, value in means.items():
         print(f"mean {key} {value:.4g}")
     for agent, own in result.agent_returns.items():

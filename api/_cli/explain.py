@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "env",
         metavar="ENV",
         nargs="?",
-        help="default: CartPole-v1, or Pendulum-v1 if it needs a Box",
+        help="the environment (default: CartPole-v1, or Pendulum-v1 if it needs a Box)",
     )
     building.add_config_flags(parser)
     common.add_json_flag(parser)
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _execution(built: building.Built) -> dict[str, str]:
-    from hookrl.core.runs.feed_choice import open_session
+    from hookrl.core.runs.open_session import open_session
     from hookrl.core.teams.team import roster_of
 
     roster = roster_of(built.policy)

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=["saved_model", "onnx", "litert"],
         default="saved_model",
-        help="default: saved_model",
+        help="what to write (default: saved_model)",
     )
     parser.add_argument(
         "--out",

@@ -13,6 +13,7 @@ from typing import Any
 from hookrl._cli import common
 from hookrl._cli.workers import Workers
 from hookrl.core.base import errors
+from hookrl.core.base.numbers import format_return
 from hookrl.core.base.run_layout import is_run
 from hookrl.core.config.limits import SEEDS
 
@@ -59,7 +60,7 @@ def run_seeds(arguments: argparse.Namespace, train_one: Callable[..., float]) ->
             if (error := future.exception()) is None:
                 returns[seed] = future.result()
                 if not arguments.json:
-                    print(f"seed {seed}: mean return {returns[seed]:.1f}", flush=True)
+                    print(f"seed {seed}: mean return {format_return(returns[seed])}", flush=True)
             else:
                 status = max(status, _report_failure(seed, error, arguments.out))
     if returns:
@@ -95,8 +96,8 @@ def _show_summary(returns: dict[int, float], arguments: argparse.Namespace) -> N
             {"seeds": list(returns), "mean_returns": list(returns.values()), **summary}
         )
     else:
-        low, high = summary["interval"]
+        mean, low, high = map(format_return, (summary["iqm"], *summary["interval"]))
         print(
-            f"interquartile mean {summary['iqm']:.1f}, 95% bootstrap interval {low:.1f} to "
-            f"{high:.1f}, over {len(returns)} seeds"
+            f"interquartile mean {mean}, 95% bootstrap interval {low} to {high}, "
+            f"over {len(returns)} seeds"
         )

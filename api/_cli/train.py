@@ -82,5 +82,5 @@ def show_result(result: Any, as_json: bool) -> None:
         common.print_json({**last, **{field: getattr(result, field) for field in fields}})
     else:
         waited = result.compile_seconds
-        compiling = f", after {waited:.1f} s of compiling" if waited >= 0.05 else ""
-        print(f"trained {result.steps:,} steps in {result.seconds:.1f} s{compiling}")
+        start = f", after {waited:.1f} s to start and compile" if waited >= 0.05 else ""
+        print(f"trained {result.steps:,} steps in {result.seconds:.1f} s{start}")

@@ -99,7 +99,7 @@ def search_space(arguments: argparse.Namespace, built: building.Built) -> spaces
 
 def _settings(arguments: argparse.Namespace, built: building.Built, space: Any) -> dict[str, Any]:
     """All that must stay the same for the trials' scores to be compared."""
-    from hookrl.core.base.env_names import name_env
+    from hookrl.core.base.env_ids.names import name_env
 
     envs = {"env": built.env, "eval_env": training.eval_env_of(arguments, built)}
     same = ("algorithm", "steps", "metric", "minimize", "eval_episodes", "policies", "seed")

@@ -15,8 +15,8 @@ from hookrl.testing._task import (
     EPISODE_LENGTH,
     Follow,
     demonstrations,
+    observation_type_of,
     play,
-    shown_as_for,
 )
 
 # Each is used where the algorithm has the key.
@@ -61,8 +61,8 @@ class Conformance:
         hooks: names of installed extensions, or classes, which are called with no arguments.
         config: keys to lay over the kit's own.
         action_spaces: the space classes to try, if fewer than the algorithm declares.
-        shown_as: how the task shows its sign: as a `"number"`, an `"image"`, or a `"goal"` in
-            gymnasium's convention.
+        observation_type: what the task's observations hold: a `"vector"`, an `"image"`, or a
+            `"goal"` in gymnasium's convention.
         steps: how long it may train on the task.
     """
 
@@ -70,7 +70,7 @@ class Conformance:
     hooks: ClassVar[Sequence[Any]] = ()
     config: ClassVar[Mapping[str, Any]] = {}
     action_spaces: ClassVar[tuple[type, ...]] = ()
-    shown_as: ClassVar[str] = "number"
+    observation_type: ClassVar[str] = "vector"
     steps: ClassVar[int] = 6000
 
     @classmethod
@@ -85,7 +85,7 @@ class Conformance:
     @classmethod
     def _policy(cls, space: Any = None, execution: str = "auto", more: Any = ()) -> Policy:
         policy_class = hookrl.get_policy(cls.algorithm)
-        env = Follow(cls._spaces()[0] if space is None else space, cls.shown_as)
+        env = Follow(cls._spaces()[0] if space is None else space, cls.observation_type)
         keys = policy_class.algorithm.Config()
         quick = {key: value for key, value in _QUICK.items() if key in keys}
         if not keys.get("target_network_update_freq"):  # Any targets follow each update already.
@@ -124,7 +124,7 @@ class Conformance:
     def test_actions_lie_in_the_space(self) -> None:
         """With and without exploration."""
         for space in self._spaces():
-            policy, env = self._policy(space, "eager"), Follow(space, self.shown_as)
+            policy, env = self._policy(space, "eager"), Follow(space, self.observation_type)
             for seed, explore in enumerate([True, False] * 2):
                 obs, info = env.reset(seed=seed)
                 action = policy.compute_single_action(obs, explore=explore, info=info)[0]
@@ -194,7 +194,7 @@ class Conformance:
     def test_learns_a_tiny_task(self) -> None:
         """It earns 0.85 a step, where chance earns 0.5 and the best policy 1."""
         policy = self._shared_run()[0]
-        env = functools.partial(Follow, policy.action_space, self.shown_as)
+        env = functools.partial(Follow, policy.action_space, self.observation_type)
         hookrl.train(policy, _lessons(policy), self.steps)
         earned = hookrl.evaluate(policy, env, 16).mean_return / EPISODE_LENGTH
         assert earned >= 0.85, f"It earns {earned:.2f} a step after {self.steps} steps."
@@ -202,7 +202,7 @@ class Conformance:
 
 def _lessons(policy: Policy) -> Any:
     """The task, or for an algorithm that needs a dataset, its best actions."""
-    task = policy.action_space, shown_as_for(policy)
+    task = policy.action_space, observation_type_of(policy)
     if policy.algorithm.needs_dataset:
         return demonstrations(*task)
     return functools.partial(Follow, *task)

@@ -7,6 +7,7 @@ import numpy as np
 import tree
 from gymnasium import spaces
 
+from hookrl.core.base.errors import HookRLError, did_you_mean
 from hookrl.core.ops.transforms import index_counts, space_structure
 from hookrl.core.policy.policy import Policy
 from hookrl.core.spaces.reader import leaf_spaces
@@ -21,7 +22,7 @@ ACTION_SPACES: list[spaces.Space[Any]] = [
     spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]),
 ]
 _SIGNS: dict[str, dict[str, Any]] = {
-    "number": {"sign": spaces.Box(-1, 1, (1,))},
+    "vector": {"sign": spaces.Box(-1, 1, (1,))},
     "image": {"image": spaces.Box(0, 255, (6, 6), np.uint8)},
     "goal": dict.fromkeys(("achieved_goal", "desired_goal"), spaces.Box(0, 1, (1,))),
 }
@@ -30,18 +31,21 @@ _SIGNS: dict[str, dict[str, Any]] = {
 class Follow(gym.Env[Any, Any]):
     """Shows a sign, and pays from 0 to 1 for acting at that end of the range. Chance earns 0.5.
 
-    The sign is `shown_as` a number, as the brightness of an image, or as the episode's goal.
+    As `observation_type` says, the sign is a number, the brightness of an image, or the goal.
     """
 
-    def __init__(self, action_space: spaces.Space[Any], shown_as: str = "number") -> None:
-        self.action_space, self._shown_as = action_space, shown_as
-        self.observation_space = spaces.Dict(**_SIGNS[shown_as], t=spaces.Discrete(5))
+    def __init__(self, action_space: spaces.Space[Any], observation_type: str = "vector") -> None:
+        if observation_type not in _SIGNS:
+            hint = did_you_mean(str(observation_type), _SIGNS)
+            raise HookRLError(f"observation_type cannot be {observation_type!r}.{hint}")
+        self.action_space, self._observation_type = action_space, observation_type
+        self.observation_space = spaces.Dict(**_SIGNS[observation_type], t=spaces.Discrete(5))
         self._ranges = [_range(leaf) for leaf in leaf_spaces(action_space)]
         # So that a plugin which needs a mask finds one.
         self._mask = np.ones(spaces.flatdim(action_space), bool)
 
     def _observe(self) -> tuple[Any, dict[str, Any]]:
-        if self._t == 0 or self._shown_as != "goal":
+        if self._t == 0 or self._observation_type != "goal":
             self._high = int(self.np_random.integers(2))
         parts = {
             "sign": np.array([2 * self._high - 1], np.float32),
@@ -49,7 +53,7 @@ class Follow(gym.Env[Any, Any]):
             "achieved_goal": np.array([self._height], np.float32),
             "desired_goal": np.array([self._high], np.float32),
         }
-        obs = {**{name: parts[name] for name in _SIGNS[self._shown_as]}, "t": self._t}
+        obs = {**{name: parts[name] for name in _SIGNS[self._observation_type]}, "t": self._t}
         return obs, {"action_mask": self._mask, "cost": 1.0}
 
     def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
@@ -84,10 +88,10 @@ def _range(space: Any) -> tuple[Any, Any]:
 
 
 def demonstrations(
-    action_space: spaces.Space[Any], shown_as: str = "number", episodes: int = 64
+    action_space: spaces.Space[Any], observation_type: str = "vector", episodes: int = 64
 ) -> dict[str, Any]:
     """A dataset of the best actions."""
-    env, rows = Follow(action_space, shown_as), []
+    env, rows = Follow(action_space, observation_type), []
     for seed in range(episodes):
         (obs, info), terminated = env.reset(seed=seed), False
         while not terminated:
@@ -98,14 +102,14 @@ def demonstrations(
     return dict(tree.map_structure(lambda *x: np.stack(x), *rows))
 
 
-def shown_as_for(policy: Policy) -> str:
+def observation_type_of(policy: Policy) -> str:
     keys = getattr(policy.observation_space, "spaces", {}).keys()
     return next(name for name, parts in _SIGNS.items() if parts.keys() <= keys)
 
 
 def task_of(policy: Policy) -> Follow:
     """A new copy of the task that a policy was built for."""
-    return Follow(policy.action_space, shown_as_for(policy))
+    return Follow(policy.action_space, observation_type_of(policy))
 
 
 def play(policy: Policy, steps: int = EPISODE_LENGTH) -> Any:

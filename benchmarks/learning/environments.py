@@ -82,7 +82,7 @@ def showing(env_id: str, shown: list[int]) -> gym.Env[Any, Any]:
 
 
 def make(name: str) -> Any:
-    from hookrl.core.base.env_ids import EnvId
+    from hookrl.core.base.env_ids.ids import EnvId
 
     makers = {
         BLIND_CARTPOLE: lambda: showing("CartPole-v1", [0, 2]),

@@ -1,4 +1,4 @@
-"""Makes the learning table and its curves, in docs/learning.md and docs/images/learning.png."""
+"""Makes the learning tables and their curves, in docs/learning.md and docs/images/learning.png."""
 
 import argparse
 import concurrent.futures
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from one_run import run
-from tasks import TASKS, Task
+from tasks import SECTIONS, TASKS, Task
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[2] / "docs"
@@ -67,12 +67,12 @@ def row(task: Task, returns: list[float], seconds: float, results: dict[str, Any
     return f"| {' | '.join(map(str, cells))} |"
 
 
-def table(results: dict[str, Any]) -> str:
+def table(tasks: list[Task], results: dict[str, Any]) -> str:
     lines = [
         "| algorithm | environment | steps | seeds | result | lowest seed | target | published | seconds |",  # noqa: E501
         "|---|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
-    for task in TASKS:
+    for task in tasks:
         if task.name not in results:
             continue
         runs = results[task.name]
@@ -104,6 +104,12 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
+def publish(results: dict[str, Any]) -> None:
+    page, tables = DOCS / "learning.md", (table(tasks, results) for tasks in SECTIONS.values())
+    page.write_text(re.sub(r"(?m)(^\|.*\n)+", lambda _: next(tables), page.read_text()))
+    draw(results, DOCS / "images" / "learning.png")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="measure again only the rows that match this")
@@ -119,10 +125,7 @@ def main() -> None:
             lines = [f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results)]
             RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
             print(names[done], [each["return"] for each in done.result()], flush=True)
-    results, page = read_results(), DOCS / "learning.md"
-    page.write_text(re.sub(r"(?m)(^\|.*\n)+", table(results), page.read_text(), count=1))
-    draw(results, DOCS / "images" / "learning.png")
-    print(table(results))
+    publish(read_results())
 
 
 if __name__ == "__main__":

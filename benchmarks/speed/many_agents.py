@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 import hookrl
-from hookrl.core.base.env_ids import EnvId
+from hookrl.core.base.env_ids.ids import EnvId
 from hookrl.core.config.presets import find_preset
 
 SPREAD = "mpe/simple_spread-v4"

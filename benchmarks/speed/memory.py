@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 
 import hookrl
-from hookrl.core.base.env_ids import make_env
+from hookrl.core.base.env_ids.ids import make_env
 from hookrl.core.config.presets import find_preset
 
 

@@ -7,7 +7,13 @@ from typing import Any, TypeVar
 
 from hookrl.core.base import upgrade
 from hookrl.core.base.archive import MANIFEST, refuse_newer
-from hookrl.core.base.errors import CheckpointError, DamagedCheckpointError, shell_word, warn
+from hookrl.core.base.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    HookRLError,
+    shell_word,
+    warn,
+)
 
 RUN_FILE, CHECKPOINTS, BEST = "run.json", "checkpoints", "best"
 LOCK = ".lock"
@@ -27,6 +33,12 @@ def refuse_used(folder: Path) -> None:
         if is_run(folder):
             go_on = f", or go on with this one: hookrl resume {shell_word(folder)}"
         raise CheckpointError(f"{folder} is not empty. Choose another folder for a new run{go_on}")
+
+
+def refuse_run(folder: Path) -> None:
+    """A single checkpoint must not be saved into a run folder."""
+    if is_run(folder):
+        raise HookRLError(f"{folder} is a run folder, which keeps its own checkpoints.")
 
 
 def read_run(folder: Path) -> dict[str, Any]:

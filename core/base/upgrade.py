@@ -86,8 +86,8 @@ def manifest(content: dict[str, Any]) -> dict[str, Any]:
 def _name_of(env: Any) -> str | None:
     """An environment had only its id and keywords, if those."""
     # Here, as importing gymnasium would slow down the start of every command.
-    from hookrl.core.base.env_ids import is_env_record
-    from hookrl.core.base.env_names import name_record
+    from hookrl.core.base.env_ids.ids import is_env_record
+    from hookrl.core.base.env_ids.names import name_record
 
     return name_record(env) if is_env_record(env) else None
 

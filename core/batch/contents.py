@@ -11,8 +11,10 @@ from hookrl.core.base.errors import DataError, did_you_mean
 from hookrl.core.batch.other_batches import OtherBatches
 from hookrl.core.ops.transforms import dimensions
 
+# The columns of the steps just before and just after a recurrent sequence.
+CONTEXTS = ("burn_in", "lookahead")
 # These have one entry for each sequence. All other columns have one for each row.
-PER_SEQUENCE = ("state_in", "seq_lens", "burn_in", "lookahead")
+PER_SEQUENCE = ("state_in", "seq_lens", *CONTEXTS)
 
 
 @dataclasses.dataclass(eq=False)

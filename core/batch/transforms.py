@@ -7,6 +7,7 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError
+from hookrl.core.batch.contents import CONTEXTS
 from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch, contents_of
 from hookrl.core.batch.schema import Schema
 from hookrl.core.batch.views import is_stacked, join_steps, shifts_of
@@ -15,7 +16,6 @@ from hookrl.core.ops.transforms import dimensions
 
 # Takes rows of observations, and the name of their random stream.
 Transform = Callable[[Any, str], Any]
-_CONTEXTS = ("burn_in", "lookahead")
 
 
 def transform_observations(schema: Schema, batch: SampleBatch, transform: Transform) -> SampleBatch:
@@ -23,7 +23,7 @@ def transform_observations(schema: Schema, batch: SampleBatch, transform: Transf
     copy = batch.replace()
     columns = contents_of(copy).columns
     columns.update(_observations(schema, columns, transform, ""))
-    for name in columns.keys() & set(_CONTEXTS):
+    for name in columns.keys() & set(CONTEXTS):
         shape = dimensions(columns[name]["t"])
         rows = reshape_head(columns[name], 2, [shape[0] * shape[1]])
         changed = _observations(schema, rows, transform, f"{name}/")

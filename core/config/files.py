@@ -12,7 +12,7 @@ import yaml
 
 from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.config.limits import CONFIG_BYTES, CONFIG_DEPTH, CONFIG_VALUES
-from hookrl.core.config.yaml_loader import Table, TextLoader
+from hookrl.core.config.yaml_loader import MappingWithLines, TextLoader
 
 _MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = CONFIG_BYTES.most, CONFIG_DEPTH.most, CONFIG_VALUES.most
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
@@ -110,7 +110,11 @@ def _entries(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any, int
         if isinstance(value, dict):
             yield from _entries(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value, table.lines[key] if isinstance(table, Table) else None
+            yield (
+                prefix + key,
+                value,
+                table.lines[key] if isinstance(table, MappingWithLines) else None,
+            )
 
 
 def _json(text: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import yaml
 from hookrl.core.config.limits import CONFIG_DEPTH, CONFIG_VALUES
 
 
-class Table(dict[str, Any]):
+class MappingWithLines(dict[str, Any]):
     """A mapping, with the line of each key."""
 
     def __init__(self) -> None:
@@ -50,13 +50,13 @@ class TextLoader(yaml.SafeLoader):
             return self.construct_sequence(node, deep=True)
         return None if node.tag.endswith(":null") else node.value
 
-    def _construct_table(self, node: Any) -> Table:
-        table, own = Table(), set()
+    def _construct_table(self, node: Any) -> MappingWithLines:
+        table, own = MappingWithLines(), set()
         for key, value_node in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise _refusal("a key must be text", key)
             value = self.construct_object(value_node, deep=True)
-            if key.value == "<<" and isinstance(value, Table):
+            if key.value == "<<" and isinstance(value, MappingWithLines):
                 self._count(len(value), key)
                 for name in [name for name in value if name not in own]:
                     table[name], table.lines[name] = value[name], value.lines[name]

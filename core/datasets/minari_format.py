@@ -10,10 +10,10 @@ import gymnasium as gym
 import numpy as np
 import tree
 
-from hookrl.core.base import minigrid_envs
 from hookrl.core.base.archive import writing
-from hookrl.core.base.env_ids import make_env
-from hookrl.core.base.env_names import record_spec
+from hookrl.core.base.env_ids import minigrid_envs
+from hookrl.core.base.env_ids.ids import make_env
+from hookrl.core.base.env_ids.names import record_spec
 from hookrl.core.base.errors import DataError, import_extra, warn
 from hookrl.core.datasets.dataset import Dataset
 

@@ -46,7 +46,7 @@ class HostEnvs:
         raise NotImplementedError
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
-        """Pass each copy to its own `Call` or `SetAttribute`."""
+        """Pass each copy to its own `CallMethod` or `SetAttribute`."""
         raise NotImplementedError
 
     def close(self) -> None:

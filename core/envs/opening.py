@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from hookrl.core.base.env_ids import TENSOR_PREFIX, EnvId, is_env, record_env
+from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, EnvId, is_env, record_env
 from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, WarnOnce, did_you_mean
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.envs.async_envs import AsyncEnvs
@@ -75,10 +75,18 @@ def _with_copies(made: list[Any], factory: Callable[[], Any], copies: int) -> En
     """Each copy joins `made` at once, so that a failure closes it."""
     while len(made) < copies:
         made.append(factory())
-    envs = EnvList(made, owned=True)
-    if len(set(map(id, envs.roots))) < envs.num_envs:
+    check_all_differ(made)
+    return EnvList(made, owned=True)
+
+
+def check_all_differ(made: list[Any]) -> None:
+    if len({id(env.unwrapped) for env in made}) < len(made):
         raise HookRLError("The factory must make a new environment each time it is called.")
-    return envs
+
+
+def refuse_async(config: AlgorithmConfig) -> None:
+    if config.gym_env_vectorize_mode == "async":
+        raise ConfigError("gym_env_vectorize_mode async is for gymnasium's environments only.")
 
 
 @contextlib.contextmanager
@@ -152,8 +160,7 @@ def tensor_env_for(env: Any, codecs: Codecs, config: AlgorithmConfig) -> TensorE
         env = TWINS[name]()
     if not isinstance(env, TensorEnv):
         return None
-    if config.gym_env_vectorize_mode == "async":
-        raise ConfigError("gym_env_vectorize_mode async is for gymnasium's environments only.")
+    refuse_async(config)
     _check_spaces(codecs, env.observation_space, env.action_space)
     return env
 

@@ -11,14 +11,21 @@ Request = Callable[[Any], Any]
 
 
 class TrainingEnvs:
-    """`ask(requests)` passes each copy to its own request, and gives the results."""
+    """The argument `envs` of a callback, with the methods of a gymnasium `VectorEnv`.
+
+    Attributes:
+        num_envs: how many copies of the environment are being trained on.
+    """
+
+    num_envs: int
 
     def __init__(self, num_envs: int, ask: Callable[[list[Request]], Sequence[Any]]) -> None:
+        """`ask(requests)` passes each copy to its own request, and gives the results."""
         self.num_envs, self._ask = num_envs, ask
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each copy's result of a method, or its value of an attribute that is none."""
-        return tuple(self._ask([Call(name, args, kwargs)] * self.num_envs))
+        """Call a method of each copy, and return the results. A plain attribute is only read."""
+        return tuple(self._ask([CallMethod(name, args, kwargs)] * self.num_envs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """The same as `call`, as in gymnasium."""
@@ -34,7 +41,7 @@ class TrainingEnvs:
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class CallMethod:
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -11,14 +11,6 @@ from hookrl.core.base.errors import HookError, PluginError, did_you_mean, warn
 from hookrl.core.hooks.marks import HOOK_API_VERSION, PROJECT, Rules
 from hookrl.core.hooks.plugins import Algorithm, Extension
 
-_CALLBACKS = {
-    "on_train_start",
-    "on_episode_end",
-    "on_evaluation",
-    "on_train_result",
-    "on_train_end",
-}
-
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
@@ -137,14 +129,15 @@ def hidden_hooks(plugin: object, specs: Mapping[str, Spec]) -> dict[str, Any]:
     return found
 
 
-def is_callback(plugin: object) -> bool:
+def is_callback(plugin: object, specs: Mapping[str, Spec]) -> bool:
     """Whether all its hooks are those that `train` calls at its reports, and it has no keys."""
     hooks = set()
     for name in dir(plugin):
         member = inspect.getattr_static(plugin, name, None)
         if (options := _options(getattr(member, "__func__", member))) is not None:
             hooks.add(options.get("specname") or name)
-    return hooks <= _CALLBACKS and not isinstance(plugin, Extension)
+    callbacks = {name for name, spec in specs.items() if spec.rules.is_callback}
+    return hooks <= callbacks and not isinstance(plugin, Extension)
 
 
 def ignored_attributes(plugin: object) -> list[str]:

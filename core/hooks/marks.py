@@ -43,6 +43,8 @@ class Rules:
     extends_result: bool = False
     # A chained hook passes on a value, where others change a batch in place.
     passes_value: bool = False
+    # Only `train` calls it, so a policy is the same without it.
+    is_callback: bool = False
 
 
 def spec_with(results: Results, **rules: bool) -> Callable[[_Function], _Function]:

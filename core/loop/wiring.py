@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hookrl.core.agent.parts import Agent
+from hookrl.core.base.env_ids.pettingzoo_ids import has_agents
 from hookrl.core.base.errors import ConfigError, HookError
-from hookrl.core.base.zoo_ids import has_agents
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.host_lanes import HostLanes, HostLink

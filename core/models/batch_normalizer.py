@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from gymnasium import spaces
 
+from hookrl.core.batch.contents import CONTEXTS
 from hookrl.core.batch.sample_batch import INSIDE, SampleBatch, contents_of
 from hookrl.core.batch.schema import Schema
 from hookrl.core.config.engine_keys import AlgorithmConfig
@@ -53,7 +54,7 @@ class BatchNormalizer:
                 column = self.observations(column)
                 inside = columns.get(name + INSIDE) if self.restores_zeros else None
                 return column if inside is None else where_rows(inside, column)
-            if name in ("burn_in", "lookahead"):
+            if name in CONTEXTS:
                 return self._columns(column, done)
             return self.rewards(column) if name == "rewards" else column
 

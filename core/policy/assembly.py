@@ -8,11 +8,11 @@ from typing import Any
 from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError, HookError, SpaceError, did_you_mean, warn
-from hookrl.core.base.parcels import Parcel
+from hookrl.core.base.pickling import Pickled
 from hookrl.core.config import limits
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.config.options import idle_keys
-from hookrl.core.hooks.checks import is_callback, plugin_label
+from hookrl.core.hooks.checks import is_callback, plugin_label, read_specs
 from hookrl.core.hooks.plugins import Algorithm, Extension, lay_keys_over
 from hookrl.core.policy.provenance import HookRecord
 from hookrl.core.replay.sources import Source
@@ -62,7 +62,7 @@ def resolve_hooks(hooks: Any, resolver: Any) -> tuple[list[object], list[HookRec
     """Each hook as an object, with what a checkpoint records of it."""
     if isinstance(hooks, str) or not isinstance(hooks, Sequence):
         raise HookError(f"hooks must be a list: write hooks=[{plugin_label(hooks)}...].")
-    plugins, records = [], []
+    plugins, records, specs = [], [], read_specs(resolver.engine_hooks)
     for hook in hooks:
         record = HookRecord(plugin_label(hook))
         if isinstance(hook, str):
@@ -71,18 +71,18 @@ def resolve_hooks(hooks: Any, resolver: Any) -> tuple[list[object], list[HookRec
         elif isinstance(hook, Extension):
             record = HookRecord(*resolver.origin_of(type(hook)) or (record.name,))
         plugins.append(hook)
-        records.append(dataclasses.replace(record, is_callback=is_callback(hook)))
+        records.append(dataclasses.replace(record, is_callback=is_callback(hook, specs)))
     return plugins, records
 
 
 def pack_hooks(
     plugins: list[object], records: list[HookRecord], config: AlgorithmConfig
-) -> list[HookRecord | Parcel]:
+) -> list[HookRecord | Pickled]:
     """The hooks for runners: by name if installed, and else as they are before their `setup`."""
     if not config.num_env_runners:
         return []
     return [
-        record if record.distribution else Parcel.of(f"The hook {record.name}", plugin)
+        record if record.distribution else Pickled.of(f"The hook {record.name}", plugin)
         for plugin, record in zip(plugins, records, strict=True)
     ]
 

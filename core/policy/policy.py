@@ -17,7 +17,7 @@ from hookrl.core.agent.objectives import Objective
 from hookrl.core.agent.parts import Agent
 from hookrl.core.base.errors import DataError, HookError, HookRLError, warn
 from hookrl.core.base.read_only import ReadOnlyCopy
-from hookrl.core.base.run_layout import is_run
+from hookrl.core.base.run_layout import refuse_run
 from hookrl.core.base.starting import keras_settings
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.batch.schema import InfoColumn
@@ -580,8 +580,7 @@ class Policy:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `hookrl.load` opens, replacing an earlier save there atomically."""
         internals = self._idle()
-        if is_run(Path(path)):
-            raise HookRLError(f"{path} is a run folder, which keeps its own checkpoints.")
+        refuse_run(Path(path))
         save_checkpoint(internals.agent, internals.provenance, Path(path))
 
     def export(

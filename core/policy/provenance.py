@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from hookrl.core.agent.parts import Agent
-from hookrl.core.base.parcels import Parcel
+from hookrl.core.base.pickling import Pickled
 from hookrl.core.spaces.agents import agents_to_json
 from hookrl.core.spaces.as_json import space_to_json
 
@@ -37,7 +37,7 @@ class Provenance:
     algorithm: str
     distribution: str
     hooks: list[HookRecord]
-    hooks_to_send: list[HookRecord | Parcel]
+    hooks_to_send: list[HookRecord | Pickled]
     shares_model: bool
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hookrl.core.base.errors import HookRLError, warn
-from hookrl.core.base.parcels import Parcel
+from hookrl.core.base.pickling import Pickled
 from hookrl.core.runners.cluster import RunnerActor, connect
 from hookrl.core.runners.messages import Order
 
@@ -22,7 +22,7 @@ class RunnerPool:
     """Each runner has at most one order at a time. A replacement gets the order again."""
 
     def __init__(self, recipe: Any, count: int) -> None:
-        self._recipe = Parcel.of("The policy", recipe).checked()
+        self._recipe = Pickled.of("The policy", recipe).checked()
         self._ray = connect()
         gc.collect()  # Ends the runners of policies that have been dropped.
         # No CPU is reserved: more runners than cores would wait for one for ever.

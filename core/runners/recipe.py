@@ -6,9 +6,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from hookrl.core.base.env_ids import record_env
+from hookrl.core.base.env_ids.ids import record_env
 from hookrl.core.base.errors import ConfigError, warn
-from hookrl.core.base.parcels import Parcel
+from hookrl.core.base.pickling import Pickled
 from hookrl.core.policy.model_origins import origin_of_shared_model
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.policy.provenance import HookRecord
@@ -32,9 +32,9 @@ class RunnerRecipe:
         self._algorithm = None
         if not self._resolver.is_installed(*self._origin):
             label = f"The algorithm {self._origin[0]}"
-            self._algorithm = Parcel.of(label, policy.algorithm).checked()
+            self._algorithm = Pickled.of(label, policy.algorithm).checked()
         self._hooks = [
-            each.checked() if isinstance(each, Parcel) else each
+            each.checked() if isinstance(each, Pickled) else each
             for each in provenance.hooks_to_send
         ]
         self._origin_of_model = self._model = None
@@ -49,7 +49,7 @@ class RunnerRecipe:
         # A worker doesn't know the ids that were registered in this process.
         spec = gym.registry.get((record_env(env) or {}).get("id", ""))
         parts = [env, spec and spec.entry_point]
-        self._env = Parcel.of("The environment", (env, spec), parts).checked()
+        self._env = Pickled.of("The environment", (env, spec), parts).checked()
         # AutoGraph reads a hook's source, which a notebook keeps only in memory.
         self._sources = {
             file: linecache.getlines(file) for file in internals.agent.caller.rewritten_files()
@@ -78,14 +78,14 @@ class RunnerRecipe:
         return Runner(policy, env, index)
 
 
-def _pack_model(model: Any) -> Parcel | None:
-    parcel = Parcel.of("existing_model", model)
+def _pack_model(model: Any) -> Pickled | None:
+    pickled = Pickled.of("existing_model", model)
     try:
-        parcel.checked().open()
+        pickled.checked().open()
     except Exception:  # Keras fails in many ways, on a class that it doesn't know.
         warn(
             "existing_model cannot be sent to the runners, so they put its weights in the model "
             "that the config describes. Make the model in a make_model hook instead."
         )
         return None
-    return parcel
+    return pickled

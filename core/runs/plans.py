@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.env_ids import TENSOR_PREFIX, is_env_record, record_env
-from hookrl.core.base.env_names import name_env
+from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, is_env_record, record_env
+from hookrl.core.base.env_ids.names import name_env
 from hookrl.core.base.errors import CheckpointError, ConfigError, warn
 from hookrl.core.config.coerce import coerce, whole_number
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from hookrl.core.base import run_layout as layout
 from hookrl.core.base.archive import read_arrays, read_manifest, writing
-from hookrl.core.base.env_ids import code_refused, flags_for, record_env, recorded_env
+from hookrl.core.base.env_ids.ids import code_refused, flags_for, record_env, recorded_env
 from hookrl.core.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.options import dotted
@@ -17,8 +17,8 @@ from hookrl.core.datasets.files import open_dataset
 from hookrl.core.ops.values import preserved
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.policy.restoring.loading import check_same_hooks
-from hookrl.core.runs.feed_choice import open_empty_dataset_session, open_session
 from hookrl.core.runs.lock import locked
+from hookrl.core.runs.open_session import open_empty_dataset_session, open_session
 from hookrl.core.runs.plans import Plan, read_plan, warn_of_edits
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.snapshot import OtherShapesError, dataset_rows, restore_snapshot

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from hookrl.core.base import run_layout
-from hookrl.core.base.env_ids import record_env
+from hookrl.core.base.env_ids.ids import record_env
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.coerce import coerce, whole_number
 from hookrl.core.datasets.files import is_dataset, open_dataset
 from hookrl.core.policy.policy import Policy
-from hookrl.core.runs.feed_choice import open_session
+from hookrl.core.runs.open_session import open_session
 from hookrl.core.runs.plans import Plan
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.session import slot_of

@@ -18,7 +18,7 @@ from hookrl.core.runs.interrupts import Interrupts
 from hookrl.core.runs.plans import Plan
 from hookrl.core.runs.playing.eval_result import EvalResult
 from hookrl.core.runs.playing.evaluate import summary_of
-from hookrl.core.runs.playing.player import play
+from hookrl.core.runs.playing.play import play
 from hookrl.core.runs.reporting import reports
 from hookrl.core.runs.reporting.progress import Progress
 from hookrl.core.runs.reporting.scores import mean_of_known

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.errors import ConfigError, HookRLError, WarnOnce, did_you_mean
+from hookrl.core.base.errors import ConfigError, WarnOnce, did_you_mean
 from hookrl.core.base.read_only import ReadOnlyCopy
-from hookrl.core.base.run_layout import is_run
+from hookrl.core.base.run_layout import refuse_run
 from hookrl.core.batch.schema import AGENT_INDEX
 from hookrl.core.policy.policy import Policy, check_policy
 from hookrl.core.teams.mapping import PolicyMapping
@@ -94,8 +94,7 @@ class Team:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `hookrl.load` opens, replacing an earlier save there atomically."""
-        if is_run(Path(path)):
-            raise HookRLError(f"{path} is a run folder, which keeps its own checkpoints.")
+        refuse_run(Path(path))
         save_roster(self._roster, Path(path))
 
     def export(

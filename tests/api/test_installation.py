@@ -1,14 +1,14 @@
 """Real builds and installs, into folders that come before the checkout on the path."""
 
 import json
-import shutil
 import subprocess
 import sys
 
+import numpy as np
+import onnxruntime
 import pytest
 
-from support import ROOT
-from support.distributions import install, run_with
+from support.distributions import copy_of_the_project, install, run_with
 
 PROJECT = """
 [build-system]
@@ -34,21 +34,22 @@ class Outside(hookrl.Algorithm):
 """
 
 
-def copy_of_the_project(folder):
-    for name in ("api", "core", "plugins", "registry"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, folder)
-    return folder
-
-
-def check_train_command(site, algorithm):
+def check_commands(site, algorithm):
     where = run_with(site, sys.executable, "-c", "import hookrl.core.base as b; print(b.__file__)")
     assert where.startswith(str(site))
     assert not (site / "core").exists() and (site / "hookrl/py.typed").exists()
-    command = [site / "bin/hookrl", "train", algorithm, "CartPole-v1", "--steps", "2048", "--json"]
-    result = json.loads(run_with(site, *command))
+
+    def command(text):
+        return run_with(site, site / "bin/hookrl", *text.split())
+
+    result = json.loads(command(f"train {algorithm} CartPole-v1 --steps 2048 --out run --json"))
     assert result["execution"] == "fused" and result["num_grad_updates"] > 0
+    played = json.loads(command("eval run --episodes 3 --json"))
+    assert played["returns"] == played["lengths"] and len(played["returns"]) == 3
+    assert "agrees with the policy" in command("export run --format onnx --out policy.onnx")
+    obs = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
+    (actions,) = onnxruntime.InferenceSession(site / "policy.onnx").run(["action"], {"obs": obs})
+    assert actions.shape == (32,) and set(actions) <= {0, 1}
 
 
 @pytest.mark.slow
@@ -60,7 +61,7 @@ def test_from_a_wheel_with_a_separate_distribution(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", project]
     subprocess.run(build, check=True, capture_output=True)
     install(tmp_path / "site", *project.glob("dist/*.whl"), outside)
-    check_train_command(tmp_path / "site", "outside")
+    check_commands(tmp_path / "site", "outside")
 
 
 @pytest.mark.slow
@@ -70,4 +71,4 @@ def test_from_a_git_url(tmp_path):
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
         subprocess.run(["git", *identity, *command], cwd=project, check=True)
     install(tmp_path / "site", f"git+file://{project}")
-    check_train_command(tmp_path / "site", "simple_q")
+    check_commands(tmp_path / "site", "simple_q")

@@ -100,3 +100,9 @@ def test_a_check_fails_on_its_fault(check):
         members.update(algorithm="a2c", action_spaces=(spaces.Discrete, spaces.Box))
     with pytest.raises((AssertionError, HookRLError), match=message):
         getattr(type("Faulty", (Conformance,), members)(), check)()
+
+
+def test_an_unknown_type_of_observation_is_named():
+    members = {"algorithm": "simple_q", "observation_type": "images"}
+    with pytest.raises(HookRLError, match=r"cannot be 'images'\. Did you mean image"):
+        type("Mine", (Conformance,), members)().test_every_hook_has_an_effect()

@@ -10,9 +10,9 @@ CASES = {name: {"algorithm": name} for name in BUILT_IN["hookrl.algorithms"]}
 CASES |= {name: {"algorithm": "dqn", "hooks": [name]} for name in EXTENSIONS}
 # Its temperature steps once in three updates, so from 1 it would not cool down in the kit's steps.
 CASES["crossq"]["config"] = {"initial_alpha": 0.05, "critic_hiddens": [32]}
-CASES["droq"].update(algorithm="sac", config={"extensions.droq.updates": 2})
-CASES["drq"]["shown_as"] = "image"
-CASES["her"]["shown_as"] = "goal"
+CASES["droq"].update(algorithm="sac", config={"extensions.droq.update_multiplier": 2})
+CASES["drq"]["observation_type"] = "image"
+CASES["her"]["observation_type"] = "goal"
 
 for name, members in CASES.items():
     marks = [] if name in QUICK else [pytest.mark.slow]

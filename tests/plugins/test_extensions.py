@@ -24,7 +24,7 @@ from support.envs import Counter
 
 ALGORITHMS = BUILT_IN["hookrl.algorithms"]
 ON_A_BOX = ("crossq", "ddpg", "td3", "tqc")
-SHOWN_AS = {"drq": "image", "her": "goal"}
+OBSERVATION_TYPES = {"drq": "image", "her": "goal"}
 REFUSED = {
     ("action_mask", "crossq ddpg td3 tqc"): "needs Discrete or MultiDiscrete actions",
     ("munchausen", "a2c bc impala ppo"): "Munchausen.td_target .* has no such hook",
@@ -50,10 +50,10 @@ def at_once(algorithm, **more):
 @pytest.mark.parametrize("extension", EXTENSIONS)
 def test_every_pair_trains_or_is_refused_with_the_reason(extension, algorithm):
     space = spaces.Box(0, 1, (1,)) if algorithm in ON_A_BOX else spaces.Discrete(2)
-    task = space, SHOWN_AS.get(extension, "number")
+    task = space, OBSERVATION_TYPES.get(extension, "vector")
     env, config = Follow(*task), at_once(algorithm, execution="eager")
     if extension == "droq":
-        config["extensions.droq.updates"] = 1
+        config["extensions.droq.update_multiplier"] = 1
     for (refusing, algorithms), reason in REFUSED.items():
         if refusing == extension and algorithm in algorithms.split():
             with pytest.raises(HookRLError, match=reason):
@@ -83,7 +83,7 @@ def test_they_all_combine_in_one_program_and_come_back_by_name(tmp_path):
 
 def test_droq_drops_out_in_every_critic_and_updates_more_often():
     env = Follow(spaces.Box(0, 1, (1,)))
-    keys = {"dropout": 0.5, "updates": 3}
+    keys = {"dropout": 0.5, "update_multiplier": 3}
     config = at_once("tqc", execution="eager", num_critics=3, extensions={"droq": keys})
     policy = make(config, ["droq"], algorithm="tqc", env=env)
     hookrl.train(policy, env, 4)

@@ -54,7 +54,7 @@ def replayed(env, config=None, **her):
         "rollout_fragment_length": STEPS,
         "num_steps_sampled_before_learning_starts": 0,
         "replay_buffer_config.capacity": 11,
-        "extensions": {"her": {"share": 1.0, **her}},
+        "extensions": {"her": {"relabel_fraction": 1.0, **her}},
         **(config or {}),
     }
     hookrl.train(make(config, ["her", seen], env=env, algorithm="dqn"), env, STEPS)
@@ -84,7 +84,7 @@ def test_goals_are_those_that_the_stored_episode_achieved(strategy):
 
 
 def test_only_a_share_of_the_steps_gets_another_goal():
-    batch = replayed(Walk(), share=0.25)
+    batch = replayed(Walk(), relabel_fraction=0.25)
     is_own = batch["obs/desired_goal"] == -1
     close(is_own.mean(), 0.75, atol=0.07)
     assert not batch["rewards"][is_own].any() and batch["rewards"].any()

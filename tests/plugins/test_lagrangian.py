@@ -9,7 +9,7 @@ from support.envs import Bandit, Counter
 
 def test_the_multiplier_by_hand_and_what_replay_is_charged():
     # Steps pay 1 and 2, and cost 1.5 and 2.5: twice the limit.
-    keys = {"key": "clock", "limit": 2, "rate": 0.1, "gain": 0.5}
+    keys = {"key": "clock", "cost_limit": 2, "integral_gain": 0.1, "proportional_gain": 0.5}
     env, seen = Counter((2,)), Seen("rewards", "t")
     config = {**AT_ONCE, **EAGER, "extensions": {"lagrangian": keys}}
     result = hookrl.train(make(config, ["lagrangian", seen], env=env), env, 6, report_every=1)
@@ -23,7 +23,7 @@ def test_the_multiplier_by_hand_and_what_replay_is_charged():
 
 def test_under_the_limit_nothing_is_charged():
     env, seen = Counter((2,)), Seen("rewards", "t")
-    config = {**AT_ONCE, **EAGER, "extensions": {"lagrangian": {"key": "clock", "limit": 5}}}
+    config = {**AT_ONCE, **EAGER, "extensions": {"lagrangian": {"key": "clock", "cost_limit": 5}}}
     hookrl.train(make(config, ["lagrangian", seen], env=env), env, 4)
     close(seen.batches[-1]["rewards"], seen.batches[-1]["t"] + 1)
 
@@ -41,7 +41,7 @@ class Throttle(Bandit):
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "steps"), [("sac", 8000), ("ppo", 100_000)])
 def test_it_ends_at_the_limit(algorithm, steps):
-    keys = {"limit": 0.3, "rate": 0.0005, "episodes": 100}
+    keys = {"cost_limit": 0.3, "integral_gain": 0.0005, "cost_window": 100}
     config = {"lr": 3e-3, "model.fcnet_hiddens": [32], "extensions": {"lagrangian": keys}}
     config |= {"rollout_fragment_length": 32} if algorithm == "ppo" else {}
     policy, env = make(config, ["lagrangian"], algorithm=algorithm, env=Throttle()), Throttle()

@@ -21,7 +21,7 @@ from support import (
     make,
     plugin,
 )
-from support.zoo import Drifters, DriftersInTurn, Signal, policy_for, team_for, team_weights
+from support.agent_envs import Drifters, DriftersInTurn, Signal, policy_for, team_for, team_weights
 
 ONE_UPDATE = {**EAGER, "num_steps_sampled_before_learning_starts": 0, "rollout_fragment_length": 1}
 TIC_TAC_TOE = "pettingzoo:classic/tictactoe-v3"

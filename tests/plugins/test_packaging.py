@@ -10,7 +10,7 @@ from gymnasium import spaces
 import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
-from hookrl.core.base.env_ids import make_env
+from hookrl.core.base.env_ids.ids import make_env
 from hookrl.core.config.schedules import zero_from
 from support import BOX, BUILT_IN, ROOT, make, slow, without_updates
 
@@ -44,9 +44,13 @@ def test_presets_are_valid_and_own_keys_are_documented(name):
     presets = "" if algorithm.needs_dataset else algorithm.presets.read_text()
     for table in tomllib.loads(presets).values():
         assert table["steps"] > 0 and algorithm.Config(table["config"]) != algorithm.Config()
-    page = (ROOT / "docs/algorithms" / f"{name}.md").read_text()
+    page = (ROOT / "docs/algorithms" / f"{name}.md").read_text("utf-8")
+    assert f"reference/config.md#{name})" in page
+    reference = (ROOT / "docs/reference/config.md").read_text("utf-8")
+    section = reference.split(f"## {name}\n")[1].split("\n## ")[0]
     inherited = {key for base in algorithm.Config.__bases__ for key in base()}
-    assert all(f"`{key}`" in page for key in set(algorithm.Config()) - inherited)
+    for key in set(algorithm.Config()) - inherited:
+        assert f"| `{key}" in section
 
 
 @pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"bc", "iql"}))

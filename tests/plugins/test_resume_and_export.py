@@ -12,22 +12,27 @@ from support import assert_same_weights, close, make
 
 LSTM = {"model.use_lstm": True, "model.lstm_cell_size": 4, "model.max_seq_len": 3}
 CASES = {
-    "tqc": ("tqc", [], "number", {}),
-    "crossq": ("crossq", [], "number", {"critic_hiddens": [8], "renorm_warmup": 12}),
-    "iql": ("iql", [], "number", {}),
+    "tqc": ("tqc", [], "vector", {}),
+    "crossq": ("crossq", [], "vector", {"critic_hiddens": [8], "renorm_warmup": 12}),
+    "iql": ("iql", [], "vector", {}),
     "her": ("td3", ["her"], "goal", {"n_step": 2, "replay_buffer_config.capacity": 16}),
-    "droq": ("sac", ["droq"], "number", {"extensions.droq": {"updates": 2, "dropout": 0.3}}),
+    "droq": (
+        "sac",
+        ["droq"],
+        "vector",
+        {"extensions.droq": {"update_multiplier": 2, "dropout": 0.3}},
+    ),
     "drq": ("sac", ["drq"], "image", {"model.share_encoder": True}),
-    "lagrangian": ("ddpg", ["lagrangian"], "number", {"extensions.lagrangian.limit": 1}),
-    "memory": ("sac", [], "number", LSTM),
+    "lagrangian": ("ddpg", ["lagrangian"], "vector", {"extensions.lagrangian.cost_limit": 1}),
+    "memory": ("sac", [], "vector", LSTM),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_resume_and_export(case, tmp_path):
-    algorithm, hooks, shown_as, config = CASES[case]
-    env = functools.partial(Follow, spaces.Box(0, 1, (1,)), shown_as)
+    algorithm, hooks, observation_type, config = CASES[case]
+    env = functools.partial(Follow, spaces.Box(0, 1, (1,)), observation_type)
     lessons = demonstrations(env().action_space) if algorithm == "iql" else env
     config = {"num_steps_sampled_before_learning_starts": 8, "train_batch_size": 6, **config}
     whole, halted = (make(config, hooks, algorithm=algorithm, env=env()) for _ in range(2))

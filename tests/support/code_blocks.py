@@ -1,32 +1,48 @@
-"""Runs the `sh` and `python` blocks of Markdown pages in order, in the current folder.
+"""Runs the code blocks of a Markdown page in order, in the current folder.
 
-`.ci/run` calls it as a script, on a copy of the project.
+A block with a `title` is saved as the file of that name. The Python blocks of a page share their
+names. `.ci/run` and the tests of the manual call this as a script.
 """
 
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Block(NamedTuple):
+    language: str
+    file: str
+    code: str
+
+
+def blocks_of(page):
+    pattern = r'(?ms)^ *```(\w*)(?: title="(.*?)")?\n(.*?)^ *```'
+    return [Block(*found) for found in re.findall(pattern, Path(page).read_text("utf-8"))]
 
 
 def run_page(page):
-    """Returns the names that the page's Python blocks, which share them, have made."""
-    blocks = re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", Path(page).read_text())
-    assert blocks, f"{page} has no code."
     names = {"__name__": "__main__"}
     with tempfile.TemporaryDirectory() as folder:
-        for number, (language, code) in enumerate(blocks):
-            if language == "sh":
-                # CI has just run the tests with that very line.
+        for number, (language, file, code) in enumerate(blocks_of(page)):
+            if file:
+                Path(file).parent.mkdir(parents=True, exist_ok=True)
+                Path(file).write_text(code, "utf-8")
+            elif language == "sh":
+                # The tests are what runs this.
                 commands = re.sub(r"(?m)^make test\b.*", "", code)
                 subprocess.run(["bash", "-exc", commands], check=True)
             else:
+                assert language == "python", f"{page} has a block that cannot be run: {code}"
                 # From a file, as AutoGraph and error messages read a hook's source.
-                (script := Path(folder, f"block_{number}.py")).write_text(code)
+                (script := Path(folder, f"block_{number}.py")).write_text(code, "utf-8")
                 exec(compile(code, script, "exec"), names)
-    return names
+                sys.stdout.flush()
 
 
 if __name__ == "__main__":
+    sys.path.append(os.getcwd())  # As for a reader's script, beside the files that it imports.
     run_page(sys.argv[1])

@@ -1,8 +1,11 @@
 """Puts small distributions where `importlib.metadata` finds them."""
 
 import os
+import shutil
 import subprocess
 import sys
+
+from support import ROOT
 
 ALGORITHM = """
 import hookrl
@@ -19,6 +22,14 @@ def offer(folder, distribution, entry, source=ALGORITHM, group="algorithms", tar
     info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.2\n")
     (info / "entry_points.txt").write_text(f"[hookrl.{group}]\n{entry} = {module}:{target}\n")
+
+
+def copy_of_the_project(folder):
+    for name in ("api", "core", "plugins", "registry"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "Makefile", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
 
 
 def install(target, *requirements):

@@ -4,7 +4,7 @@ import gymnasium as gym
 
 import hookrl
 from support import make
-from support.zoo import team_for
+from support.agent_envs import team_for
 
 
 class NoteStart:

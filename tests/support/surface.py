@@ -10,7 +10,9 @@ import typing
 import hookrl
 from hookrl._cli.main import build_parser
 from hookrl.core.config.options import leaf_keys
+from hookrl.core.envs.training_envs import TrainingEnvs
 from hookrl.core.hooks.checks import read_specs
+from hookrl.core.spaces.agents import Agents
 from hookrl.registry.discovery import find, installed
 from hookrl.registry.hook_specs import EngineHooks
 from support import BUILT_IN, ROOT
@@ -64,6 +66,15 @@ def _python():
             yield from _arguments(path, thing)
 
 
+def _given():
+    """Programs never import these classes, and yet use their members."""
+    for path, cls in {"hookrl.Policy.agents": Agents, "hook argument envs": TrainingEnvs}.items():
+        for name, member in _members(cls).items():
+            yield f"{path}.{name}"
+            if inspect.isfunction(member):
+                yield from _arguments(f"{path}.{name}", member)
+
+
 def _keys(owner, config):
     """What it inherits unchanged from a public config has its lines there."""
     bases = [base for base in config.__mro__[1:] if getattr(hookrl, base.__name__, None) is base]
@@ -110,4 +121,5 @@ def _commands():
 def surface():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = set(project["optional-dependencies"]) - {"dev"}
-    return {*_python(), *_plugins(), *_commands(), *(f"extra {name}" for name in extras)}
+    lines = {*_python(), *_given(), *_plugins(), *_commands()}
+    return lines | {f"extra {name}" for name in extras}

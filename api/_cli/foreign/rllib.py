@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hookrl._cli.foreign.translation import Translated, Translation, section
-from hookrl.core.base.env_ids import EnvId, imports_unknown_code
+from hookrl.core.base.env_ids.ids import EnvId, imports_unknown_code
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.coerce import coerce
 from hookrl.core.config.files import ConfigFile

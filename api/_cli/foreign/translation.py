@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hookrl._cli.common import parse_value
-from hookrl.core.base.env_ids import EnvId
+from hookrl.core.base.env_ids.ids import EnvId
 from hookrl.core.base.errors import did_you_mean, warn
 from hookrl.core.config.coerce import coerce
 from hookrl.core.config.files import ConfigFile

@@ -11,10 +11,10 @@ from hookrl.core.envs.final_infos import FinalInfos
 from hookrl.core.envs.host_envs import EnvList, HostEnvs
 from hookrl.core.envs.host_lanes import HostLanes, HostLink
 from hookrl.core.envs.lanes import Link
+from hookrl.core.envs.multi_agent.agent_envs import AgentEnvs
+from hookrl.core.envs.multi_agent.open_games import describe_games, replay_games
 from hookrl.core.envs.opening import env_seeds
 from hookrl.core.envs.training_envs import TrainingEnvs
-from hookrl.core.envs.zoo.agent_envs import AgentEnvs
-from hookrl.core.envs.zoo.open_games import describe_games, replay_games
 from hookrl.core.loop.feeds.agent_collector import AgentCollector
 from hookrl.core.loop.feeds.collector import Collector
 from hookrl.core.loop.feeds.feed import Feed

@@ -4,13 +4,13 @@ import copy
 import statistics
 from typing import Any, Literal
 
+from hookrl.core.envs.multi_agent.agent_envs import AgentEnvs
+from hookrl.core.envs.multi_agent.games import Score
+from hookrl.core.envs.multi_agent.seats import RandomSeat
 from hookrl.core.envs.opening import env_seeds
-from hookrl.core.envs.zoo.agent_envs import AgentEnvs
-from hookrl.core.envs.zoo.games import Score
-from hookrl.core.envs.zoo.seats import RandomSeat
 from hookrl.core.loop.wiring import lane_spec_for
 from hookrl.core.runs.playing.episodes import Episodes, Played, Terms
-from hookrl.core.runs.playing.performer import Performer
+from hookrl.core.runs.playing.lane_actor import LaneActor
 from hookrl.core.teams.roster import Roster
 
 Opponent = Roster | Literal["random"]
@@ -32,7 +32,7 @@ class AgentEpisodes(Episodes):
         super().__init__(envs, terms)
         self._own = list(envs.agents) if against is None else [seat]
         self._theirs = [agent for agent in envs.agents if agent not in self._own]
-        self._performers: list[Performer] = []
+        self._lane_actors: list[LaneActor] = []
         envs.unbind()
         self._seat(roster, self._own)
         if isinstance(against, Roster):
@@ -42,15 +42,15 @@ class AgentEpisodes(Episodes):
         for game in envs.games:
             game.is_training, game.limit = False, terms.limit
         self._reset_envs()
-        for performer in self._performers:
-            performer.start()
+        for lane_actor in self._lane_actors:
+            lane_actor.start()
 
     def _seat(self, roster: Roster, ids: list[Any]) -> None:
         for name, own in roster.seat(self._envs.agents, ids).items():
             internals = roster.internals[name]
             spec, lanes = lane_spec_for(internals.agent, own), self._envs.num_envs * len(own)
-            self._performers.append(Performer(internals.acting, spec, lanes))
-            self._envs.bind(spec.codecs.actions, self._performers[-1].arrays)
+            self._lane_actors.append(LaneActor(internals.acting, spec, lanes))
+            self._envs.bind(spec.codecs.actions, self._lane_actors[-1].arrays)
 
     def _seat_random_players(self) -> None:
         for place, agent in enumerate(self._theirs):
@@ -62,12 +62,12 @@ class AgentEpisodes(Episodes):
 
     def step(self) -> None:
         waiting, actions = self.waiting(), []
-        for stream, performer in enumerate(self._performers):
-            actions += performer.act(self._terms.explore, self._tick(stream))
+        for stream, lane_actor in enumerate(self._lane_actors):
+            actions += lane_actor.act(self._terms.explore, self._tick(stream))
         self._envs.step(actions)
         self._ticks += 1
-        for performer in self._performers:
-            performer.take_in(self._ticks)
+        for lane_actor in self._lane_actors:
+            lane_actor.take_in(self._ticks)
         for index, game in enumerate(self._envs.games):
             if game.score is not None and waiting[index]:
                 self._played[index].append(self._as_played(game.score))

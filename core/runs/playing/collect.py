@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import tree
 
-from hookrl.core.base.env_ids import TENSOR_PREFIX, record_env
+from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, record_env
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.datasets.files import check_destination, write_dataset
 from hookrl.core.policy.policy import Policy, check_policy, internals_of
-from hookrl.core.runs.playing.player import MAX_EPISODE_STEPS, play
+from hookrl.core.runs.playing.play import MAX_EPISODE_STEPS, play
 from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.teams.roster import Roster
 

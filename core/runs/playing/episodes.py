@@ -11,7 +11,7 @@ from hookrl.core.envs.final_infos import copy_of_info
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.opening import env_seeds
 from hookrl.core.envs.step_arrays import FILLER, TERMINATED, TRUNCATED
-from hookrl.core.runs.playing.performer import Performer
+from hookrl.core.runs.playing.lane_actor import LaneActor
 
 # Keeps evaluation's seeds apart from training's, which come from the seed and a timestep.
 _EVALUATION = 2**63
@@ -80,22 +80,22 @@ class LoneEpisodes(Episodes):
     """Those of a gymnasium environment."""
 
     def __init__(
-        self, performer: Performer, envs: HostEnvs, terms: Terms, keeps_steps: bool
+        self, lane_actor: LaneActor, envs: HostEnvs, terms: Terms, keeps_steps: bool
     ) -> None:
         super().__init__(envs, terms)
-        self._performer, self._keeps_steps = performer, keeps_steps
+        self._lane_actor, self._keeps_steps = lane_actor, keeps_steps
         self._reset()
 
     def _reset(self) -> None:
         count = self._envs.num_envs
         self._reset_envs()
-        self._performer.start()
+        self._lane_actor.start()
         self._totals, self._lengths = np.zeros(count), np.zeros(count, int)
         self._steps: list[list[Any]] = [[] for _ in range(count)]
 
     def step(self) -> None:
-        arrays, waiting = self._performer.arrays, self.waiting()
-        actions = self._performer.act(self._terms.explore, self._tick())
+        arrays, waiting = self._lane_actor.arrays, self.waiting()
+        actions = self._lane_actor.act(self._terms.explore, self._tick())
         self._envs.step(actions)
         self._ticks += 1
         self._totals += arrays.rewards
@@ -104,7 +104,7 @@ class LoneEpisodes(Episodes):
         if self._keeps_steps:
             for index in np.flatnonzero(waiting).tolist():
                 self._steps[index].append(self._row(index, actions, cut[index]))
-        self._performer.take_in(self._ticks)
+        self._lane_actor.take_in(self._ticks)
         for index in np.flatnonzero(arrays.flags | cut).tolist():
             if waiting[index] and arrays.flags[index] != FILLER:
                 total, length = float(self._totals[index]), int(self._lengths[index])
@@ -118,7 +118,7 @@ class LoneEpisodes(Episodes):
 
     def _row(self, index: int, actions: list[Any], cut: bool) -> dict[str, list[Any]]:
         """The step that one environment has just taken."""
-        arrays, inputs = self._performer.arrays, self._performer.inputs
+        arrays, inputs = self._lane_actor.arrays, self._lane_actor.inputs
         columns = {"actions": actions, "rewards": [arrays.rewards]}
         for name in inputs.keys() - {"prev_rewards"}:
             columns.update({name: inputs[name], NEXT + name: arrays.views[NEXT + name]})

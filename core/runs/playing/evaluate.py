@@ -11,7 +11,7 @@ from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.playing.agent_episodes import Opponent
 from hookrl.core.runs.playing.episodes import Played
 from hookrl.core.runs.playing.eval_result import EvalResult
-from hookrl.core.runs.playing.player import MAX_EPISODE_STEPS, play
+from hookrl.core.runs.playing.play import MAX_EPISODE_STEPS, play
 from hookrl.core.teams.team import Team, roster_of
 
 

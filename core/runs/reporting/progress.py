@@ -7,6 +7,8 @@ from typing import Any
 
 import tqdm
 
+from hookrl.core.base.numbers import format_return
+
 _BAR = "{percentage:3.0f}%|{bar:24}| {desc}  {remaining} left"
 _PLAIN_LINES = 10
 
@@ -45,12 +47,12 @@ class Progress:
     def _describe(self, metrics: Mapping[str, Any]) -> str:
         parts = [f"{metrics['timestep']:,}/{self._last:,} steps"]
         if not math.isnan(metrics["episode_return_mean"]):
-            parts.append(f"return {metrics['episode_return_mean']:.1f}")
+            parts.append(f"return {format_return(metrics['episode_return_mean'])}")
         else:
             if not math.isnan(metrics.get("loss", math.nan)):
                 parts.append(f"loss {metrics['loss']:.4g}")
             if not math.isnan(metrics["eval_return_mean"]):
-                parts.append(f"evaluation {metrics['eval_return_mean']:.1f}")
+                parts.append(f"evaluation {format_return(metrics['eval_return_mean'])}")
         parts.append(f"{metrics['steps_per_second']:,.0f} steps/s")
         return "  ".join(parts)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hookrl
-from hookrl.core.base.env_ids import EnvId, recorded_env
+from hookrl.core.base.env_ids.ids import EnvId, recorded_env
 from hookrl.core.datasets.files import open_dataset
 from support import EAGER, close, make, plugin, told
 from support.envs import Counter

@@ -6,15 +6,15 @@ import pytest
 import tensorflow as tf
 
 import hookrl
-from hookrl.core.base.env_ids import make_env
+from hookrl.core.base.env_ids.ids import make_env
 from hookrl.core.ops import devices
 from hookrl.core.ops.state_variables import Int32Variable
 from hookrl.core.policy.placement import device_for
 from hookrl.core.policy.policy import internals_of
 from hookrl.core.xla import compiling
 from support import AT_ONCE, assert_same_weights, make, told, without_updates
+from support.agent_envs import Signal, policy_for
 from support.envs import Counter
-from support.zoo import Signal, policy_for
 
 STAND_IN = "/device:CPU:1"
 

@@ -19,7 +19,7 @@ from hookrl import HookRLError
 from hookrl._cli.main import main
 from hookrl._plots import runs as plotted
 from hookrl.core.base.archive import read_manifest
-from hookrl.core.base.env_ids import EnvId
+from hookrl.core.base.env_ids.ids import EnvId
 from hookrl.core.base.metrics_file import read_metrics
 from support import AT_ONCE, EAGER, make, plugin, told
 from support.envs import Bandit

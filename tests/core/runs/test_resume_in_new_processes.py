@@ -13,7 +13,7 @@ from hookrl.core.base.archive import read_manifest
 from hookrl.core.base.metrics_file import read_metrics
 from hookrl.core.base.run_layout import checkpoints, open_checkpoint
 from support import assert_same_weights, make
-from support.zoo import team_weights
+from support.agent_envs import team_weights
 
 pytestmark = pytest.mark.slow
 

@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import hookrl
 from hookrl import HookRLError, hookimpl
 from support import AT_ONCE, EAGER, MODES, TWO, close, make, plugin, told, without_updates
+from support.agent_envs import SIGHT, THREE, Drifters
 from support.envs import Counter
-from support.zoo import SIGHT, THREE, Drifters
 
 pytestmark = without_updates
 

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 import hookrl
 from support import EAGER, MODES, Seen, close, plugin, random_batch
+from support.agent_envs import Drifters, DriftersInTurn, Signal, policy_for
 from support.inside import agent_of, store_of
-from support.zoo import Drifters, DriftersInTurn, Signal, policy_for
 
 SOON = {"num_steps_sampled_before_learning_starts": 0, "num_envs": 2}
 

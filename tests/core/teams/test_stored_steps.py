@@ -20,8 +20,8 @@ from support import (
     told,
     without_updates,
 )
+from support.agent_envs import Drifters, DriftersInTurn, Twin, policy_for
 from support.inside import store_of
-from support.zoo import Drifters, DriftersInTurn, Twin, policy_for
 
 COPIES, STEPS = 2, 24
 MAPPING = {"a": "pair", "b": "solo", "c": "pair", "d": "last"}

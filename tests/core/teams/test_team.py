@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import hookrl
 from support import EAGER, assert_same_weights, make, plugin, told, without_updates
-from support.zoo import Drifters, DriftersInTurn, Signal, policy_for, team_for, team_weights
+from support.agent_envs import Drifters, DriftersInTurn, Signal, policy_for, team_for, team_weights
 
 SOON = {"num_steps_sampled_before_learning_starts": 8}
 TIC_TAC_TOE = "pettingzoo:classic/tictactoe-v3"

@@ -1,0 +1,1 @@
+"""Makes environments from their ids, and names them for run folders. Imports no TensorFlow."""

@@ -1,0 +1,183 @@
+"""Makes an environment from its id, with errors that say what to do."""
+
+import contextlib
+import dataclasses
+import importlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from hookrl.core.base.env_ids import minigrid_envs
+from hookrl.core.base.env_ids.pettingzoo_ids import (
+    PETTINGZOO_MODULES,
+    has_agents,
+    make_pettingzoo_env,
+    pettingzoo_ids,
+)
+from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, shell_word
+from hookrl.core.base.user_code import Call, names_file, with_absolute_path
+
+# An id with this prefix trains on a tensor twin, and stands for gymnasium's own everywhere else.
+TENSOR_PREFIX = "tensor/"
+ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
+_ATARI_FRAME = (84, 84)
+_MINATAR = "MinAtar/"
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvId:
+    """A factory that a run folder can record: an id or `file.py:factory`, with its keywords.
+
+    Each of `wrappers` is `module:Class` or `file.py:Class`, which may have arguments.
+    """
+
+    id: str
+    keywords: dict[str, Any]
+    wrappers: tuple[str, ...] = ()
+
+    def __call__(self, observation_space: Any = None) -> gym.Env[Any, Any]:
+        """`observation_space` is that of the policy, if there is one yet."""
+        if names_file(self.id):
+            env = _checked(Call(self.id, (), self.keywords)(), self.id)
+        else:
+            env = make_env(self.id, self.keywords, observation_space)
+        is_minigrid = self.id.rpartition(":")[2].startswith(minigrid_envs.PREFIXES)
+        env = minigrid_envs.with_true_range(env) if is_minigrid else env
+        for wrapper in self.wrappers:
+            env = _checked(Call.parse(wrapper)(env), wrapper)
+        return minigrid_envs.without_mission(env) if is_minigrid else env
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "EnvId":
+        return cls(record["id"], dict(record["keywords"]), tuple(record.get("wrappers", ())))
+
+
+def is_env(env: Any) -> bool:
+    return isinstance(env, gym.Env | gym.vector.VectorEnv) or has_agents(env)
+
+
+def _checked(env: Any, maker: str) -> Any:
+    if not is_env(env):
+        raise HookRLError(f"{maker} must give a gymnasium or PettingZoo environment, not {env!r}.")
+    return env
+
+
+def record_env(env: Any) -> dict[str, Any] | None:
+    """What a run folder keeps of an environment: nothing unless it came from an id."""
+    env = EnvId(env, {}) if isinstance(env, str) else env
+    if not isinstance(env, EnvId):
+        return None
+    record: dict[str, Any] = {"id": with_absolute_path(env.id), "keywords": dict(env.keywords)}
+    if env.wrappers:
+        record["wrappers"] = [with_absolute_path(each) for each in env.wrappers]
+    return record
+
+
+def is_env_record(record: Any) -> bool:
+    fields = record if isinstance(record, Mapping) else {}
+    wrappers = fields.get("wrappers", [])
+    if not (isinstance(wrappers, list) and all(isinstance(each, str) for each in wrappers)):
+        return False
+    return isinstance(fields.get("id"), str) and isinstance(fields.get("keywords"), Mapping)
+
+
+def imports_unknown_code(env_id: str) -> bool:
+    return env_id.rpartition(":")[0] not in ("", *PETTINGZOO_MODULES) or names_file(env_id)
+
+
+def flags_for(record: Mapping[str, Any], flag: str = "--env") -> list[str]:
+    """The flags that bring the code which a recorded environment needs, if it needs any."""
+    flags = [f"{flag} {shell_word(record['id'])}"] if imports_unknown_code(record["id"]) else []
+    return flags + [f"--wrapper {shell_word(each)}" for each in record.get("wrappers", ())]
+
+
+def code_refused(folder: object, flags: list[str]) -> HookRLError:
+    return HookRLError(
+        f"The environment of {folder} needs code, and no module is imported on a folder's word. "
+        f"If you trust it, pass it again, as env= in Python or with these flags:\n{' '.join(flags)}"
+    )
+
+
+def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
+    """The environment that a folder names, unless making it would import a module."""
+    if record is None:
+        raise HookRLError(f"{folder} names no environment. Give one with --env, or env=.")
+    if not is_env_record(record):
+        raise HookRLError(
+            f"{folder} names its environment as {record!r}, which is no id with keywords."
+        )
+    if flags := flags_for(record):
+        raise code_refused(folder, flags)
+    return EnvId.of(record)
+
+
+def make_env(
+    env_id: str, keywords: Mapping[str, Any] | None = None, observation_space: Any = None
+) -> gym.Env[Any, Any]:
+    """`gym.make`, also for `module:Env-v0`, and for the ids of PettingZoo.
+
+    Atari games get the standard preprocessing, unless a policy's `observation_space` has other
+    frames than that gives.
+    """
+    env_id, keywords = env_id.removeprefix(TENSOR_PREFIX), dict(keywords or {})
+    module, _, name = env_id.rpartition(":")
+    is_atari = ATARI.fullmatch(name) and keywords.get("obs_type") != "ram"
+    is_atari = is_atari and getattr(observation_space, "shape", _ATARI_FRAME) == _ATARI_FRAME
+    if ATARI.fullmatch(name):
+        ale = import_extra("ale_py", "atari", env_id)
+        ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    if name.startswith(_MINATAR) and name not in gym.registry:
+        _register_minatar(env_id)
+    if name.startswith(minigrid_envs.PREFIXES) and name not in gym.registry and not module:
+        import_extra("minigrid", "minigrid", env_id)
+    if module in PETTINGZOO_MODULES:
+        import_extra(module, "pettingzoo", env_id)
+    try:
+        if module:
+            importlib.import_module(module)
+    except ImportError as error:
+        raise HookRLError(f"Cannot import the module of {env_id}: {error}.") from error
+    try:
+        if name not in gym.registry and name in pettingzoo_ids():
+            return make_pettingzoo_env(name, keywords)
+        defaults = {"frameskip": 1} if is_atari else {}
+        env = gym.make(name, **{"disable_env_checker": True, **defaults, **keywords})
+    except gym.error.DependencyNotInstalled as error:
+        extra = next((e for e in ("box2d", "mujoco") if e in str(error).lower()), None)
+        advice = f"Install it with: pip install 'hookrl[{extra}]'" if extra else str(error)
+        raise HookRLError(f"{env_id} needs a package that is not installed. {advice}") from error
+    except gym.error.Error as error:
+        if name in gym.registry:
+            raise HookRLError(f"Cannot make {env_id}: {error}") from error
+        raise HookRLError(f"There is no environment {name!r}.{_suggestion(name)}") from error
+    except (TypeError, ValueError, AssertionError) as error:
+        if keywords:
+            raise HookRLError(f"{env_id} does not take {keywords}: {error}") from error
+        raise
+    if not is_atari:
+        return env
+    # A game that skips frames by itself must not have them skipped twice.
+    return gym.wrappers.AtariPreprocessing(
+        env, frame_skip=4 if keywords.get("frameskip", 1) == 1 else 1
+    )
+
+
+def _register_minatar(env_id: str) -> None:
+    """Importing the package doesn't."""
+    games = import_extra("minatar.gym", "minatar", env_id)
+    if not any(name.startswith(_MINATAR) for name in gym.registry):
+        games.register_envs()
+
+
+def _suggestion(name: str) -> str:
+    if "/" in name and (hint := did_you_mean(name, pettingzoo_ids())).startswith(" Did you mean "):
+        return hint
+    latest = {spec.name: spec.id for spec in gym.registry.values() if spec.namespace is None}
+    with contextlib.suppress(gym.error.Error):
+        name = gym.envs.registration.parse_env_id(name)[1]
+    hint = did_you_mean(name, latest)
+    if hint.startswith(" Did you mean "):
+        return f" Did you mean {latest[hint.removeprefix(' Did you mean ')[:-1]]}?"
+    return " For one that a package registers, write module:Env-v0."

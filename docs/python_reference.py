@@ -1,0 +1,127 @@
+"""The page of the Python API, from the signatures and docstrings of the public names."""
+
+import ast
+import inspect
+import re
+import textwrap
+from typing import Any
+
+import hookrl
+from hookrl.core.envs.training_envs import TrainingEnvs
+from hookrl.core.ops import aliases
+from hookrl.core.spaces.agents import Agents
+
+_SECTIONS = {
+    "Policies": "get_policy list_policies register_policy preset load Policy",
+    "Training and evaluation": "train resume evaluate plot TrainResult EvalResult Episode",
+    "Datasets": "collect read_dataset fitted_q_evaluation",
+    "Many agents": "Team describe_agents",
+    "Errors and warnings": "HookRLError HookRLWarning",
+}
+_WIDTH = 88
+
+
+def docstring(text: str) -> str:
+    """With each `Args:` or `Attributes:` section as a list."""
+
+    def as_list(section: re.Match[str]) -> str:
+        entries = re.sub(r"\n {8}", " ", section[2])
+        title = "Arguments" if section[1] == "Args" else section[1]
+        return f"{title}:\n\n" + re.sub(r"(?m)^ {4}(\w+):", r"- `\1`:", entries)
+
+    return re.sub(r"(?m)^(Args|Attributes):\n((?: {4}.*\n?)+)", as_list, inspect.cleandoc(text))
+
+
+def annotations(function: Any) -> dict[str, str]:
+    """As they are written in the source, which is shorter than their values would print."""
+    if function.__code__.co_filename == "<string>":  # A dataclass has made it.
+        return {}
+    definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    arguments = [node for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
+    nodes = {"return": definition.returns, **{each.arg: each.annotation for each in arguments}}
+    return {name: ast.unparse(node).strip("'") for name, node in nodes.items() if node}
+
+
+def signature(name: str, function: Any) -> str:
+    function = inspect.unwrap(function)
+    types, parts = annotations(function), []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
+            parts.append("*")
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}
+        text = stars.get(parameter.kind, "") + parameter.name
+        if parameter.name in types:
+            text += f": {types[parameter.name]}"
+        if parameter.default is not parameter.empty:
+            text += f" = {parameter.default!r}"
+        if parameter.name != "self":
+            parts.append(text)
+    result = "" if function.__name__ == "__init__" else f" -> {types['return']}"
+    line = f"{name}({', '.join(parts)}){result}"
+    if len(line) > _WIDTH:
+        line = f"{name}(\n" + "".join(f"    {part},\n" for part in parts) + f"){result}"
+    return f"```python\n{line}\n```"
+
+
+def class_entry(path: str, cls: type) -> list[str]:
+    parts = []
+    maker = next(base for base in cls.__mro__ if "__init__" in vars(base))
+    is_result = cls in (hookrl.TrainResult, hookrl.EvalResult, hookrl.Episode, hookrl.Schedule)
+    is_made_by_users = path.startswith("hookrl.") and not is_result
+    if is_made_by_users and maker.__module__.startswith("hookrl"):
+        parts.append(signature(path, vars(maker)["__init__"]))
+    parts.append(docstring(cls.__doc__ or ""))
+    public = {*hookrl.__all__, *hookrl.distributions.__all__}
+    if bases := [base.__name__ for base in cls.__mro__[1:] if base.__name__ in public]:
+        parts.append(f"It inherits from `{bases[0]}`.")
+    for name, member in vars(cls).items():
+        function = member.fget if isinstance(member, property) else member
+        if name.startswith("_") or not (inspect.isfunction(function) and function.__doc__):
+            continue
+        parts.append(f"#### {cls.__name__}.{name}")
+        if not isinstance(member, property):
+            parts.append(signature(name, function))
+        parts.append(docstring(function.__doc__))
+    return parts
+
+
+def alias_docstring(name: str) -> str | None:
+    """It is the string that follows the alias in the source."""
+    found = re.search(rf'(?m)^{name}: TypeAlias = .*\n"""(.*)"""', inspect.getsource(aliases))
+    return found and found[1]
+
+
+def entry(path: str, thing: Any) -> list[str]:
+    heading = f"### {path}"
+    if text := alias_docstring(path.rpartition(".")[2]):
+        return [heading, text]
+    if inspect.isclass(thing):
+        return [heading, *class_entry(path, thing)]
+    return [heading, signature(path, thing), docstring(thing.__doc__)]
+
+
+def python_page() -> list[str]:
+    things = {name: getattr(hookrl, name) for name in hookrl.__all__}
+    modules = {name: thing for name, thing in things.items() if inspect.ismodule(thing)}
+    sections = {title: names.split() for title, names in _SECTIONS.items()}
+    listed = {name for names in sections.values() for name in names}
+    sections["Hooks and plugins"] = sorted(things.keys() - listed - modules.keys(), key=str.lower)
+
+    parts = [
+        "# Python API",
+        "This page lists every public name. The keys of the config classes are in "
+        "[Config keys](config.md), and the methods that you can write are in the "
+        "[hook reference](hooks.md).",
+    ]
+    for title, names in sections.items():
+        parts.append(f"## {title}")
+        for name in names:
+            parts += entry(f"hookrl.{name}", things[name])
+    parts += ["## Objects that hookrl gives you", "You never import or construct these classes."]
+    for cls in (Agents, TrainingEnvs):
+        parts += entry(cls.__name__, cls)
+    for name, module in modules.items():
+        parts += [f"## hookrl.{name}", docstring(module.__doc__ or "")]
+        for member in module.__all__:
+            parts += entry(f"hookrl.{name}.{member}", getattr(module, member))
+    return parts

@@ -1,0 +1,28 @@
+"""Every code block of the guides runs without a warning, and does what its page says."""
+
+import re
+
+import pytest
+
+from support.reader import GUIDES, follow
+
+# What a page promises: a pattern for the last such figure that it prints, and its least value.
+PROMISES = {
+    "goals": (r"success rate: (\S+)", 0.9),
+    "images": (r"mean return (\S+)", 0.9),
+    "environments": (r"mean return: (\S+)", 1.35),
+    "offline": (r"mean return (\S+) ±", 400),
+    "many-agents": (r"wins \d+ \((\d+)%\)", 80),
+    "not-learning": (r"mean return (\S+) ±", -300),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_guide(page, tmp_path):
+    printed, warnings = follow(page, tmp_path)
+    print(printed)
+    assert printed and not warnings
+    if page.stem in PROMISES:
+        pattern, least = PROMISES[page.stem]
+        assert float(re.findall(pattern, printed)[-1]) >= least
