@@ -28,7 +28,8 @@ def load(
     is a dict of models. A callback, which has only `on_*` hooks, may be left out.
 
     `config` has keys to change, under which the policy keeps its weights. A key that would change
-    a shape is refused. In a team they go to every policy, but for those under a policy's name.
+    a shape is refused. In a team, `"lr"` is changed in every policy, and `"scout.lr"` only in the
+    policy named `scout`.
     """
 
     def load_policy(folder: Path) -> Any:

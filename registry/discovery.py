@@ -40,7 +40,10 @@ class Entry:
             raise PluginError(f"{what} is broken: {type(error).__name__}: {error}") from error
         base = _BASES[self.kind]
         if not (isinstance(plugin, type) and issubclass(plugin, base)):
-            raise PluginError(f"{what} is broken: {plugin!r} is no hookrl.{base.__name__} class.")
+            cause = f"{plugin!r} is not a subclass of hookrl.{base.__name__}."
+            if hasattr(plugin, "algorithm"):
+                cause += " It is a policy class. Subclass get_policy(name).algorithm instead."
+            raise PluginError(f"{what} is broken: {cause}")
         check_api_version(plugin)
         return plugin
 

@@ -116,8 +116,10 @@ class EngineHooks:
     ) -> tuple[Tensor, DistributionClass, list[Tensor]] | None:
         """Return `(dist_inputs, dist_class, state_out)`, for acting and `policy.distribution`.
 
-        `dist_class(dist_inputs)` must give a `Distribution`. `explore` and `is_training` are
-        Python bools. Default: the model's output, with the action space's distribution.
+        Run `model`, which may be the target network, with `policy.forward(input_dict, model)`,
+        whose result also has the `"state_out"`. `dist_class(dist_inputs)` must give a
+        `Distribution`. `explore` and `is_training` are Python bools. Default: the model's output,
+        with the action space's distribution.
         """
 
     @spec_with("first")

@@ -44,7 +44,8 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
         "--policies",
         choices=["shared", "each"],
         default="shared",
-        help="in a PettingZoo environment: one policy for all agents (default), or one for each",
+        help="in a PettingZoo environment: one policy for all agents (default), or one for each, "
+        "which --set AGENT.KEY=VALUE configures",
     )
     parser.add_argument("--no-preset", action="store_true", help="ignore the environment's preset")
     common.add_hook_flag(parser)

@@ -34,12 +34,15 @@ def build(
 ) -> Any:
     """One policy for all agents, or a team with one for `each`."""
     from hookrl.core.envs.opening import env_seeds
+    from hookrl.core.teams.mapping import keys_by_policy
 
     agents = lineup.agents
     if lineup.has_masks and _MASKS not in hooks:
         hooks = [_MASKS, *hooks]
 
     def policy_for(agent: Any, config: dict[str, Any]) -> Any:
+        if each:
+            config = keys_by_policy(config, list(map(str, agents)))[str(agent)]
         spaces = agents.observation_spaces[agent], agents.action_spaces[agent]
         return policy_class(*spaces, config, hooks=hooks, agents=agents)
 

@@ -99,7 +99,7 @@ def _health(by_env: Mapping[str, Groups]) -> Any:
 
 
 def _band(runs: Sequence[Run]) -> str:
-    return f": mean and range of {len(runs)} seeds" if len(runs) > 1 else ""
+    return f": mean and range of {len(runs)} runs" if len(runs) > 1 else ""
 
 
 def _draw(axes: Any, groups: Groups, metrics: list[str], names_groups: bool) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from hookrl.core.agent.networks import Networks
+from hookrl.core.base.errors import HookError
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.hooks.marks import hookimpl
 from hookrl.core.models.catalog import DIST_INPUTS
@@ -47,6 +48,12 @@ class Defaults:
     @hookimpl
     def action_distribution_fn(self, policy: Any, model: Any, input_dict: SampleBatch) -> Any:
         outputs = policy.forward(input_dict, model)
+        if DIST_INPUTS not in outputs:
+            names = [name for name in outputs if name != "state_out"]
+            raise HookError(
+                f"The model has the outputs {names}, and none is {DIST_INPUTS!r}. Add that one in "
+                "make_model, or write an action_distribution_fn that combines them."
+            )
         return outputs[DIST_INPUTS], self._networks.dist_class, outputs["state_out"]
 
     @hookimpl

@@ -61,12 +61,25 @@ class Targets:
         return found
 
     def update(self, tau: float) -> None:
-        for online, target in self.pairs:
+        for online, target in _followers_first(self.pairs):
             update_target_network(online, target, tau)
 
     def update_averages(self) -> None:
-        for online, target, tau in self.averages:
+        for online, target, tau in _followers_first(self.averages):
             update_target_network(online, target, tau)
+
+
+def _followers_first(links: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """In a chain of targets, each must read the one that it follows before that one moves."""
+    followed = {id(target): online for online, target, *_ in links}
+
+    def depth(link: tuple[Any, ...]) -> int:
+        model, steps = link[0], 0
+        while id(model) in followed and steps < len(links):
+            model, steps = followed[id(model)], steps + 1
+        return steps
+
+    return sorted(links, key=depth, reverse=True)
 
 
 class Networks:
@@ -77,6 +90,7 @@ class Networks:
         shared_encoder: with `model.share_encoder`, the encoder that critics have taken on.
         output_names: the names of the outputs of `model`.
         sequence_length: the steps in a training sequence; 1 unless `model` is recurrent.
+        asks_for_other_models: whether a hook has wanted the distribution of another than `model`.
     """
 
     def __init__(
@@ -97,6 +111,7 @@ class Networks:
         self.targets = Targets()
         self.output_names: tuple[str, ...] = ()
         self.sequence_length = 1
+        self.asks_for_other_models = False
 
     def initial_state(self) -> list[tf.Tensor]:
         """The recurrent state of `model` at an episode's start; empty if it has none."""
@@ -210,6 +225,7 @@ class Networks:
         }
 
     def ask_distribution(self, batch: SampleBatch, model: Any, outputs: Any) -> Sequence[Any]:
+        self.asks_for_other_models |= model is not self.model
         arguments = self.acting_arguments(batch, model, outputs)
         answer = self._hooks.call("action_distribution_fn", **arguments)
         if not (isinstance(answer, tuple | list) and len(answer) == 3 and callable(answer[1])):

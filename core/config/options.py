@@ -213,7 +213,7 @@ def _declare(
     if inherited is not None and not isinstance(value, Option):
         return dataclasses.replace(inherited, default=inherited.parse(value, key))
     if name not in annotations:
-        raise ConfigError(f"{key} is a new key, so it needs a type annotation.")
+        raise ConfigError(f"{key} is a new key, so it needs a type annotation.{advice_for(name)}")
     declared = value if isinstance(value, Option) else Option(value)
     declared = dataclasses.replace(declared, annotation=annotations[name])
     return dataclasses.replace(declared, default=declared.parse(declared.default, key))

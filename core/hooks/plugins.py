@@ -5,6 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, cast
 
+from hookrl.core.base.errors import warn
 from hookrl.core.config import options as configs
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.config.options import nest_dotted, updated
@@ -38,6 +39,10 @@ class Algorithm:
     search_space: ClassVar[Mapping[str, Any]] = MappingProxyType({"lr": "log:1e-5..1e-2"})
     hook_api_version: ClassVar[int] = 1
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        _warn_of_lower_case_config(cls)
+
 
 class Extension:
     """A named set of hooks with a config, for any algorithm that it fits.
@@ -57,8 +62,18 @@ class Extension:
     hook_api_version: ClassVar[int] = 1
     config: Any
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        _warn_of_lower_case_config(cls)
+
     def __init__(self, **config: Any) -> None:
         self.config = self.Config(config)
+
+
+def _warn_of_lower_case_config(plugin: type) -> None:
+    given = vars(plugin).get("config")
+    if isinstance(given, type) and issubclass(given, configs.Config):
+        warn(f"{plugin.__name__}.config has no effect. Write Config = {given.__name__}.")
 
 
 # The attribute that keeps an extension's config before and after a policy's keys were laid over it.

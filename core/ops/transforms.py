@@ -14,7 +14,11 @@ from hookrl.core.ops.run_time import run_time_number
 
 
 def select(values: Any, indices: Any) -> tf.Tensor:
-    """`values[..., i, indices[i]]`: each row's element at that row's index along the last axis."""
+    """Each row's element at that row's index along the last axis.
+
+    `indices` has the shape of `values` without that axis, or broadcasts to it. So for values of
+    the shape `[rows, networks, actions]`, pass `actions[:, None]`.
+    """
     values = tf.convert_to_tensor(values)
     chosen = tf.cast(indices, tf.int32)[..., None] == tf.range(tf.shape(values)[-1])
     return tf.reduce_sum(tf.where(chosen, values, tf.zeros_like(values)), -1)

@@ -205,9 +205,10 @@ class Policy:
 
         Args:
             heads: an output width, a Keras layer, or a dict of those by output name. The default
-                is `num_outputs`. The policy's own model needs the output `"action_dist_inputs"`.
+                is `num_outputs`. The policy's own model needs the output `"action_dist_inputs"`,
+                unless you write `action_distribution_fn`. The result's `heads` are in this order.
             config: changes to the policy's `model` config.
-            shared: whether the heads share one encoder, rather than each having its own.
+            shared: whether the heads share the encoder and the hidden layers, or each has its own.
             with_actions: whether the batch's `actions` are an input too, as for a critic.
             recurrent: false leaves out the LSTM, which only `model` and critics can have.
             role: what `make_encoder` is told. By default it is `"value"` for a head `"values"`,
@@ -232,6 +233,9 @@ class Policy:
         A model with `target_of` becomes a target network of that model: it starts as its copy,
         and follows it by `tau` and `target_network_update_freq`. With a `tau` of its own it
         is a moving average instead, which moves by that share after every update of any algorithm.
+
+        A target may follow another target. It then gets the weights that the other had before
+        they both moved, so a chain of them keeps the latest few versions of a model.
         """
         agent = self._in_setup("track")
         if isinstance(thing, keras.Model) and hasattr(thing, "view_requirements"):
@@ -604,7 +608,7 @@ def internals_of(policy: Policy) -> Internals:
 
 def check_policy(policy: Any) -> None:
     if not isinstance(policy, Policy):
-        raise HookRLError(
-            f"The first argument must be a policy, and is {policy!r}. "
-            "Make one with get_policy(name)(observation_space, action_space)."
-        )
+        advice = "Make one with get_policy(name)(observation_space, action_space)."
+        if isinstance(policy, Mapping):
+            advice = "For several policies, pass hookrl.Team(policies)."
+        raise HookRLError(f"The first argument must be a policy, and is {policy!r}. {advice}")

@@ -34,9 +34,11 @@ def open_team_session(roster: Roster, env: Any, first: FirstCopy) -> Session:
         agents = describe_agents(first.env)
         seating = roster.seat(agents)
         members = _members(roster, seating)
-        copies = max(member.agent.config.num_envs for member in members)
+        copies = max(member.agent.config.num_envs for member in members if member.learns)
         for member in members:
             _check_config(member, copies=None if first.factory else 1)
+            if first.factory:
+                _warn_of_more_copies(member, copies)
         envs = open_agent_envs(first, agents, copies, members[0].agent.warn_once)
     with closed_on_failure(envs):
         link_teammates(roster, seating)
@@ -76,6 +78,16 @@ def _check_config(member: Member, copies: int | None) -> None:
         raise ConfigError("With a hook that reads train_batch.other_agents, num_devices must be 1.")
     if copies is not None:
         check_num_envs(config, copies)
+
+
+def _warn_of_more_copies(member: Member, copies: int) -> None:
+    own = member.agent.config.num_envs
+    if member.learns and own < copies:
+        member.agent.warn_once(
+            f"The policy {member.name!r} has num_envs={own}, and its team runs {copies} copies, so "
+            f"it makes fewer updates for each step than it would alone. Give it num_envs={copies} "
+            "and, if it has a replay buffer, raise its updates_per_iteration in proportion."
+        )
 
 
 def link_teammates(roster: Roster, seating: Seating | None) -> None:

@@ -39,6 +39,23 @@ class Agents:
         return isinstance(other, Agents) and agents_to_json(self) == agents_to_json(other)
 
 
+def difference(built: Agents, found: Agents) -> str:
+    """A clause that says how two that are not equal differ."""
+    if built.ids != found.ids:
+        return f"the agents {list(built)}, and this environment has {list(found)}"
+    if built.turn_based != found.turn_based:
+        kinds = {True: "take turns", False: "act at the same time"}
+        return f"agents that {kinds[built.turn_based]}, and these {kinds[found.turn_based]}"
+    for agent in built:
+        own = built.observation_spaces[agent], built.action_spaces[agent]
+        if not has_spaces(found, agent, *own):
+            return (
+                f"an agent {agent!r} with the spaces {own[0]} and {own[1]}, and here it has "
+                f"{found.observation_spaces[agent]} and {found.action_spaces[agent]}"
+            )
+    return f"the state {built.state_space}, and this environment has {found.state_space}"
+
+
 def has_spaces(agents: Agents, agent: Any, observation_space: Any, action_space: Any) -> bool:
     observes = same_space(agents.observation_spaces[agent], observation_space)
     return observes and same_space(agents.action_spaces[agent], action_space)

@@ -160,7 +160,7 @@ def _shape_message(name: str, got: tuple[int, ...], shape: tuple[int, ...], batc
     if not batched and got[1:] == shape:
         return (
             f"{name} has shape {got}: it is a batch, where one value of shape {shape} belongs. "
-            "For a batch, use compute_actions."
+            "For a batch, use a policy's compute_actions."
         )
     if batched and got == shape:
         return (

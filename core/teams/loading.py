@@ -6,12 +6,11 @@ from typing import Any
 
 from hookrl.core.base.archive import read_arrays, read_manifest
 from hookrl.core.base.errors import CheckpointError, ConfigError, did_you_mean
-from hookrl.core.config.options import laid_over, nest_dotted
 from hookrl.core.ops.values import under
 from hookrl.core.policy.assembly import resolve_hooks
 from hookrl.core.policy.policy import Policy
 from hookrl.core.policy.restoring.loading import restore_policy
-from hookrl.core.teams.mapping import mapping_from_json
+from hookrl.core.teams.mapping import keys_by_policy, mapping_from_json
 from hookrl.core.teams.team import Team
 
 
@@ -33,15 +32,14 @@ def load_checkpoint(
         raise CheckpointError("For a team, existing_model is a dict of models by policy.")
     for name in {*hooks, *models} - saved.keys():
         raise CheckpointError(f"The team has no policy {name!r}.{did_you_mean(str(name), saved)}")
-    changes = nest_dotted(changes or {})
-    shared = {key: value for key, value in changes.items() if key not in saved}
+    keys = keys_by_policy(changes or {}, saved)
     policies: dict[str, Policy] = {}
     for place, (name, own) in enumerate(saved.items()):
         model = policies[own["model_of"]].model if "model_of" in own else models.get(name)
         own = {**own, "format_version": manifest["format_version"]}
-        keys = laid_over(shared, changes.get(name, {}))
+        weights = under(f"{place}/", values)
         policies[name] = restore_policy(
-            folder, own, under(f"{place}/", values), hooks.get(name, ()), resolver, model, keys
+            folder, own, weights, hooks.get(name, ()), resolver, model, keys[name]
         )
     team = manifest["team"]
     return Team(policies, mapping_from_json(team["mapping"]), team["policies_to_train"])

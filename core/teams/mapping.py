@@ -1,9 +1,10 @@
-"""Which policy acts for which agent."""
+"""Which policy acts for which agent, and which config keys are meant for it."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from hookrl.core.base.errors import ConfigError, did_you_mean
+from hookrl.core.config.options import laid_over, nest_dotted
 from hookrl.core.spaces.agents import id_from_json, id_to_json
 
 
@@ -42,9 +43,11 @@ class PolicyMapping:
             return str(agent)
         if self._is_default and len(self._names) == 1:
             return self._names[0]
+        known = [str(each) for each in self._known] or self._names
         raise ConfigError(
-            f"No policy is mapped to the agent {agent!r}. Make a hookrl.Team of the policies "
-            f"{self._names} with a policy_mapping_fn that covers it."
+            f"No policy is mapped to the agent {agent!r}.{did_you_mean(str(agent), known)} For "
+            f"another agent, make a hookrl.Team of the policies {self._names} with a "
+            "policy_mapping_fn that covers it."
         )
 
     @property
@@ -60,3 +63,11 @@ class PolicyMapping:
 
 def mapping_from_json(data: Any) -> dict[Any, str] | None:
     return None if data is None else {id_from_json(agent): name for agent, name in data}
+
+
+def keys_by_policy(config: Mapping[str, Any], names: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Keys under a policy's name are for that policy alone, and all others for every policy."""
+    config = nest_dotted(config)
+    own = {name: config[name] for name in names if isinstance(config.get(name), Mapping)}
+    shared = {key: value for key, value in config.items() if key not in own}
+    return {name: laid_over(shared, own.get(name, {})) for name in names}

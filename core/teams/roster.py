@@ -8,7 +8,7 @@ from typing import Any
 from hookrl.core.base.errors import HookRLError, SpaceError
 from hookrl.core.policy.internals import Internals
 from hookrl.core.policy.policy import Policy, internals_of
-from hookrl.core.spaces.agents import Agents, has_spaces
+from hookrl.core.spaces.agents import Agents, difference, has_spaces
 from hookrl.core.teams.mapping import PolicyMapping
 
 # The ids of each policy's agents, by its name. One without any is left out.
@@ -97,7 +97,4 @@ class Roster:
         told = parts.teammates.agents
         if told not in (None, agents) and (parts.schema.agent_columns or parts.schema.other_reads):
             assert told is not None
-            raise SpaceError(
-                f"The {label} was built for the agents {list(told)}, and this environment has "
-                f"{list(agents)}, or other spaces, or another state or protocol."
-            )
+            raise SpaceError(f"The {label} was built for {difference(told, agents)}.")

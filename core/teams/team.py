@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.errors import ConfigError, WarnOnce, did_you_mean
+from hookrl.core.base.errors import ConfigError, DataError, WarnOnce, did_you_mean
 from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.base.run_layout import refuse_run
 from hookrl.core.batch.schema import AGENT_INDEX
@@ -69,19 +69,23 @@ class Team:
         same one at each step. `infos` and the last `rewards` are needed only if a policy reads
         them. `explore` is by default true.
         """
+        _check_arguments(observations, states)
         actions = {}
         for agent, obs in observations.items():
             policy = self._roster.policies[self._roster.mapping(agent)]
             info = dict((infos or {}).get(agent, {}))
             if policy.agents is not None and agent in policy.agents.ids:
                 info[AGENT_INDEX] = policy.agents.ids.index(agent)
-            actions[agent], state, _ = policy.compute_single_action(
-                obs,
-                (states or {}).get(agent),
-                explore=explore,
-                prev_reward=(rewards or {}).get(agent),
-                info=info,
-            )
+            try:
+                actions[agent], state, _ = policy.compute_single_action(
+                    obs,
+                    (states or {}).get(agent),
+                    explore=explore,
+                    prev_reward=(rewards or {}).get(agent),
+                    info=info,
+                )
+            except DataError as error:
+                raise DataError(f"For the agent {agent!r}: {error}") from error
             if states is not None:
                 states[agent] = state
             elif state:
@@ -111,6 +115,16 @@ class Team:
             own = Path(path) / (stem + _SUFFIXES.get(format, ""))
             written[own] = policy.export(own, format)
         return written
+
+
+def _check_arguments(observations: Any, states: Any) -> None:
+    if not isinstance(observations, Mapping):
+        raise DataError(
+            f"observations must be a dict by agent, not a {type(observations).__name__}. "
+            "An environment's reset() gives (observations, infos)."
+        )
+    if any(isinstance(state, Mapping) for state in (states or {}).values()):
+        raise DataError("The second argument is states, and this looks like infos. Write infos=.")
 
 
 def _check_policies(policies: Any) -> None:

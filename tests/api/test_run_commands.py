@@ -68,7 +68,7 @@ def test_plot(runs, capsys):
         command(capsys, "plot", *folders, "--out", runs / name)
     assert imageio.imread(runs / "curves.png").std() > 10
     assert ElementTree.parse(runs / "curves.svg").getroot().tag.endswith("svg")
-    assert "mean and range of 2 seeds" in (runs / "curves.svg").read_text()
+    assert "mean and range of 2 runs" in (runs / "curves.svg").read_text()
     assert main(["plot", str(runs / "two"), "--metric", "los", "--out", str(runs / "x.png")]) == 2
     assert "Did you mean loss" in capsys.readouterr().err
 

@@ -74,3 +74,15 @@ def test_a_team_is_plotted_filmed_explained_and_exported(tmp_path, capsys, env, 
 def test_a_mistake_is_one_line(words, message, capsys):
     assert main(["train", *words, *QUICK]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_key_under_an_agents_name_is_for_its_policy_alone(tmp_path, capsys):
+    flags = ["--policies", "each", "--steps", 4, "--out", tmp_path, *QUICK]
+    keys = ["--set", "lr=0.25", "--set", "listener_0.lr=0.5"]
+    last = result_of(capsys, "train", "a2c", TALK, *flags, *keys)
+    assert (last["policies/speaker_0/cur_lr"], last["policies/listener_0/cur_lr"]) == (0.25, 0.5)
+
+
+def test_a_class_after_a_module_gets_the_form_that_works(capsys):
+    assert main(["explain", "a2c", "support.agent_envs:Signal"]) == 2
+    assert "as in support/agent_envs.py:Signal" in capsys.readouterr().err

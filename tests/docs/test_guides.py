@@ -6,14 +6,14 @@ import pytest
 
 from support.reader import GUIDES, follow
 
-# What a page promises: a pattern for the last such figure that it prints, and its least value.
+# What a page promises: the least value of the last figure that it prints in each pattern.
 PROMISES = {
-    "goals": (r"success rate: (\S+)", 0.9),
-    "images": (r"mean return (\S+)", 0.9),
-    "environments": (r"mean return: (\S+)", 1.35),
-    "offline": (r"mean return (\S+) ±", 400),
-    "many-agents": (r"wins \d+ \((\d+)%\)", 80),
-    "not-learning": (r"mean return (\S+) ±", -300),
+    "goals": {r"success rate: (\S+)": 0.9},
+    "images": {r"mean return (\S+)": 0.9},
+    "environments": {r"mean return: (\S+)": 1.35},
+    "offline": {r"mean return (\S+) ±": 400},
+    "many-agents": {r"wins \d+ \((\d+)%\)": 80, r"chance of the prize: (\S+)": 0.9},
+    "not-learning": {r"mean return (\S+) ±": -300},
 }
 
 
@@ -23,6 +23,5 @@ def test_a_guide(page, tmp_path):
     printed, warnings = follow(page, tmp_path)
     print(printed)
     assert printed and not warnings
-    if page.stem in PROMISES:
-        pattern, least = PROMISES[page.stem]
+    for pattern, least in PROMISES.get(page.stem, {}).items():
         assert float(re.findall(pattern, printed)[-1]) >= least

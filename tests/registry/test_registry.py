@@ -68,7 +68,7 @@ def test_register_policy():
     assert "my_variant" in hookrl.list_policies()
     with pytest.raises(HookRLError, match="taken by hookrl:simple_q"):
         hookrl.register_policy("SimpleQ", variant)
-    with pytest.raises(HookRLError, match=r"no hookrl\.Algorithm class"):
+    with pytest.raises(HookRLError, match=r"not a subclass of hookrl\.Algorithm"):
         hookrl.register_policy("other", object)
 
 
@@ -83,3 +83,15 @@ print("tensorflow" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "simple_q" in output and "COMMAND" in output and output.endswith("False\n")
+
+
+def test_the_usual_slips_in_writing_an_algorithm_are_named():
+    policy_class = hookrl.get_policy("simple_q")
+    with pytest.raises(HookRLError, match=r"Subclass get_policy\(name\).algorithm"):
+        hookrl.register_policy("mine", policy_class)
+    keys = policy_class.algorithm.Config
+    with pytest.raises(HookRLError, match="learning_rate, write lr"):
+        type("Keys", (keys,), {"learning_rate": 1e-4})
+    for base in (policy_class.algorithm, hookrl.Extension):
+        with pytest.warns(hookrl.HookRLWarning, match="Mine.config has no effect. Write Config ="):
+            type("Mine", (base,), {"config": keys})

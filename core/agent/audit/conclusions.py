@@ -15,7 +15,6 @@ from hookrl.core.agent.networks import Networks, Targets
 from hookrl.core.agent.objectives import Objectives
 from hookrl.core.agent.parts import Agent
 from hookrl.core.agent.state import State, attribute_variables
-from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.hooks.checks import ignored_attributes, plugin_label, read_specs
 from hookrl.core.models.forward import run_model
 from hookrl.core.ops.values import preserved
@@ -83,7 +82,8 @@ def conclude(agent: Agent, inventory: Inventory, ledger: Ledger, findings: Findi
         *gradient_problems(ledger, inventory.objectives, names),
         *column_problems(ledger, agent.schema),
         *_model_problems(agent, names, untrained - reached - inventory.trained),
-        *_priority_problems(agent.config, ledger),
+        *_priority_problems(agent, ledger),
+        *_ignored_models(agent),
         *_uncalled_hooks(agent),
         *(each for plugin in agent.extensions for each in ignored_attributes(plugin)),
     ]
@@ -135,8 +135,28 @@ def _uncalled_hooks(agent: Agent) -> Iterator[str]:
                 )
 
 
-def _priority_problems(config: AlgorithmConfig, ledger: Ledger) -> Iterator[str]:
-    if config.get("replay_buffer_config", {}).get("prioritized_replay"):
+def _ignored_models(agent: Agent) -> Iterator[str]:
+    if not agent.networks.asks_for_other_models:
+        return
+    answering = agent.hooks.answering("action_distribution_fn")
+    for each in agent.hooks.implementations("action_distribution_fn"):
+        if each.label in answering and not each.wrapper and "model" not in each.arguments:
+            yield (
+                f"{each.label} is also asked about another model, such as the target network, and "
+                "gives the same answer for it. Take the argument `model`, and pass it to "
+                "policy.forward."
+            )
+
+
+def _priority_problems(agent: Agent, ledger: Ledger) -> Iterator[str]:
+    replay = agent.config.get("replay_buffer_config", {})
+    if replay.get("prioritized_replay"):
+        if "weights" not in agent.schema.train_reads:
+            yield (
+                f'{agent.hooks.blame("loss")} does not read train_batch["weights"], so nothing '
+                "corrects the bias of prioritised replay, and prioritized_replay_beta has no "
+                "effect. Multiply each row's loss by its weight."
+            )
         for hook in ledger.rearrangers:
             yield (
                 f"{hook.label} adds or rearranges rows, and prioritised replay takes the "

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -151,7 +152,11 @@ def make_env(
     except gym.error.Error as error:
         if name in gym.registry:
             raise HookRLError(f"Cannot make {env_id}: {error}") from error
-        raise HookRLError(f"There is no environment {name!r}.{_suggestion(name)}") from error
+        hint = _suggestion(name)
+        if callable(getattr(sys.modules.get(module), name, None)):
+            file = module.replace(".", "/") + ".py"
+            hint = f" To use that class or function, name its file, as in {file}:{name}."
+        raise HookRLError(f"There is no environment {name!r}.{hint}") from error
     except (TypeError, ValueError, AssertionError) as error:
         if keywords:
             raise HookRLError(f"{env_id} does not take {keywords}: {error}") from error

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from hookrl.core.base.env_ids.pettingzoo_ids import has_agents, is_turn_based
-from hookrl.core.base.errors import HookRLError, SpaceError
+from hookrl.core.base.errors import DataError, HookRLError, SpaceError, warn
 from hookrl.core.envs.opening import first_copy
 from hookrl.core.spaces.agents import Agents, id_to_json
 from hookrl.core.spaces.reader import check_space
@@ -48,12 +48,20 @@ def gives_state(env: Any) -> bool:
 
 
 def _state_space(env: Any, observations: Mapping[Any, Any]) -> spaces.Box:
+    declared = getattr(env, "state_space", None)
+    if not isinstance(declared, spaces.Space | None):
+        raise SpaceError(f"The state_space of {env} must be a gymnasium space, not {declared!r}.")
     if not gives_state(env):
+        if declared is not None:
+            warn(
+                f"{env} has a state_space, but no state() method. All observations joined will "
+                "stand for its state."
+            )
         flat: Any = spaces.flatten_space(spaces.Tuple(observations.values()))
         # An agent that is not there has zeros.
         low, high = np.minimum(flat.low, 0), np.maximum(flat.high, 0)
-    elif hasattr(env, "state_space"):
-        flat = spaces.flatten_space(env.state_space)
+    elif declared is not None:
+        flat = spaces.flatten_space(declared)
         low, high = flat.low, flat.high
     else:
         env.reset(seed=0)
@@ -62,12 +70,19 @@ def _state_space(env: Any, observations: Mapping[Any, Any]) -> spaces.Box:
     return spaces.Box(low.astype(np.float32), high.astype(np.float32))
 
 
-def flat_state(env: Any) -> Any:
+def flat_state(env: Any, agents: Agents) -> Any:
     """`env.state()` as a vector."""
     space = getattr(env, "state_space", None)
     if space is None or isinstance(space, spaces.Box):
-        return np.array(env.state(), np.float32).ravel()
-    return np.array(spaces.flatten(space, env.state()), np.float32)
+        state = np.array(env.state(), np.float32).ravel()
+    else:
+        state = np.array(spaces.flatten(space, env.state()), np.float32)
+    if state.shape != agents.state_space.shape:
+        raise DataError(
+            f"The environment's state() gave {state.size} values, and its state_space or its "
+            f"first state has {agents.state_space.shape[0]}."
+        )
+    return state
 
 
 def joined_observations(agents: Agents, observations: Mapping[Any, Any]) -> Any:

@@ -150,7 +150,7 @@ class Game:
             return info
         if GLOBAL_STATE in wanted and self._state is None:
             if self._gives_state:
-                self._state = flat_state(self.env)
+                self._state = flat_state(self.env, self._agents)
             else:
                 self._state = joined_observations(self._agents, self._observations())
         return {

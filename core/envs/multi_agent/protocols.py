@@ -1,5 +1,6 @@
 """PettingZoo's two protocols: all agents at once, and one after another."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ from hookrl.core.envs.multi_agent.games import Game
 from hookrl.core.envs.multi_agent.seats import is_mapping
 
 _GOES_ON = (False, False)
+_FROM_RESET = ("observations", "infos")
+_FROM_STEP = ("observations", "rewards", "terminations", "truncations", "infos")
 
 
 class ParallelGame(Game):
@@ -15,7 +18,7 @@ class ParallelGame(Game):
 
     def _begin(self, seed: int | None) -> None:
         result = self.env.reset(seed=seed)
-        self._seen, infos = _dicts(result, 2, "reset() must return (observations, infos)")
+        self._seen, infos = _dicts(result, "reset", _FROM_RESET)
         self._gone: set[Any] = set()
         for agent in self.env.agents:
             self._hear(
@@ -27,8 +30,7 @@ class ParallelGame(Game):
         return self.env.step(actions)
 
     def _advance(self, result: Any) -> None:
-        what = "step() must return (observations, rewards, terminations, truncations, infos)"
-        self._seen, rewards, terminations, truncations, infos = _dicts(result, 5, what)
+        self._seen, rewards, terminations, truncations, infos = _dicts(result, "step", _FROM_STEP)
         # Some environments leave an agent that has ended in their list.
         self._gone.intersection_update(self.env.agents)
         joining = [
@@ -87,11 +89,20 @@ class TurnBasedGame(Game):
         return {agent: self.env.observe(agent) for agent in self.env.agents}
 
 
-def _dicts(result: Any, count: int, rule: str) -> tuple[Mapping[Any, Any], ...]:
-    fits = isinstance(result, tuple) and len(result) == count
-    if not (fits and all(map(is_mapping, result))):
-        raise DataError(f"The environment's {rule}, each as a dict by agent.")
-    return result
+def _dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[Mapping[Any, Any], ...]:
+    if not isinstance(result, tuple):
+        fault = f"It gave a {type(result).__name__}."
+    elif len(result) != len(names):
+        fault = f"It gave {len(result)} values."
+    elif all(map(is_mapping, result)):
+        return result
+    else:
+        name, value = next(x for x in zip(names, result, strict=True) if not is_mapping(x[1]))
+        fault = f"Its {name} are {reprlib.repr(value)}."
+    raise DataError(
+        f"The environment's {method}() must return ({', '.join(names)}), each as a dict by "
+        f"agent. {fault}"
+    )
 
 
 def _of(agent: Any, values: Mapping[Any, Any], what: str) -> Any:

@@ -75,6 +75,7 @@ def _misfit(before: Values, after: Values) -> str | None:
     for name in {**before, **after}:
         if name not in after or name not in before:
             return f"the variable {name} would be {'new' if name in after else 'gone'}"
+    for name in before:
         if before[name].shape != after[name].shape:
             return f"{name} would go from the shape {before[name].shape} to {after[name].shape}"
     return None

@@ -8,6 +8,7 @@ import numpy as np
 import tree
 
 from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, record_env
+from hookrl.core.base.errors import HookRLError
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.datasets.files import check_destination, write_dataset
@@ -15,6 +16,7 @@ from hookrl.core.policy.policy import Policy, check_policy, internals_of
 from hookrl.core.runs.playing.play import MAX_EPISODE_STEPS, play
 from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.teams.roster import Roster
+from hookrl.core.teams.team import Team
 
 
 def collect(
@@ -33,6 +35,8 @@ def collect(
     `info` columns that the policy reads. `out` is a new path to write them to as well: an `.npz`
     file, or with any other ending a Minari folder.
     """
+    if isinstance(policy, Team):
+        raise HookRLError("collect takes one policy and no team, as a dataset has one agent.")
     check_policy(policy)
     if out is not None:
         check_destination(Path(out))

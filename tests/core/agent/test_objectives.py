@@ -129,3 +129,18 @@ def test_a_moving_average_on_an_algorithm_without_targets():
         average = 0.75 * average + 0.25 * policy.model.get_weights()[0]
     close(policy.tracked["slow"].get_weights()[0], average)
     assert not np.allclose(average, policy.model.get_weights()[0], atol=0.01)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["newest first", "oldest first"])
+def test_a_chain_of_targets_keeps_the_latest_versions(order):
+    def setup(policy):
+        chain = [policy.target_model, policy.build_model(), policy.build_model()]
+        for place in [1, 2][::order]:
+            policy.track(f"older_{place}", chain[place], target_of=chain[place - 1])
+
+    policy = make(EAGER, [plugin(setup=setup)])
+    for version in (1.0, 2.0, 3.0, 4.0):
+        policy.model.heads[0].bias.assign([version, version])
+        policy.update_target()
+    chain = [policy.target_model, policy.tracked["older_1"], policy.tracked["older_2"]]
+    assert [float(each.heads[0].bias[0]) for each in chain] == [4, 3, 2]

@@ -25,7 +25,8 @@ def test_a_team_mixes_algorithms_and_spaces_and_learns_to_talk(tmp_path):
         Signal, "listener", {"lr": 0.01, "gamma": 0.0, "rollout_fragment_length": 1}
     )
     team = hookrl.Team({"speaker": speaker, "listener": listener})
-    result = hookrl.train(team, Signal, 16_000, out=tmp_path, eval_every=8000)
+    with told("'listener' has num_envs=1, and its team runs 8 copies"):
+        result = hookrl.train(team, Signal, 16_000, out=tmp_path, eval_every=8000)
     played = hookrl.evaluate(team, Signal, episodes=20)
     assert played.mean_return == 1 and played.agent_returns == {"speaker": 1, "listener": 1}
     assert result.policy is team and result.execution == "fused"
@@ -249,7 +250,7 @@ MISTAKES = {
     "Did you mean classic/tictactoe-v3": lambda: hookrl.describe_agents(
         "pettingzoo:classic/tictactoe"
     ),
-    "was built for the agents": lambda: hookrl.evaluate(
+    "was built for agents that act at the same time": lambda: hookrl.evaluate(
         shared(env=Drifters, hooks=["agent_id"]), DriftersInTurn
     ),
 }

@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl import hookimpl
+from hookrl import HookRLError, hookimpl
+from hookrl.distributions import Categorical
 from hookrl.testing import Conformance
 from support import EAGER, assert_same_weights, close, make, plugin, random_batch, told
 
@@ -303,3 +304,32 @@ def test_the_gradients_of_another_policy_are_applied():
     with told(r"Mine.after_update is cut short in apply_gradients.*td_error"):
         server.apply_gradients(grads)
     close(server.model.get_weights()[0], worker.model.get_weights()[0], atol=0)
+
+
+def test_a_distribution_that_ignores_the_target_network_is_told():
+    def action_distribution_fn(policy, input_dict):
+        return policy.forward(input_dict)["action_dist_inputs"], Categorical, []
+
+    hook = plugin(action_distribution_fn=action_distribution_fn)
+    with told("Mine.action_distribution_fn is also asked about another model"):
+        make(EAGER, [hook])
+    with told():
+        make(EAGER, [hook], algorithm="a2c")
+
+
+def test_a_loss_that_leaves_out_the_weights_of_prioritised_replay_is_told():
+    def loss(policy, train_batch, outputs):
+        outputs["q_values"] = policy.distribution(train_batch).inputs
+        outputs["td_error"] = outputs["q_values"][:, 0] - train_batch["rewards"]
+        return train_batch.mean(tf.square(outputs["td_error"]))
+
+    with told('Mine.loss does not read train_batch."weights"'):
+        make({**EAGER, "replay_buffer_config.prioritized_replay": True}, [plugin(loss=loss)])
+    with told():
+        make(EAGER, [plugin(loss=loss)])
+
+
+def test_a_model_without_the_output_to_act_on_is_refused():
+    hook = plugin(make_model=lambda policy: policy.build_model({"q0": 2, "q1": 2}))
+    with pytest.raises(HookRLError, match=r"outputs \['q0', 'q1'\], and none is 'action_dist_"):
+        make(EAGER, [hook])
