@@ -100,7 +100,7 @@ def test_a_team_that_was_cut_off_resumes_bit_for_bit(tmp_path, env):
             rollouts |= memory
         policies = {
             "one": policy_for(env, None, rollouts, ["central_critic"], "a2c"),
-            "the/rest": policy_for(env, None, {**SOON, "n_step": 2}),
+            "the/rest": policy_for(env, None, {**SOON, "n_step": 2, "num_envs": 2}),
         }
         return hookrl.Team(policies, lambda agent: "one" if agent == first else "the/rest")
 
