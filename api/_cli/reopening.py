@@ -23,11 +23,8 @@ def add_folder(parser: argparse.ArgumentParser, best: bool) -> None:
 
 def add_playing_flags(parser: argparse.ArgumentParser) -> None:
     add_folder(parser, best=True)
-    episodes, seed = common.count("--episodes", 1), common.count("--seed", 0)
-    parser.add_argument(
-        "--episodes", type=episodes, default=10, metavar="N", help="how many to play (default: 10)"
-    )
-    parser.add_argument("--seed", type=seed, metavar="N", help="seeds the episodes")
+    common.add_count(parser, "--episodes", 1, "how many to play (default: 10)", 10)
+    common.add_count(parser, "--seed", 0, "seeds the episodes")
     environments.add_saved_flags(parser)
     common.add_json_flag(parser)
 

@@ -11,11 +11,8 @@ from hookrl.core.base.starting.quiet_import import import_tensorflow, start_tens
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reopening.add_folder(parser, best=False)
-    parser.add_argument(
-        "--steps",
-        type=common.count("--steps", 1),
-        metavar="N",
-        help="the total to reach (default: what the run was started for)",
+    common.add_count(
+        parser, "--steps", 1, "the total to reach (default: what the run was started for)"
     )
     common.add_repeatable(
         parser, "--set", "KEY=VALUE", "a config key to change from here on, such as lr=1e-4"

@@ -20,8 +20,6 @@ PROMISES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
 def test_a_guide(page, tmp_path):
-    printed, warnings = follow(page, tmp_path)
-    print(printed)
-    assert printed and not warnings
+    printed = follow(page, tmp_path)
     for pattern, least in PROMISES.get(page.stem, {}).items():
         assert float(re.findall(pattern, printed)[-1]) >= least

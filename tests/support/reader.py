@@ -36,7 +36,7 @@ def _venv_over_this_one(folder):
 
 
 def follow(page, folder):
-    """Returns what the page's code has printed, and the warnings that hookrl has given."""
+    """The page's code must run, print something and get no warning. Returns what it printed."""
     own = _venv_over_this_one(folder / "venv")
     env = {
         **os.environ,
@@ -50,4 +50,7 @@ def follow(page, folder):
     clone = copy_of_the_project(folder / "clone")
     done = subprocess.run(command, cwd=clone, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    return done.stdout, re.findall(r"(?m)(?:^warning|HookRLWarning): (.*)", done.stderr)
+    print(done.stdout)
+    warnings = re.findall(r"(?m)(?:^warning|HookRLWarning): (.*)", done.stderr)
+    assert done.stdout and not warnings, warnings
+    return done.stdout
