@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     for key, value in means.items():
         print(f"mean {key} {value:.4g}")
     for agent, own in result.agent_returns.items():
-        print(f"  {agent}: {own:.2f}")
+        print(f"  {agent}: {format_return(own)}")
     if result.outcomes:
         shares = (f"{n} {x} ({x / arguments.episodes:.0%})" for n, x in result.outcomes.items())
         print(", ".join(shares))
