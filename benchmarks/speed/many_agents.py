@@ -50,7 +50,8 @@ def main() -> None:
     share = statistics.median(np.divide(training, alone))
     print(f"Compiling takes {start.compile_seconds:.1f} s, and the mode is {start.execution}.")
     print(f"The environment alone takes {statistics.median(alone):,.0f} steps a second.")
-    print(f"Training takes {statistics.median(training):,.0f}, which is {share:.0%} of that.")
+    print(f"Training takes {statistics.median(training):,.0f}.")
+    print(f"In the median round, training has {share:.0%} of the environment's rate.")
 
 
 if __name__ == "__main__":
