@@ -26,7 +26,7 @@ test-gpu: $(VENV)/.develops
 
 # A few minutes' worth that needs no extra, for trying another version of Python.
 test-subset: $(VENV)/.runs
-	$(BIN)/python -m pip install -q pytest pytest-xdist hypothesis psutil
+	$(BIN)/python -m pip install -q pytest pytest-xdist hypothesis
 	$(PYTEST) -m "not slow" tests/core/hooks tests/registry tests/test_stored.py \
 		tests/core/envs/test_ownership.py tests/core/runs/test_train.py \
 		tests/core/xla
