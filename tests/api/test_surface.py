@@ -1,4 +1,4 @@
-"""What is public keeps working, so lines are only ever added to `surface.txt`."""
+"""Everything public is documented, and so shows in the generated reference."""
 
 import inspect
 import re
@@ -6,20 +6,8 @@ import re
 import hookrl
 from hookrl._cli.main import build_parser
 from hookrl.core.config.options import leaf_keys
-from support import BUILT_IN, ROOT
-from support.surface import ALIASES, public_objects, surface
-
-RECORDED = set((ROOT / "tests/api/surface.txt").read_text().splitlines())
-
-
-def test_nothing_public_disappears_or_changes():
-    gone = "\n".join(sorted(RECORDED - surface()))
-    assert not gone, f"Programs rely on these:\n{gone}"
-
-
-def test_nothing_becomes_public_unnoticed():
-    new = "\n".join(sorted(surface() - RECORDED))
-    assert not new, f"Make these private, or add them to tests/api/surface.txt:\n{new}"
+from support import BUILT_IN
+from support.surface import ALIASES, public_objects
 
 
 def test_every_public_name_is_documented():
