@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -53,6 +54,24 @@ def dropped(wide: bool) -> None:
     print(f"The last is {sizes[-1] - sizes[0]:,.0f} MB above the first.")
 
 
+def mappings() -> None:
+    """Each policy is another program, and the first one is kept and trained throughout."""
+    env = gym.make("CartPole-v1")
+
+    def small(width: int) -> Any:
+        config = {"model.fcnet_hiddens": [width], "num_steps_sampled_before_learning_starts": 50}
+        return hookrl.get_policy("simple_q")(env.observation_space, env.action_space, config)
+
+    kept, counts = small(4), []
+    for number in range(1, 301):
+        hookrl.train(small(4 + number), env, 100)
+        counts.append(Path("/proc/self/maps").read_bytes().count(b"\n"))
+        if number % 50 == 0:
+            hookrl.train(kept, "CartPole-v1", 100)
+            span = f"{min(counts[-50:]):,} to {max(counts[-50:]):,} mappings"
+            print(f"up to policy {number}: {span}, {resident_mb():,.0f} MB", flush=True)
+
+
 def one_process(what: str, capacity: int, folder: str) -> None:
     if what == "train":
         result = hookrl.train(
@@ -88,12 +107,15 @@ def saved() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["dropped", "dropped-wide", "saved", "train", "resume"])
+    choices = ["dropped", "dropped-wide", "mappings", "saved", "train", "resume"]
+    parser.add_argument("what", choices=choices)
     parser.add_argument("--capacity", type=int, help="for the processes that `saved` starts")
     parser.add_argument("--out", help="for the processes that `saved` starts")
     arguments = parser.parse_args()
     if arguments.what.startswith("dropped"):
         dropped(wide=arguments.what == "dropped-wide")
+    elif arguments.what == "mappings":
+        mappings()
     elif arguments.what == "saved":
         saved()
     else:

@@ -18,6 +18,7 @@ from hookrl.core.xla.callbacks.availability import why_no_callback
 from hookrl.core.xla.compiling import COMPILE_ERRORS, Compiled, compile_by_running, why_not_compiled
 from hookrl.core.xla.direct_call import DirectCall
 from hookrl.core.xla.faster_ops.convolutions import Convolutions
+from hookrl.core.xla.programs.freeing import note_thread
 
 Run = Callable[[tf.Tensor, tf.Tensor], Any]
 
@@ -47,6 +48,7 @@ class Program:
         self.compile_seconds = time.perf_counter() - started
 
     def run(self, until: int, max_updates: int) -> None:
+        note_thread()
         with placed_on(self._device):
             self._run(tf.constant(until, tf.int64), tf.constant(max_updates, tf.int64))
 

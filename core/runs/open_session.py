@@ -35,10 +35,12 @@ from hookrl.core.runs.open_team_session import (
 )
 from hookrl.core.runs.session import Session, slot_of
 from hookrl.core.teams.roster import Roster
+from hookrl.core.xla.programs.freeing import make_room
 
 
 def open_session(roster: Roster, env: Any) -> Session:
     """The session for `env`. Open episodes go on only in environments that it owns."""
+    make_room()  # A program that has been freed is compiled again as it runs.
     with placed_on(_device_of(roster)):
         return _session_for(roster, env)
 

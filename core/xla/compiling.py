@@ -16,7 +16,7 @@ from hookrl.core.xla.faster_ops.rewriting import ops_rewritten
 from hookrl.core.xla.hook_names import hook_named_in
 from hookrl.core.xla.number_inputs import new_table, numbers_as_inputs
 from hookrl.core.xla.programs.cache import served_from_cache
-from hookrl.core.xla.programs.mappings import warn_if_mappings_run_out
+from hookrl.core.xla.programs.freeing import note_program, note_thread
 from hookrl.core.xla.short_stacks import ShortStacks
 
 COMPILE_ERRORS = (
@@ -61,6 +61,7 @@ class Compiled:
         self.run: Callable[..., Any] | None = function if eager else None
 
     def __call__(self, *arguments: Any) -> Any:
+        note_thread()
         if self.run is None and self._jit:
             try:
                 self.run, result = compile_by_running(self._function, arguments, self._caller_of)
@@ -85,7 +86,8 @@ def compile_by_running(
 
     program = trace(for_xla, arguments, jit=True)
     program.number_table = table  # A graph holds its variables only weakly.
-    warn_if_mappings_run_out()
+    note_program(program)
+    note_thread()
     run = caller_of(program)
     with served_from_cache(program):
         return run, run(*arguments)

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
 from hookrl.core.xla.compiling import Compiled
+from hookrl.core.xla.programs.freeing import note_thread
 
 _ALIGNMENT = 64  # TensorFlow's kernels need it of memory that they are lent.
 
@@ -42,6 +43,7 @@ class DirectCall:
 
     def _call(self) -> Sequence[tf.Tensor]:
         if type(self._compiled.run) is _Shortcut:
+            note_thread()
             return self._compiled.run.execute()
         return self._compiled(*(tf.constant(array.copy()) for array in self.arrays))
 

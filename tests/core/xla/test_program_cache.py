@@ -1,5 +1,6 @@
 """A second start takes its program from the cache, and is none the worse for it."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,8 +11,6 @@ import tensorflow as tf
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.xla.compiling import compile_by_running
 from hookrl.core.xla.control_flow import when
-from hookrl.core.xla.programs import mappings
-from support import told
 
 SCRIPT = """
 import sys, gymnasium, tensorflow, hookrl
@@ -35,6 +34,13 @@ print(hookrl.train(policy, env, 100).execution, policy.get_weights(flat=True).to
 # A program that was compiled once more, after its first call, would have been left here.
 assert not tensorflow.io.gfile.glob("ram://hookrl/*.pb")
 """
+
+
+def start(mode, other, cache, **flags):
+    env = {n: x for n, x in os.environ.items() if "XLA_FLAGS" not in n}
+    env |= {"HOOKRL_CACHE": str(cache), **flags}
+    command = [sys.executable, "-c", SCRIPT, str(other), mode]
+    return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
 
 
 def test_numbers_are_inputs_inside_loops_too_and_leave_the_graph_the_same():
@@ -65,11 +71,7 @@ def test_a_hooks_own_function_keeps_its_numbers_for_the_next_program():
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere, training may be stepwise.")
 @pytest.mark.parametrize(("mode", "programs"), [("fused", 1), ("stepwise", 3)])
 def test_another_seed_is_served_and_a_damaged_cache_changes_nothing(mode, programs, tmp_path):
-    def run(other, cache):
-        env = {n: x for n, x in os.environ.items() if "XLA_FLAGS" not in n}
-        env["HOOKRL_CACHE"] = str(cache)
-        command = [sys.executable, "-c", SCRIPT, str(other), mode]
-        return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
+    run = functools.partial(start, mode)
 
     def entries():
         return {path.name: path.stat().st_ino for path in tmp_path.iterdir()}
@@ -85,9 +87,13 @@ def test_another_seed_is_served_and_a_damaged_cache_changes_nothing(mode, progra
     assert run(1, entry / "not a folder") == expected
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="The limit is that of Linux.")
-def test_a_process_that_is_running_out_of_mappings_is_told(tmp_path, monkeypatch):
-    (tmp_path / "limit").write_text("3100\n")
-    monkeypatch.setattr(mappings, "_LIMIT", tmp_path / "limit")
-    with told("nearly all of its 3,100 memory mappings"):
-        assert compile_by_running(tf.negative, [tf.constant(1.0)])[1] == -1
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere, training may be stepwise.")
+def test_a_program_that_was_compiled_under_other_flags_is_not_served(tmp_path):
+    cache, file = tmp_path / "cache", tmp_path / "flags"
+    start("fused", 0, cache, XLA_FLAGS="--xla_cpu_max_isa=SSE4_2")
+    assert start("fused", 0, cache) == start("fused", 0, "off")
+    for flag in ("--xla_cpu_max_isa=AVX", "--xla_cpu_max_isa=AVX2"):
+        file.write_text(flag)
+        start("fused", 0, cache, XLA_FLAGS=str(file))
+    assert len(list(cache.iterdir())) == 4
