@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 from hookrl.core.base.starting.cache_folder import cache_folder
 
@@ -18,6 +19,7 @@ COMPILER_FLAGS = [
 ]
 # For each variable, what hookrl has put in front of the user's own text.
 _added: dict[str, str] = {}
+_VARIABLES = ("XLA_FLAGS", "TF_XLA_FLAGS")
 
 
 def offer_flags() -> None:
@@ -28,10 +30,19 @@ def offer_flags() -> None:
         wanted["TF_XLA_FLAGS"] = _CACHE_FLAGS
     for variable, flags in wanted.items():
         own = os.environ.get(variable, "")
-        names_a_file = own.strip() and not own.strip().startswith("-")
-        if not names_a_file and not any(flag.partition("=")[0] in own for flag in flags):
+        if not _names_a_file(own) and not any(flag.partition("=")[0] in own for flag in flags):
             _added[variable] = " ".join(flags) + " "
             os.environ[variable] = _added[variable] + own
+
+
+def _names_a_file(text: str) -> bool:
+    return bool(text.strip()) and not text.strip().startswith("-")
+
+
+def flags_in_force() -> str:
+    """Ours and the user's. Call it before `withdraw_flags`."""
+    texts = [os.environ.get(variable, "").strip() for variable in _VARIABLES]
+    return " ".join(Path(x).read_text("latin-1") if _names_a_file(x) else x for x in texts)
 
 
 def withdraw_flags() -> None:

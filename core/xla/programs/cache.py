@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from hookrl.core.base.starting.cache_folder import cache_folder, read_entry, write_entry
-from hookrl.core.base.starting.xla_flags import CACHE_IN_MEMORY, withdraw_flags
+from hookrl.core.base.starting.xla_flags import CACHE_IN_MEMORY, flags_in_force, withdraw_flags
 
 _lock = threading.RLock()
 
@@ -67,4 +67,5 @@ def _machine() -> str:
     if (described := Path("/proc/cpuinfo")).exists():
         lines = described.read_text().splitlines()
         processor = next((x for x in lines if x.startswith(("flags", "Features"))), processor)
-    return f"{tf.__version__} {tf.version.GIT_VERSION} {platform.machine()} {processor}"
+    build = f"{tf.__version__} {tf.version.GIT_VERSION}"
+    return f"{build} {platform.machine()} {processor} {flags_in_force()}"
