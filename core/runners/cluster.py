@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from hookrl.core.base.errors import HookRLError, import_extra, warn
+from hookrl.core.base.errors import HookRLError, import_extra
 from hookrl.core.base.starting.quiet_import import start_tensorflow
 
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -49,11 +49,12 @@ def _kept_on_this_machine() -> Iterator[None]:
         for name, value in _PRIVATE_SETTINGS.items():
             try:
                 stack.enter_context(mock.patch(name, value))
-            except (ImportError, AttributeError):
-                warn(
-                    f"This Ray has no {name}, so it may open ports to other machines, or contact "
-                    "them. To decide that yourself, call ray.init first."
-                )
+            except (ImportError, AttributeError) as error:
+                raise HookRLError(
+                    f"This Ray has no {name}, so hookrl cannot keep it from opening ports to other "
+                    "machines, or from contacting them. Install ray==2.61.0, or start Ray yourself "
+                    "with ray.init before you train."
+                ) from error
         yield
 
 

@@ -8,8 +8,8 @@ import ray._private.node
 import ray._private.services
 import ray._private.worker
 
+from hookrl import HookRLError
 from hookrl.core.runners import cluster
-from support import told
 
 
 @pytest.mark.parametrize("name", cluster._PRIVATE_SETTINGS)
@@ -20,7 +20,11 @@ def test_ray_has_each_name_and_uses_it(name):
     assert f".{name.rpartition('.')[2]}" in source
 
 
-def test_a_name_that_has_gone_is_told(monkeypatch):
+def test_ray_is_not_started_if_a_name_has_gone(monkeypatch):
+    started = []
     monkeypatch.delattr(ray._private.node.Node, "start_api_server")
-    with told("This Ray has no .*start_api_server"), cluster._kept_on_this_machine():
-        pass
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", lambda *given, **keywords: started.append(given))
+    with pytest.raises(HookRLError, match=r"This Ray has no .*start_api_server.*ray\.init"):
+        cluster.connect()
+    assert not started
