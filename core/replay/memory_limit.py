@@ -1,9 +1,9 @@
 """Refuses a buffer that would not fit in memory."""
 
 import gc
-import math
-import os
 from pathlib import Path
+
+import psutil
 
 from hookrl.core.base.errors import ConfigError
 
@@ -25,13 +25,7 @@ def refuse_if_too_large(size: int, key: str) -> None:
 
 def _memory_limit() -> float:
     """Bytes that can still be allocated, as far as the system tells."""
-    limits = [math.inf]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    meminfo, container = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
-    for line in meminfo.read_text().splitlines() if meminfo.exists() else []:
-        if line.startswith("MemAvailable:"):
-            limits.append(int(line.split()[1]) * 1024)
+    limits, container = [psutil.virtual_memory().available], Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (text := container.read_text().strip()).isdigit():
         limits.append(int(text))
     return min(limits)
