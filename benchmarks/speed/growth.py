@@ -1,4 +1,4 @@
-"""Shows what a larger buffer, a longer run and a run folder cost. Run it on an idle machine."""
+"""Shows what a larger buffer, more copies, a longer run and a run folder cost. Run it alone."""
 
 import os
 import statistics
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 from memory import resident_mb
 from work import WORK
 from worker import make_policy
@@ -43,6 +44,20 @@ def capacity(prioritized: bool) -> None:
     print(f"{kind} replay, 10⁶ against 10⁴: {ratio(trainer(10**4), trainer(10**6), 11):.2f}×")
 
 
+def copies() -> None:
+    """The default `ppo`, whose rounds of 262,144 steps have 40,960 updates with either number."""
+    env = gym.make("CartPole-v1")
+
+    def trainer(count: int) -> Callable[[], Any]:
+        config = {"num_envs": count, "seed": 0}
+        policy = hookrl.get_policy("ppo")(env.observation_space, env.action_space, config)
+        hookrl.train(policy, "CartPole-v1", 2**18)
+        assert policy.num_grad_updates == 40_960
+        return lambda: hookrl.train(policy, "CartPole-v1", 2**18)
+
+    print(f"ppo, 1,024 copies against 64: {ratio(trainer(64), trainer(1024), 3):.2f}×")
+
+
 def run_folder_and_memory() -> None:
     """Each round is a run of 100,000 steps with 50 reports, and the checkpoint at its end."""
     plain, kept, memory = make_policy(DQN), make_policy(DQN), []
@@ -65,3 +80,4 @@ if __name__ == "__main__":
     run_folder_and_memory()
     capacity(prioritized=False)
     capacity(prioritized=True)
+    copies()

@@ -104,10 +104,12 @@ class Experience:
             self.source.learning_starts, tf.int64
         )
 
-    def postprocess(self, length: int, change: Callable[[SampleBatch], SampleBatch]) -> None:
+    def postprocess(
+        self, length: int, offset: Any, change: Callable[[SampleBatch], SampleBatch]
+    ) -> None:
         """Pass each lane's last steps through `change`, and store the columns that it sets."""
         count = self.source.num_envs
-        starts = self.store.count - length
+        starts = self.store.count - length + offset
         times = tf.range(length, dtype=tf.int64)[:, None] + starts
         # A lane that lost steps to autoresets is filled up with its earlier ones.
         fresh = times >= self.store.span().fresh

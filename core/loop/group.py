@@ -84,21 +84,25 @@ class Group:
 
     def begin(self) -> None:
         experience = self.experience
+        # XLA moves out of this phase's loop whatever the loop doesn't change. A whole rollout
+        # would then be shuffled and postprocessed at every call, and not only when that is due.
+        zero = self.phase - BEGIN
+        timestep = self.counters.timestep + zero
         experience.normalizer.rewards.commit()
-        self.postprocess(experience.fragment_length)
-        experience.source.begin(self._streams.seed("source/begin", self.counters.timestep))
+        self.postprocess(experience.fragment_length, zero)
+        experience.source.begin(self._streams.seed("source/begin", timestep))
         for name, source in experience.own_sources.items():
-            source.begin(self._streams.seed(f"source/begin/{name}", self.counters.timestep))
+            source.begin(self._streams.seed(f"source/begin/{name}", timestep))
         self._advance(True, BEGIN, tf.where(experience.is_warm(), UPDATE, END))
 
     @property
     def postprocesses(self) -> bool:
         return self._learner.postprocesses
 
-    def postprocess(self, length: int) -> None:
-        """Run the hooks on the last steps of each lane."""
+    def postprocess(self, length: int, offset: Any = 0) -> None:
+        """Run the hooks on the last steps of each lane, whose times are moved by `offset`."""
         if length and self.postprocesses:
-            self.experience.postprocess(length, self._learner.postprocess)
+            self.experience.postprocess(length, offset, self._learner.postprocess)
 
     def sample(self) -> tuple[Sampled, dict[str, Sampled]]:
         """The first half of the phase UPDATE: the shared minibatch, and objectives' own ones."""

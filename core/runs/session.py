@@ -19,6 +19,8 @@ from hookrl.core.teams.roster import ALONE, Roster, Seating
 
 # Updates can't be interrupted inside a program, so each call of it aims at this long.
 _CHUNK_SECONDS = 0.25
+# Or at this many times what a call costs that does nothing, if that is longer.
+_TIMES_FIXED_COST = 10
 
 
 class Session:
@@ -51,6 +53,7 @@ class Session:
         self.is_running = False
         self.updated: set[str] = set()
         self._max_updates = 8
+        self._fixed_cost: float | None = None
         # At least every other step of a lane is a real one, and one runner may act alone.
         live_copies = max(1, self.copies // max(1, runners))
         ticks = min(group.episodes.ticks for group in loop.groups)
@@ -103,8 +106,9 @@ class Session:
             timestep = self.timestep
             made = {name: count - updates[name] for name, count in self._updates().items()}
             self.updated.update(name for name in made if made[name])
-            self._pace(sum(made.values()), time.perf_counter() - started)
+            seconds = time.perf_counter() - started
             self._raise_fault(should_stop)
+            self._pace(sum(made.values()), seconds)
             if timestep < until:  # Else its report comes first.
                 between()
         return episodes
@@ -141,9 +145,15 @@ class Session:
             activity.in_fused_program = is_in_program
 
     def _pace(self, updates: int, seconds: float) -> None:
-        if updates:
-            fitting = int(updates * _CHUNK_SECONDS / seconds)
-            self._max_updates = max(1, min(fitting, 16 * self._max_updates))
+        if not updates:
+            return
+        if self._fixed_cost is None:
+            started = time.perf_counter()
+            self.program.run(0, 0)
+            self._take_episodes()
+            self._fixed_cost = time.perf_counter() - started
+        aim = max(_CHUNK_SECONDS, _TIMES_FIXED_COST * self._fixed_cost)
+        self._max_updates = max(1, min(int(updates * aim / seconds), 16 * self._max_updates))
 
 
 @dataclasses.dataclass
