@@ -36,6 +36,10 @@ class A2CConfig(RolloutConfig):
     entropy_coeff: Schedule = option(0.0, "The weight of the entropy bonus.")
     normalize_advantages: bool = option(False, "Standardise the advantages of each minibatch.")
     vf_share_layers: bool = option(False, "One encoder for both the policy and the value.")
+    log_std_init: float = option(0.0, "With Box actions: the first log standard deviation.")
+    rmsprop_epsilon: float | None = option(
+        None, "Use RMSprop, with this ε under its root. None: Adam.", above=0
+    )
 
 
 class AdvantageHooks:
@@ -53,9 +57,10 @@ def output_layer(units: int, gain: float) -> Any:
 class GaussianHead(keras.layers.Layer):
     """Means from the features, and log standard deviations that don't depend on them."""
 
-    def __init__(self, size: int, **base: Any) -> None:
+    def __init__(self, size: int, log_std: float = 0.0, **base: Any) -> None:
         super().__init__(**base)
-        self.means, self.log_std = output_layer(size, 0.01), self.add_weight((size,), "zeros")
+        self.means = output_layer(size, 0.01)
+        self.log_std = self.add_weight((size,), keras.initializers.Constant(log_std))
 
     def build(self, input_shape: Any) -> None:
         self.means.build(input_shape)
@@ -83,7 +88,7 @@ class A2C(Algorithm):
     @hookimpl
     def make_model(self, policy: Policy, action_space: Any, config: A2CConfig) -> Any:
         is_box, size = isinstance(action_space, spaces.Box), policy.num_outputs
-        actor = GaussianHead(size // 2) if is_box else output_layer(size, 0.01)
+        actor = GaussianHead(size // 2, config.log_std_init) if is_box else output_layer(size, 0.01)
         heads = {"action_dist_inputs": actor, "values": output_layer(1, 1.0)}
         return policy.build_model(heads, shared=config.vf_share_layers)
 
@@ -95,6 +100,12 @@ class A2C(Algorithm):
             critic = policy.build_model({"values": 1}, recurrent=False)
             self.critic = policy.track("critic", critic)
             policy.add_objective("main", [policy.model, critic])
+
+    @hookimpl
+    def optimizer(self, config: A2CConfig) -> Any:
+        if config.rmsprop_epsilon is None:
+            return None
+        return keras.optimizers.RMSprop(config.lr, rho=0.99, epsilon=config.rmsprop_epsilon)
 
     def value(self, policy: Policy, rows: SampleBatch) -> tf.Tensor:
         return tf.reshape(policy.forward(rows, self.critic)["values"], [-1])

@@ -30,6 +30,9 @@ class ModelConfig(Config):
     conv_filters: tuple[tuple[int, int, int], ...] | None = option(
         None, "[filters, kernel, stride] of each convolution. None: by image size.", minimum=1
     )
+    conv_padding: Literal["valid", "same", "same_but_last"] = option(
+        "valid", "same pads each convolution's input with zeros.", needs="conv_filters"
+    )
     share_encoder: bool = option(
         False, "One encoder for the actor and the critics, which train it."
     )
@@ -122,8 +125,13 @@ class AlgorithmConfig(Config):
     observation_filter: Literal["NoFilter", "MeanStdFilter"] = option(
         "NoFilter", "Standardise Box observations, but for uint8 ones and those within [0, 1]."
     )
+    filter_every_box: bool = option(
+        False, "Standardise those too, but for masks in a Dict.", needs="observation_filter"
+    )
     normalize_rewards: bool = option(False, "Divide rewards by the spread of the return.")
-    clip_rewards: bool = option(False, "Learn from the sign of each reward.")
+    clip_rewards: bool | float = option(
+        False, "true: learn from the sign of each reward. A number: clip to ± that.", minimum=0
+    )
     normalize_actions: bool = option(True, "Hooks see a bounded Box action as ranging over ±1.")
     num_envs: int = option(1, "Copies of the environment (in each runner).", minimum=1)
     rollout_fragment_length: int = option(1, "Steps of each copy in an iteration.", minimum=1)
@@ -144,7 +152,7 @@ class AlgorithmConfig(Config):
     defaults_version: int = option(
         2, "1 builds the policy as the first release did.", minimum=1, maximum=2
     )
-    extensions: Mapping[str, Mapping[str, Any]] = option({}, "Each extension's config, by name.")
+    extensions: Mapping[str, Mapping[str, object]] = option({}, "Each extension's config, by name.")
 
     def _overridden_keys(self) -> Iterator[str]:
         if self.lr_schedule is not None and self.lr != self._options["lr"].default:

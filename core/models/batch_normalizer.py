@@ -31,7 +31,9 @@ class BatchNormalizer:
     def of(cls, schema: Schema, space: spaces.Space[Any], config: AlgorithmConfig) -> Self:
         is_current = config.defaults_version > 1
         standardises = config.observation_filter == "MeanStdFilter"
-        observations = ObservationNormalizer(space, enabled=standardises, integers=is_current)
+        observations = ObservationNormalizer(
+            space, enabled=standardises, integers=is_current, every_box=config.filter_every_box
+        )
         rewards = RewardNormalizer(config.normalize_rewards, config.clip_rewards)
         return cls(schema, observations, rewards, keeps_zeros=is_current)
 

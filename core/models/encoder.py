@@ -83,7 +83,7 @@ def _image(space: Any, config: ModelConfig, version: int) -> _Image | None:
     image = _Image(frames, height, width, channels, channels_first)
     is_large = min(height, width) >= _SMALLEST_IMAGE
     if is_stack:  # Four axes may as well be a volume, which stays with the dense layers.
-        fits = _output_size(image, _filters(image, config)) > 0
+        fits = _output_size(image, config) > 0
         return image if is_large and channels <= _MOST_COLOURS and fits else None
     if config.conv_filters is not None:
         return image
@@ -99,24 +99,34 @@ def _filters(image: _Image, config: ModelConfig) -> Filters:
     return ((16, 3, 1),) if smallest < 12 else ((16, 3, 2), (32, 3, 2))
 
 
-def _output_size(image: _Image, filters: Filters) -> int:
+def _paddings(filters: Filters, config: ModelConfig) -> list[str]:
+    if config.conv_filters is None:
+        return ["valid"] * len(filters)
+    last = "same" if config.conv_padding == "same" else "valid"
+    return [*[config.conv_padding.removesuffix("_but_last")] * len(filters), last][1:]
+
+
+def _output_size(image: _Image, config: ModelConfig) -> int:
     """How many features the convolutions leave of an image; 0 if it is too small for them."""
     height, width, channels = image.height, image.width, image.frames * image.channels
-    for count, kernel, stride in filters:
-        if min(height, width) < kernel:
+    filters = _filters(image, config)
+    for (count, kernel, stride), padding in zip(filters, _paddings(filters, config), strict=True):
+        needed = 1 if padding == "same" else kernel
+        if min(height, width) < needed:
             return 0
         WEIGHTS.check(kernel * kernel * channels * count, "model.conv_filters")
-        height, width = ((side - kernel) // stride + 1 for side in (height, width))
+        height, width = ((side - needed) // stride + 1 for side in (height, width))
         channels = count
     return height * width * channels
 
 
 def _convolutions(image: _Image, config: ModelConfig, version: int) -> list[Any]:
     filters = _filters(image, config)
-    if not _output_size(image, filters):
+    if not _output_size(image, config):
         size = image.height, image.width
         raise ConfigError(
-            f"model.conv_filters {filters} shrink an image of {size} to nothing.",
+            f"model.conv_filters {filters} shrink an image of {size} to nothing. Use fewer or "
+            "smaller ones, or pad them with model.conv_padding.",
             "model.conv_filters",
         )
     # Version 1 followed the global image_data_format of Keras, and its weights may depend on that.
@@ -125,8 +135,8 @@ def _convolutions(image: _Image, config: ModelConfig, version: int) -> list[Any]
     convolution = functools.partial(initialised, keras.layers.Conv2D, config, **layout)
     return [
         layer
-        for each in filters
-        for layer in _activated(functools.partial(convolution, *each), "relu", normalised)
+        for each, padding in zip(filters, _paddings(filters, config), strict=True)
+        for layer in _activated(functools.partial(convolution, *each, padding), "relu", normalised)
     ]
 
 
@@ -146,18 +156,26 @@ class LeafEncoder(keras.layers.Layer):
     """A CNN for each image and a one-hot for each discrete part, side by side in one vector.
 
     It takes a nest whose leaves have the given spaces, and an axis of `frames` if that is above 1.
-    `version` is the config's `defaults_version`.
+    `version` is the config's `defaults_version`. With `scales_bytes`, it divides each uint8 `Box`
+    by its upper bound.
     """
 
-    def __init__(self, leaves: list[Any], frames: int, config: ModelConfig, version: int) -> None:
+    def __init__(
+        self,
+        leaves: list[Any],
+        frames: int,
+        config: ModelConfig,
+        version: int,
+        scales_bytes: bool = True,
+    ) -> None:
         super().__init__()
-        self._spaces, self._frames = leaves, frames
+        self._spaces, self._frames, self._scales_bytes = leaves, frames, scales_bytes
         self._config, self._version = config, version
         self._images = [_image(leaf, config, version) for leaf in leaves]
         self.cnns = [_convolutions(each, config, version) if each else [] for each in self._images]
         self.has_images = any(self._images)
         self.width = sum(
-            _output_size(image, _filters(image, config)) if image else frames * _flat_size(space)
+            _output_size(image, config) if image else frames * _flat_size(space)
             for space, image in zip(leaves, self._images, strict=True)
         )
 
@@ -165,7 +183,8 @@ class LeafEncoder(keras.layers.Layer):
         """Nothing of its own: its layers are built by its first call."""
 
     def clone(self) -> "LeafEncoder":
-        return LeafEncoder(list(self._spaces), self._frames, self._config, self._version)
+        leaves = list(self._spaces)
+        return LeafEncoder(leaves, self._frames, self._config, self._version, self._scales_bytes)
 
     def call(self, inputs: Any) -> tf.Tensor:
         parts = []
@@ -176,7 +195,7 @@ class LeafEncoder(keras.layers.Layer):
             x = tf.cast(x, tf.float32)
             if cnn and image:
                 x = image.channels_last(x, self._frames)
-            if isinstance(space, spaces.Box) and space.dtype == np.uint8:
+            if self._scales_bytes and isinstance(space, spaces.Box) and space.dtype == np.uint8:
                 x *= 1 / max(1, int(space.high.max()))
             for layer in cnn:
                 x = layer(x)
@@ -185,8 +204,9 @@ class LeafEncoder(keras.layers.Layer):
 
 
 def default_encoder(space: spaces.Space[Any], config: AlgorithmConfig) -> LeafEncoder:
-    model = config.model
-    return LeafEncoder(leaf_spaces(space), model.framestack, model, config.defaults_version)
+    model, version = config.model, config.defaults_version
+    is_standardised = config.observation_filter != "NoFilter" and config.filter_every_box
+    return LeafEncoder(leaf_spaces(space), model.framestack, model, version, not is_standardised)
 
 
 def dense_layers(inputs: int, config: ModelConfig) -> list[Any]:

@@ -47,19 +47,26 @@ class RunningMoments:
 
 
 class ObservationNormalizer:
-    """Standardises each `Box`, but for uint8 ones and those within [0, 1], such as masks."""
+    """Standardises each `Box`, but for uint8 ones and those within [0, 1], such as masks.
 
-    def __init__(self, space: spaces.Space[Any], enabled: bool, integers: bool) -> None:
+    With `every_box`, it spares only what may be a mask: a part of the observation within [0, 1].
+    """
+
+    def __init__(
+        self, space: spaces.Space[Any], enabled: bool, integers: bool, every_box: bool
+    ) -> None:
         self._moments: dict[int, RunningMoments] = {}
         self._integers: list[int] = []
         leaves = leaf_spaces(space) if enabled else []
         for i, leaf in enumerate(leaves):
-            if not isinstance(leaf, spaces.Box) or (leaf.low.min() >= 0 and leaf.high.max() <= 1):
+            if not isinstance(leaf, spaces.Box):
+                continue
+            if leaf.low.min() >= 0 and leaf.high.max() <= 1 and not (every_box and leaf is space):
                 continue
             dtype = observation_spec(leaf).dtype
             if dtype == tf.int32 and integers:
                 self._integers.append(i)
-            if dtype == tf.float32 or i in self._integers:
+            if dtype == tf.float32 or i in self._integers or every_box:
                 self._moments[i] = RunningMoments(leaf.shape)
         self.variables = self._all_variables()
 
@@ -95,10 +102,16 @@ class ObservationNormalizer:
 class RewardNormalizer:
     """Divides rewards by the standard deviation of the discounted return so far."""
 
-    def __init__(self, enabled: bool, signs: bool) -> None:
-        self.clipped = tf.sign if signs else lambda rewards: rewards
+    def __init__(self, enabled: bool, limit: bool | float) -> None:
+        """`limit` is the config's `clip_rewards`."""
+        self._limit = limit
         self._moments = RunningMoments([]) if enabled else None
         self.variables = self._moments.variables if self._moments else []
+
+    def clipped(self, rewards: tf.Tensor) -> tf.Tensor:
+        if self._limit is True:
+            return tf.sign(rewards)
+        return _clip(rewards, self._limit) if self._limit else rewards
 
     def observe(self, discounted_returns: tf.Tensor, live: tf.Tensor) -> None:
         if self._moments:
@@ -113,5 +126,5 @@ class RewardNormalizer:
         return _clip(rewards / self._moments.std) if self._moments else rewards
 
 
-def _clip(x: tf.Tensor) -> tf.Tensor:
-    return tf.minimum(tf.maximum(x, -_CLIP), _CLIP)
+def _clip(x: tf.Tensor, limit: float = _CLIP) -> tf.Tensor:
+    return tf.minimum(tf.maximum(x, -limit), limit)
