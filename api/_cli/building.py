@@ -92,12 +92,13 @@ def build(
     called after the user's.
     """
     from hookrl._cli.foreign.detection import translate
+    from hookrl._cli.foreign.rl_zoo import check_wrappers
     from hookrl.core.config.files import read_config_file
 
     find("algorithm", arguments.algorithm, algorithms())
     hook_files.check_hook_names(arguments.hook)
     file = read_config_file(arguments.config) if arguments.config else None
-    flags = {**common.parse_settings(arguments.set), **(keys or {})}
+    flags = {**common.parse_settings(arguments.set, parse=common.parse_setting), **(keys or {})}
     with _located(file, flags):
         limits.check_config(laid_over(file.values if file else {}, flags))
     import_tensorflow()
@@ -106,10 +107,12 @@ def build(
     policy_class = hookrl.get_policy(arguments.algorithm)
     algorithm = policy_class.algorithm
     foreign = file and translate(
-        file, arguments.algorithm, algorithm.Config(), arguments.env, steps
+        file, arguments.algorithm, algorithm.Config(), arguments.env, steps, flags
     )
     if foreign:
+        check_wrappers(foreign, arguments.wrapper)
         file, steps = foreign.file, steps or foreign.steps
+        hooks = [*(name for name in foreign.hooks if name not in arguments.hook), *hooks]
     env, spaces = _environment(arguments, dataset, foreign and foreign.env)
     if arguments.policies == "each" and not isinstance(spaces, teams.Lineup):
         raise ConfigError("--policies each needs a PettingZoo environment.")

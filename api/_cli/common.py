@@ -1,7 +1,6 @@
 """Flags and helpers that several commands share."""
 
 import argparse
-import ast
 import contextlib
 import csv
 import io
@@ -13,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hookrl.core.base.errors import ConfigError
+from hookrl.core.base.typed_text import Bare, read_float, read_python, typed
 from hookrl.core.config.coerce import whole_number
 
 
@@ -87,18 +87,34 @@ def print_json(data: Any) -> None:
     print(json.dumps(finite(data)))
 
 
+def parse_setting(text: str) -> Any:
+    """A config value from the command line. Words stay bare, as the config knows their types."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text, parse_float=read_float)
+    with contextlib.suppress(ValueError):
+        value = read_python(text) if text else Bare(text)
+        has_words = isinstance(value, list) and any(isinstance(each, Bare) for each in value)
+        if not isinstance(value, Bare) and (text.startswith(("[", "(")) or not has_words):
+            return value
+    if text.startswith(("[", "{")) and text.endswith(("]", "}")) and set(text) & set("[:"):
+        import yaml
+
+        from hookrl.core.config.yaml_loader import TextLoader
+
+        with contextlib.suppress(yaml.YAMLError):  # Such as [4x4, 8x8].
+            return yaml.load(text, TextLoader)
+    return Bare(text)
+
+
 def parse_value(text: str) -> Any:
-    """A value from the command line: JSON, a Python literal, or else the text itself."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return json.loads(json.dumps(parse(text)))
-    return text
+    """A value for which no type is declared, such as an environment's keyword."""
+    return typed(parse_setting(text))
 
 
 def parse_settings(
     settings: Sequence[str], flag: str = "--set", parse: Callable[[str], Any] = parse_value
 ) -> dict[str, Any]:
-    """`key=value` arguments as a dict."""
+    """`key=value` arguments as a dict. For config keys, `parse` is `parse_setting`."""
     values = {}
     for setting in settings:
         key, equals, value = setting.partition("=")

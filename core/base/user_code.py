@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from hookrl.core.base.errors import HookRLError, did_you_mean
+from hookrl.core.base.typed_text import Bare, typed
 
 
 def names_file(text: str) -> bool:
@@ -69,6 +70,14 @@ def import_named(text: str, error: type[HookRLError] = HookRLError) -> Any:
     return getattr(module, name)
 
 
+class _Words(ast.NodeTransformer):
+    """Makes literals of `false`, `no`, `null` and their like. Any other name stays one."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        value = typed(Bare(node.id))
+        return node if isinstance(value, str) else ast.Constant(value)
+
+
 class Call(NamedTuple):
     """`module:Name`, with any arguments that follow it in brackets."""
 
@@ -85,7 +94,7 @@ class Call(NamedTuple):
         if not bracket:
             return cls(target)
         try:
-            call: Any = ast.parse(f"f({inside}", mode="eval").body
+            call: Any = _Words().visit(ast.parse(f"f({inside}", mode="eval")).body
             keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
             return cls(target, tuple(map(ast.literal_eval, call.args)), keywords)
         except (SyntaxError, ValueError, AttributeError):

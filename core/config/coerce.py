@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from hookrl.core.base.errors import ConfigError, did_you_mean
 from hookrl.core.base.numbers import parse_number
+from hookrl.core.base.typed_text import TRUTH, has_thousands_dots, typed
 
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 Parser = Callable[[Any, str], Any]
 _PARSERS: dict[type, Parser] = {}
 
@@ -32,15 +32,21 @@ def whole_number(value: object, name: str, minimum: int) -> int:
 
 
 def coerce(value: Any, annotation: Any, key: str) -> Any:
-    """`value` as the type `annotation`; lists become tuples, so that configs stay immutable."""
+    """`value` as the type `annotation`; lists become tuples, so that configs stay immutable.
+
+    Under `Any`, bare text gets the type that it spells. `object` leaves it to a later call.
+    """
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if origin in (types.UnionType, typing.Union):
         return _coerce_union(value, annotation, key)
     if origin is Literal:
+        spelt = {str(each).lower(): each for each in arguments}
         if value in arguments:
-            return value
+            return arguments[arguments.index(value)]
+        if isinstance(value, str) and value.strip().lower() in spelt:
+            return spelt[value.strip().lower()]
         hint = did_you_mean(str(value), map(str, arguments))
         raise ConfigError(f"{key} cannot be {value!r}.{hint}", key)
     if origin is tuple and isinstance(value, list | tuple):
@@ -52,14 +58,22 @@ def coerce(value: Any, annotation: Any, key: str) -> Any:
             {str(name): coerce(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
         )
     elif annotation is bool:
-        if isinstance(value, bool | str) and str(value).lower() in _TRUTH:
-            return _TRUTH[str(value).lower()]
+        if isinstance(value, bool | str) and str(value).lower() in TRUTH:
+            return TRUTH[str(value).lower()]
+    elif annotation is int and has_thousands_dots(value):
+        raise ConfigError(
+            f"{key} is {value}, in which a dot may group thousands or begin decimals. Write a "
+            f"whole number without it, such as {value.replace('.', '')}.",
+            key,
+        )
     elif annotation in (int, float):
         number = parse_number(value)
         if number is not None and (annotation is float or number == int(number)):
             return annotation(number)
-    elif annotation is Any or (annotation is str and isinstance(value, str)):
-        return value
+    elif annotation is str and isinstance(value, str):
+        return str(value)
+    elif annotation in (Any, object):
+        return typed(value) if annotation is Any else value
     elif annotation in _PARSERS:
         return _PARSERS[annotation](value, key)
     raise ConfigError(f"{key} must be {describe(annotation)}, got {_shorten(value)}.", key)

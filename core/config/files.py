@@ -1,23 +1,23 @@
 """Reads a YAML, TOML or JSON config file, as editors really save them."""
 
 import dataclasses
-import json
+import io
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import json5
 import yaml
 
 from hookrl.core.base.errors import ConfigError, warn
+from hookrl.core.base.text import NOT_TEXT, decoded
+from hookrl.core.base.typed_text import Bare, read_float
 from hookrl.core.config.limits import CONFIG_BYTES, CONFIG_DEPTH, CONFIG_VALUES
 from hookrl.core.config.yaml_loader import MappingWithLines, TextLoader
 
 _MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = CONFIG_BYTES.most, CONFIG_DEPTH.most, CONFIG_VALUES.most
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
-# For each byte that is no UTF-8, what an older Windows editor meant by it.
-_WINDOWS_1252 = {0xDC00 + x: bytes([x]).decode("cp1252", "replace") for x in range(128, 256)}
 _TOO_DEEP = f"it is nested deeper than {_MAX_DEPTH} levels"
 
 
@@ -59,6 +59,8 @@ def read_config_file(path: Path) -> ConfigFile:
         if path.suffix.lower() not in parsers:
             raise _Malformed(f"its name must end in {', '.join(parsers)}")
         table = parsers[path.suffix.lower()](_text(path))
+        if not isinstance(table, dict):
+            raise _Malformed("it must hold keys and their values", 1)
         _check_size(table)
         for key, value, line in _entries(table, ""):
             if key.count(".") >= _MAX_DEPTH:
@@ -68,6 +70,8 @@ def read_config_file(path: Path) -> ConfigFile:
                 raise _Malformed(f"the key {key} is given twice", line)
             sections |= outer
             file.values[key], file.lines[key] = value, line
+    except RecursionError:
+        raise ConfigError(f"{path}: {_TOO_DEEP}.") from None
     except _Malformed as error:
         raise ConfigError(f"{_place(path, error.line)}: {error}.") from None
     if not file.values:
@@ -83,12 +87,15 @@ def _text(path: Path) -> str:
         raise _Malformed(f"it cannot be read ({error.strerror})") from None
     if len(data) > _MAX_BYTES:
         raise _Malformed("it is over 1 MB, which no config needs")
-    try:
-        text = data.decode(json.detect_encoding(data), "surrogateescape")
-    except UnicodeDecodeError:
-        raise _Malformed("it is not text in UTF-8 or UTF-16") from None
+    text = decoded(data)
+    if text is None:
+        raise _Malformed(NOT_TEXT)
+    if "\0" in text:
+        raise _Malformed("it has null characters. Save it as UTF-8")
+    if text.lstrip().startswith("```"):
+        raise _Malformed("it is inside a Markdown code fence. Delete the lines with ```")
     # A no-break space comes with text that was copied from a web page.
-    return re.sub(r"\r\n?", "\n", text.translate(_WINDOWS_1252)).replace("\xa0", " ")
+    return io.StringIO(text, newline=None).read().replace("\xa0", " ")
 
 
 def _check_size(table: dict[str, Any]) -> None:
@@ -117,47 +124,53 @@ def _entries(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any, int
             )
 
 
-def _json(text: str) -> dict[str, Any]:
-    """YAML reads JSON once the comments are gone. It knows lines, and allows `True` and `1_000`."""
-
-    def blank(found: re.Match[str]) -> str:
-        return found[0] if found[0][0] == '"' else " " + "\n" * found[0].count("\n")
-
-    return _yaml(re.sub(rf"{_STRING}|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|\t", blank, text))
-
-
-def _yaml(text: str) -> dict[str, Any]:
-    # Tabs after the indentation are harmless, and PyYAML refuses them.
-    text = re.sub(r"(?<=[^\s]) *\t+", " ", text)
+def _yaml(text: str) -> Any:
     try:
-        table = yaml.load(text, TextLoader)
+        # PyYAML refuses tabs, even where YAML allows them.
+        return yaml.load(text.expandtabs(), TextLoader) or {}
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else None
-        raise _Malformed(": ".join(filter(None, [error.context, error.problem])), line) from None
+        problem = ": ".join(filter(None, [error.context, error.problem]))
+        if any(line.lstrip(" ").startswith("\t") for line in text.split("\n")):
+            problem += ". Some lines are indented with tabs, so try spaces"
+        raise _Malformed(problem, error.problem_mark and error.problem_mark.line + 1) from None
     except yaml.YAMLError as error:
         raise _Malformed(str(error).splitlines()[0]) from None
-    if not isinstance(table, dict | None):
-        raise _Malformed("it must hold keys and their values, as in `lr: 1e-3`", 1)
-    return table or {}
 
 
-def _toml(text: str) -> dict[str, Any]:
-    spellings = {"True": "true", "False": "false", "None": '"None"'}
-    pattern = rf"{_STRING}|'[^'\n]*'|#[^\n]*|(?<==) *(True|False|None)\b"
-    text = re.sub(pattern, lambda found: spellings.get(found[1], found[0]), text)
-    bare = re.sub(pattern, "_", text)
+def _json(text: str) -> Any:
+    def table(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in values:
+                raise _Malformed(f"the key {key} is given twice")
+            values[key] = Bare(str(value).lower()) if isinstance(value, bool) else value
+        return values
+
+    value, error, place = json5.parse(
+        text.rstrip() or "{}", parse_float=Bare, parse_int=Bare, object_pairs_hook=table
+    )
+    if error:
+        advice = "JSON has true, false and null in lower case, text in quotes, and plain numbers"
+        raise _at_line(text, text.count("\n", 0, place) + 1, "it is not JSON", advice)
+    return value
+
+
+def _toml(text: str) -> Any:
     # tomllib takes quadratic time over a long dotted key.
-    if any(part.count(".") >= _MAX_DEPTH for part in re.split(r"[\n=,]", bare)):
+    if any(part.count(".") > 1000 for part in re.split(r"[\n,]", text)):
         raise _Malformed(_TOO_DEEP)
     try:
-        return tomllib.loads(text)
-    except RecursionError:
-        raise _Malformed(_TOO_DEEP) from None
+        return tomllib.loads(text, parse_float=read_float)
     except ValueError as error:
-        found = re.search(r" \(at line (\d+), column \d+\)| \(at end of document\)", str(error))
-        line = int(found[1]) if found and found[1] else len(text.splitlines())
-        problem = str(error)[: found.start() if found else 200]
-        written = text.splitlines()[line - 1].strip()[:80]
+        problem, _, place = str(error).partition(" (at ")
+        found = re.match(r"line (\d+)", place)
+        line = int(found[1]) if found else text.rstrip().count("\n") + 1
         if problem.startswith(("Cannot overwrite", "Cannot declare", "Duplicate")):
             problem = "a key is given twice"
-        raise _Malformed(f"{problem}, in `{written}`", line) from None
+        advice = 'TOML has true and false in lower case, and text and "None" in quotes'
+        raise _at_line(text, line, problem, advice if problem == "Invalid value" else "") from None
+
+
+def _at_line(text: str, line: int, problem: str, advice: str) -> _Malformed:
+    written = text.split("\n")[line - 1].strip()[:80]
+    return _Malformed(f"{problem[:200]}, in `{written}`{advice and f'. {advice}'}", line)

@@ -46,7 +46,7 @@ RLLIB = {
     "categorical_distribution_temperature": "`exploration_config.temperature`",
     "lambda": "`lambda_`, in the algorithms that have it",
     "use_critic use_gae vtrace": "an `advantages` hook",
-    "use_kl_loss kl_coeff kl_target": "`target_kl`, or an `extra_loss` hook",
+    "use_kl_loss kl_coeff kl_target": "`adaptive_kl_coeff` and `adaptive_kl_target`, in `ppo`",
     "entropy_coeff_schedule": "`entropy_coeff`, which may be a schedule",
     "td_error_loss_fn": "a `loss` hook",
     "hiddens q_model_config* policy_model_config* model.post_fcnet_*": "`model.fcnet_hiddens`",
@@ -99,7 +99,12 @@ STABLE_BASELINES3 = {
     "policy_kwargs": "`model`",
     "net_arch": "`model.fcnet_hiddens`",
     "use_sde sde_sample_freq": "an `action_sampler_fn` hook",
-    "policy_kwargs.log_std_init policy_kwargs.features_extractor*": "a `make_model` hook",
+    "use_rms_prop rms_prop_eps": "`rmsprop_epsilon`",
+    "policy_kwargs.features_extractor*": "a `make_encoder` hook",
+    "policy_kwargs.*lstm* policy_kwargs.squash_output": "a `make_model` hook",
+    "policy_kwargs.n_critics": "`twin_q`, or a `make_critic` hook",
+    "noise_type noise_std": "`exploration_config.type`",
+    "env_wrapper* vec_env_wrapper*": "`--wrapper`, with a wrapper of gymnasium",
     "policy_kwargs.optimizer*": "an `optimizer` hook",
     "replay_buffer_class replay_buffer_kwargs*": "`--hook her`, or a `make_source` hook",
     "callback": "hooks such as `on_evaluation`",
@@ -107,10 +112,14 @@ STABLE_BASELINES3 = {
 }
 
 
+def is_among(patterns: str, key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns.split())
+
+
 def advice_in(table: dict[str, str], key: str) -> str | None:
     """What one library's table says of a key, as plain text."""
     for patterns, advice in table.items():
-        if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
+        if is_among(patterns, key):
             return advice.replace("`", "")
     return None
 

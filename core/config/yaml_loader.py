@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from hookrl.core.base.typed_text import Bare
 from hookrl.core.config.limits import CONFIG_DEPTH, CONFIG_VALUES
 
 
@@ -48,7 +49,9 @@ class TextLoader(yaml.SafeLoader):
             return self._construct_table(node)
         if isinstance(node, yaml.SequenceNode):
             return self.construct_sequence(node, deep=True)
-        return None if node.tag.endswith(":null") else node.value
+        if node.tag.endswith(":null"):
+            return None
+        return node.value if node.style else Bare(node.value)
 
     def _construct_table(self, node: Any) -> MappingWithLines:
         table, own = MappingWithLines(), set()
@@ -68,5 +71,11 @@ class TextLoader(yaml.SafeLoader):
         return table
 
 
+def _without_quotes(dumper: Any, text: Bare) -> Any:
+    tag = dumper.resolve(yaml.ScalarNode, text, (True, False))
+    return dumper.represent_scalar(tag, str(text))
+
+
+yaml.SafeDumper.add_representer(Bare, _without_quotes)
 # One constructor for every tag, in place of those that turn text into numbers and dates.
 TextLoader.yaml_constructors = {None: TextLoader.construct_any}

@@ -1,5 +1,8 @@
 """Tells whose keys a config file has."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from hookrl._cli.foreign import rl_zoo, rllib
 from hookrl._cli.foreign.translation import Translated, has_key
 from hookrl.core.config.files import ConfigFile
@@ -7,13 +10,21 @@ from hookrl.core.config.options import Config
 
 
 def translate(
-    file: ConfigFile, algorithm: str, config: Config, env_id: str | None, steps: int | None
+    file: ConfigFile,
+    algorithm: str,
+    config: Config,
+    env_id: str | None,
+    steps: int | None,
+    flags: Mapping[str, Any] | None = None,
 ) -> Translated | None:
-    """`None` for a file of hookrl's own. `config` has the algorithm's defaults."""
+    """`None` for a file of hookrl's own. `config` has the algorithm's defaults.
+
+    `flags` are the keys that the command sets, on which a translated value may depend.
+    """
     unknown = [key for key in file.values if not has_key(config, key)]
     algorithm = algorithm.rpartition(":")[2]
     if entries := rl_zoo.entries(unknown):
-        return rl_zoo.translate(file, entries, algorithm, config, env_id or "", steps)
+        return rl_zoo.translate(file, entries, algorithm, config, env_id or "", steps, flags or {})
     if rllib.is_theirs(unknown):
-        return rllib.translate(file, algorithm, config)
+        return rllib.translate(file, algorithm, config, env_id or "", flags or {})
     return None

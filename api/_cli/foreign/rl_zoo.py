@@ -6,11 +6,15 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
+import gymnasium as gym
+
 from hookrl._cli.foreign import sb3
-from hookrl._cli.foreign.expressions import read_expression
 from hookrl._cli.foreign.translation import Translated, Translation, section
 from hookrl.core.base.env_ids.ids import ATARI, TENSOR_PREFIX, EnvId
 from hookrl.core.base.errors import ConfigError, did_you_mean, shell_word
+from hookrl.core.base.typed_text import read_python
+from hookrl.core.base.user_code import Call
+from hookrl.core.config.coerce import coerce
 from hookrl.core.config.files import ConfigFile
 from hookrl.core.config.foreign_keys import STABLE_BASELINES3
 from hookrl.core.config.options import Config, dotted
@@ -19,6 +23,13 @@ from hookrl.core.config.presets import DEFAULT_STEPS
 # The Zoo asks for both in every entry.
 _MARKS = ("n_timesteps", "policy")
 _EXPRESSIONS = ("policy_kwargs", "normalize", "replay_buffer_kwargs", "env_kwargs")
+# The Zoo's own wrappers need PyTorch. These are gymnasium's that do the same, with their keywords.
+_IN_GYMNASIUM = {
+    "rl_zoo3.wrappers.FrameSkip": ("RepeatAction", {"skip": "num_repeats"}),
+    "rl_zoo3.wrappers.YAMLCompatResizeObservation": ("ResizeObservation", {"shape": "shape"}),
+}
+# What hookrl's preprocessing of Atari games does, in the keywords of their AtariWrapper.
+_OUR_ATARI = {"noop_max": 30, "frame_skip": 4, "screen_size": 84}
 
 
 def entries(keys: Sequence[str]) -> list[str]:
@@ -34,21 +45,45 @@ def translate(
     config: Config,
     env_id: str,
     steps: int | None,
+    flags: Mapping[str, Any],
 ) -> Translated:
     name = _entry_for(env_id, names, file)
     entry = section(file, f"{name}." if name else "")
     try:
         entry = _with_expressions_read(entry)
-        keys = Translation(entry, config, _defaults(algorithm))
+        is_recurrent = "Lstm" in str(entry.values.get("policy"))
+        defaults = _defaults(
+            f"{algorithm}_lstm" if is_recurrent and algorithm == "ppo" else algorithm
+        )
+        keys = Translation(entry, config, defaults, flags)
         in_file = keys.take("n_timesteps", int)
         steps = steps or in_file or DEFAULT_STEPS
-        env = EnvId("", keys.take_keywords("env_kwargs."))
-        _wrappers(keys)
-        sb3.translate(keys, steps)
+        keywords = keys.take_keywords("env_kwargs.")
+        wrappers = _wrappers(keys, keywords)
+        hooks = sb3.take_hooks(keys)
+        arguments = [keywords, *(Call.parse(call).keywords for _, call in wrappers)]
+        limits = [each.get("max_episode_steps") for each in arguments]
+        sb3.translate(keys, steps, min((x for x in limits if isinstance(x, int)), default=None))
     except ConfigError as error:
         raise entry.locate(error) from None
     origin = f"translated from the RL Zoo's keys{f', entry {name}' if name else ''}"
-    return Translated(keys.finish(STABLE_BASELINES3), origin, steps, env)
+    ours = keys.finish(STABLE_BASELINES3)
+    return Translated(ours, origin, steps, EnvId("", keywords), hooks, wrappers)
+
+
+def check_wrappers(translated: Translated, given: Sequence[str]) -> None:
+    """A wrapper is code, so the command must name it. One of the same name may stand in for it."""
+
+    def name_of(call: str) -> str:
+        return Call.parse(call).target.rpartition(":")[2]
+
+    names = set(map(name_of, given))
+    if not all({name, name_of(call)} & names for name, call in translated.wrappers):
+        flags = " ".join(f"--wrapper {shell_word(call)}" for _, call in translated.wrappers)
+        raise ConfigError(
+            f"{translated.file.path} has an env_wrapper, and no code is taken from a file. "
+            f"Pass {flags}"
+        )
 
 
 def _entry_for(env_id: str, names: list[str], file: ConfigFile) -> str:
@@ -81,7 +116,10 @@ def _with_expressions_read(entry: ConfigFile) -> ConfigFile:
         text = values.get(key)
         if isinstance(text, str) and text.lstrip().startswith(("dict", "{")):
             del values[key]
-            parts = read_expression(text, key)
+            try:
+                parts = read_python(text)
+            except ValueError as error:
+                raise ConfigError(f"{key} cannot be read: {error}.", key) from None
             if not isinstance(parts, Mapping):
                 raise ConfigError(f"{key} must be a plain dict, and is {text[:80]!r}.", key)
             values |= dotted(parts, f"{key}.")
@@ -89,20 +127,51 @@ def _with_expressions_read(entry: ConfigFile) -> ConfigFile:
     return ConfigFile(entry.path, values, lines)
 
 
-def _wrappers(keys: Translation) -> None:
-    """A wrapper is code, so it is only named, as the flag that would apply it."""
-    given = keys.take("env_wrapper") or []
-    flags = []
+def _wrappers(keys: Translation, keywords: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+    """Those that the command must pass. `keywords` are the environment's, which it may add to."""
+    given = keys.take("env_wrapper", Any) or []
+    wrappers = []
     for wrapper in given if isinstance(given, list) else [given]:
-        path, arguments = (
-            next(iter(wrapper.items())) if isinstance(wrapper, dict) else (wrapper, {})
-        )
-        module, _, name = str(path).rpartition(".")
+        named = wrapper if isinstance(wrapper, dict) else {str(wrapper): {}}
+        if len(named) != 1:
+            raise ConfigError(
+                f"env_wrapper has {wrapper}. Indent a wrapper's arguments under its name.",
+                "env_wrapper",
+            )
+        ((path, arguments),) = named.items()
+        arguments = dict(coerce(arguments or {}, Mapping[str, Any], "env_wrapper"))
+        name = path.rpartition(".")[2]
         if name == "AtariWrapper":
-            keys.set("clip_rewards", True, "env_wrapper")
-            keys.remark("env_wrapper", "hookrl's own preprocessing ends no episode at a lost life.")
-            continue
-        listed = ", ".join(f"{key}={value}" for key, value in dict(arguments or {}).items())
-        flags.append(f"--wrapper {shell_word(f'{module}:{name}' + (listed and f'({listed})'))}")
-    if flags:
-        keys.remark("env_wrapper", f"no code is taken from a file. Pass {' '.join(flags)}")
+            _atari(keys, arguments, keywords)
+        else:
+            wrappers.append((name, _call(path, arguments)))
+    return tuple(wrappers)
+
+
+def _call(path: str, arguments: dict[str, Any]) -> str:
+    module, _, name = path.rpartition(".")
+    like, renamed = _IN_GYMNASIUM.get(path, ("", {}))
+    if hasattr(gym.wrappers, like) and arguments.keys() == renamed.keys():
+        module, name = "gymnasium.wrappers", like
+        arguments = {renamed[key]: value for key, value in arguments.items()}
+    if module.startswith("gymnasium.wrappers") and hasattr(gym.wrappers, name):
+        module = "gymnasium.wrappers"  # The modules inside it come and go.
+        if isinstance(arguments.get("shape"), list):  # It insists on a tuple, which YAML lacks.
+            arguments["shape"] = tuple(arguments["shape"])
+    listed = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+    return f"{module}:{name}" + (listed and f"({listed})")
+
+
+def _atari(keys: Translation, arguments: dict[str, Any], keywords: dict[str, Any]) -> None:
+    keys.set("clip_rewards", bool(arguments.pop("clip_reward", True)), "env_wrapper")
+    if arguments.pop("terminal_on_life_loss", True):
+        keys.remark("env_wrapper", "hookrl's own preprocessing ends no episode at a lost life.")
+    if sticky := arguments.pop("action_repeat_probability", 0):
+        keywords["repeat_action_probability"] = sticky
+    for name, value in arguments.items():
+        if value != _OUR_ATARI.get(name):
+            keys.refuse(
+                "env_wrapper",
+                f"AtariWrapper has {name}={value}, and hookrl's preprocessing has {_OUR_ATARI}. "
+                "For another, make the game in a function, and give that as ENV.",
+            )

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from hookrl.core.base.errors import ConfigError, did_you_mean
 from hookrl.core.base.numbers import parse_number
+from hookrl.core.base.typed_text import typed
+from hookrl.core.config.coerce import coerce
 from hookrl.core.config.options import Config, dotted
 
 
@@ -34,6 +36,8 @@ def resolve(declared: Mapping[str, Any], given: Mapping[str, Any], config: Confi
             raise ConfigError(f"There is no config key {key}.{did_you_mean(key, current)}")
         for value in values[:2] if isinstance(values, Range) else values:
             config.replace({key: value})  # It names a wrong key or value.
+        if isinstance(values, list) and not isinstance(current.get(key), str):
+            space[key] = typed(values)  # A study stores a choice as JSON, which has no bare text.
     return space
 
 
@@ -51,6 +55,8 @@ def _parse(key: str, spec: Any, current: Any) -> Range | list[Any]:
         raise ConfigError(
             f"The range of {key} must rise, and on a log scale start above 0: {spec}."
         )
+    if type(current) is int:
+        coerce(found.group(2, 3), tuple[int, int], key)
     return Range(low, high, bool(found[1]), type(current) is int)
 
 
