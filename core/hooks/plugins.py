@@ -54,11 +54,14 @@ class Extension:
         name: its key under `extensions`; for an installed one, the name of its entry point.
         Config: its config class.
         config: its keys.
+        sends_data: whether it sends a run's data elsewhere, as a tracker does. A saved policy gets
+            it back only if the user names it again, and what it tracks is not among the weights.
         hook_api_version: the version of the hooks that it was written for.
     """
 
     name: ClassVar[str]
     Config: ClassVar[type[configs.Config]] = configs.Config
+    sends_data: ClassVar[bool] = False
     hook_api_version: ClassVar[int] = 1
     config: Any
 

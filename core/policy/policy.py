@@ -246,6 +246,9 @@ class Policy:
                 "or a Keras model that has been built."
             )
         agent.state.add(f"tracked/{name}", thing)
+        if getattr(agent.caller.running_plugin, "sends_data", False):
+            numbered = {str(place): each for place, each in enumerate(variables_of(thing))}
+            agent.state.add_others(f"trackers/{name}", numbered)
         if tau is not None:
             tau = _positive(tau, "tau", maximum=1)
             if target_of is None:
