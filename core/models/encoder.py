@@ -203,10 +203,14 @@ class LeafEncoder(keras.layers.Layer):
         return flatten_inputs_to_1d_tensor(parts)
 
 
+def divides_bytes(config: AlgorithmConfig) -> bool:
+    """Whether the default encoder does, as it must not once they are standardised."""
+    return config.observation_filter == "NoFilter" or not config.filter_every_box
+
+
 def default_encoder(space: spaces.Space[Any], config: AlgorithmConfig) -> LeafEncoder:
     model, version = config.model, config.defaults_version
-    is_standardised = config.observation_filter != "NoFilter" and config.filter_every_box
-    return LeafEncoder(leaf_spaces(space), model.framestack, model, version, not is_standardised)
+    return LeafEncoder(leaf_spaces(space), model.framestack, model, version, divides_bytes(config))
 
 
 def dense_layers(inputs: int, config: ModelConfig) -> list[Any]:
