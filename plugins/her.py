@@ -1,5 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al. 2017)."""
 
+import contextlib
 import functools
 from typing import Any, Literal
 
@@ -21,6 +22,10 @@ from hookrl import (
 )
 from hookrl.ops import fold_seed, random_uniform
 
+# The rows of each minibatch whose stored rewards are compared with compute_reward's.
+CHECKED_ROWS = 32
+NAME_INFO_KEYS = "List the keys of info that it reads in extensions.her.info_keys."
+
 
 class HERConfig(Config):
     """The config of `her`."""
@@ -30,6 +35,9 @@ class HERConfig(Config):
     )
     relabel_fraction: float = option(
         0.8, "The fraction of sampled steps that get another goal.", minimum=0, maximum=1
+    )
+    info_keys: tuple[str, ...] = option(
+        (), "The numbers in a step's info that compute_reward or compute_terminated reads."
     )
 
 
@@ -62,17 +70,17 @@ class HER(Extension):
             raise HookRLError("her cannot relabel a stored recurrent state. Use model.framestack.")
 
     @hookimpl
-    def setup(self) -> None:
-        self.functions: dict[str, Any] = {}  # Made here, so that each policy has its own.
+    def setup(self, policy: Policy) -> None:
+        self.rules = Rules()  # Made here, so that each policy has its own.
+        for key in self.config.info_keys:
+            policy.add_info_column(key, default=0.0)
 
     @hookimpl
     def on_train_start(self, envs: Any) -> None:
-        if envs is None or not envs.call("has_wrapper_attr", "compute_reward")[0]:
+        self.rules.reward = method_of(envs, "compute_reward")
+        self.rules.terminated = method_of(envs, "compute_terminated")
+        if self.rules.reward is None:
             raise HookRLError("her needs a gymnasium environment with a method compute_reward.")
-        self.functions.clear()
-        for name in ("compute_reward", "compute_terminated"):
-            if envs.call("has_wrapper_attr", name)[0]:
-                self.functions[name] = envs.call("get_wrapper_attr", name)[0]
 
     def goal_times(self, timeline: Timeline, seed: Seed) -> tf.Tensor:
         """The steps whose outcomes become the goals, the same for all steps of a return."""
@@ -95,25 +103,104 @@ class HER(Extension):
         for name in ("obs", "new_obs"):
             obs = train_batch[name]
             train_batch[name] = {**obs, "desired_goal": either(chosen, goals, obs["desired_goal"])}
-        arguments = [train_batch["new_obs"]["achieved_goal"], goals, train_batch["terminateds"]]
+        stored = functools.partial(timeline.read, times=timeline.times)
+        steps = {
+            "achieved": train_batch["new_obs"]["achieved_goal"],
+            "own_goals": [stored(name)["desired_goal"] for name in ("obs", "new_obs")],
+            "rewards": stored("rewards"),
+            "terminateds": train_batch["terminateds"],
+            "info": {key: stored(f"new_{key}") for key in self.config.info_keys},
+        }
         specs = tf.TensorSpec([None]), tf.TensorSpec([None], tf.bool)
-        judge = functools.partial(outcomes, self.functions)
-        for name, values in zip(
-            ("rewards", "terminateds"), policy.call_python(judge, arguments, specs), strict=True
-        ):
-            train_batch[name] = either(chosen, values, train_batch[name])
+        rewards, terminateds = policy.call_python(self.rules.outcomes, [goals, steps], specs)
+        rewards += train_batch["rewards"] - steps["rewards"]  # What earlier hooks have added.
+        train_batch["rewards"] = either(chosen, rewards, train_batch["rewards"])
+        train_batch["terminateds"] = either(chosen, terminateds, train_batch["terminateds"])
 
 
-def outcomes(functions: dict[str, Any], achieved: Any, goals: Any, terminateds: Any) -> Any:
-    """The rewards and terminations under new goals, by the environment's own rules."""
-    if "compute_terminated" in functions:
-        terminateds = for_each_row(functions["compute_terminated"], achieved, goals)
-    return for_each_row(functions["compute_reward"], achieved, goals), terminateds
+def method_of(envs: Any, name: str) -> Any:
+    """That of the first copy. A PettingZoo environment cannot be asked."""
+    with contextlib.suppress(AttributeError):
+        if envs.call("has_wrapper_attr", name)[0]:
+            return envs.call("get_wrapper_attr", name)[0]
+    return None
 
 
-def for_each_row(function: Any, achieved: Any, goals: Any) -> Any:
-    """In one call, unless the environment gives one answer however many rows it gets."""
-    answers = function(achieved, goals, np.array([{} for _ in goals]))
-    if np.ndim(answers) == 0:
-        return [function(*pair, {}) for pair in zip(achieved, goals, strict=True)]
-    return answers
+class Rules:
+    """The environment's `compute_reward`, and its `compute_terminated` if it has one."""
+
+    reward: Any = None
+    terminated: Any = None
+
+    def outcomes(self, goals: Any, steps: dict[str, Any]) -> tuple[Any, Any]:
+        """The rewards and terminations of some stored steps under new goals."""
+        achieved, info = steps["achieved"], steps["info"]
+        infos = np.array([{key: info[key][row] for key in info} for row in range(len(goals))])
+        try:
+            self.check_rewards(steps, infos)
+            rewards = for_each_row(self.reward, achieved, goals, infos)
+            return rewards, self.terminations(goals, steps, infos)
+        except KeyError as error:
+            raise HookRLError(
+                f"The environment's compute_reward or compute_terminated found no key {error}. "
+                + NAME_INFO_KEYS
+            ) from error
+
+    def terminations(self, goals: Any, steps: dict[str, Any], infos: Any) -> Any:
+        achieved, ended = steps["achieved"], steps["terminateds"]
+        if self.terminated is None:
+            return ended
+        try:
+            reached = for_each_row(self.terminated, achieved, goals, infos)
+        except NotImplementedError:  # A GoalEnv declares the method for all its subclasses.
+            return ended
+        if np.isnan(reached).all():  # It returns None.
+            return ended
+        # An end that the episode's own goal does not explain, such as a fall, comes under any goal.
+        for own in steps["own_goals"]:
+            if (rows := np.flatnonzero(ended)).size:
+                ended[rows] = (
+                    for_each_row(self.terminated, achieved[rows], own[rows], infos[rows]) == 0
+                )
+        return (reached != 0) | ended
+
+    def check_rewards(self, steps: dict[str, Any], infos: Any) -> None:
+        """A step must earn its reward under its own goal, as that was before it or after it."""
+        rows = np.arange(len(infos))[:CHECKED_ROWS]
+        for own in steps["own_goals"]:
+            achieved, goals, stored = steps["achieved"][rows], own[rows], steps["rewards"][rows]
+            answers = [for_each_row(self.reward, achieved, goals, infos[rows])]
+            if achieved.dtype.kind == "f" and not lies_among(stored, answers).all():
+                # Goals are kept as float32, and that rounding may cross a threshold.
+                error = np.sign(goals - achieved) * 1e-6 * np.maximum(abs(achieved), abs(goals))
+                for nearby in (achieved - error, achieved + error):
+                    answers.append(for_each_row(self.reward, nearby, goals, infos[rows]))
+            wrong = ~lies_among(stored, answers)
+            if not (rows := rows[wrong]).size:
+                return
+        earned, computed = stored[wrong][0], answers[0][wrong][0]
+        raise HookRLError(
+            f"A step earned {earned:g}, and compute_reward gives {computed:g} for its own goal, so "
+            "her would learn from wrong rewards. Make compute_reward give the whole reward, also "
+            f"that of any wrapper, from its arguments alone. {NAME_INFO_KEYS}"
+        )
+
+
+def lies_among(values: Any, answers: list[Any]) -> Any:
+    nearest = np.clip(values, np.min(answers, 0), np.max(answers, 0))
+    return abs(values - nearest) <= 1e-4 * (1 + abs(values))
+
+
+def for_each_row(function: Any, achieved: Any, goals: Any, infos: Any) -> Any:
+    """In one call if the function takes a batch, and else in one for each pair of goals."""
+    if (rows := len(goals)) in (1, *goals.shape[1:]):
+        # An answer for each element of a goal must not pass for one for each row.
+        padded = (np.concatenate([x, x[:1]]) for x in (achieved, goals, infos))
+        return for_each_row(function, *padded)[:rows]
+    try:
+        return np.asarray(function(achieved, goals, infos), float).reshape(rows)
+    except KeyError:
+        raise
+    except Exception:  # Code for one pair fails in many ways. A real fault comes up again.
+        answers = [function(*row) for row in zip(achieved, goals, infos, strict=True)]
+    return np.asarray(answers, float).reshape(rows)

@@ -1,5 +1,7 @@
 """Hindsight replay on a walk whose every position is different, so that goals name their steps."""
 
+import math
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError
-from support import Seen, close, make, slow
+from support import Seen, close, make, plugin, slow
 
 ROWS, LENGTH, STEPS = 400, 5, 23
 PLACE = spaces.Box(-1e3, 1e3, (1,))
@@ -43,7 +45,7 @@ class EndsAtGoal(Walk):
         return np.array_equal(achieved_goal, desired_goal)
 
 
-def replayed(env, config=None, **her):
+def replayed(env, config=None, hooks=(), **her):
     """The last batch of a run whose buffer has wrapped, and whose last episode is open."""
     frames = ("frames", "new_frames") if "model.framestack" in (config or {}) else ()
     seen = Seen("obs", "new_obs", "rewards", "discounts", *frames)
@@ -57,7 +59,7 @@ def replayed(env, config=None, **her):
         "extensions": {"her": {"relabel_fraction": 1.0, **her}},
         **(config or {}),
     }
-    hookrl.train(make(config, ["her", seen], env=env, algorithm="dqn"), env, STEPS)
+    hookrl.train(make(config, ["her", *hooks, seen], env=env, algorithm="dqn"), env, STEPS)
     batch = seen.batches[-1]
     for name in ("obs", "new_obs"):
         batch |= {f"{name}/{key}": column[:, 0] for key, column in batch[name].items()}
@@ -119,6 +121,80 @@ def test_every_stacked_frame_of_the_episode_gets_the_new_goal():
     goals, is_first = batch["obs/desired_goal"], batch["obs/achieved_goal"] % 10 == 0
     close(batch["frames"]["desired_goal"][..., 0], np.transpose([goals * ~is_first, goals]))
     close(batch["new_frames"]["desired_goal"][..., 0], np.transpose([goals, goals]))
+
+
+class Paid(Walk):
+    """Each step takes an effort of `t`, and earns what `compute_reward` says."""
+
+    def step(self, action):
+        obs, _, *ends, _ = super().step(action)
+        info = {"effort": self.t}
+        return obs, self.compute_reward(obs["achieved_goal"], [-1], info), *ends, info
+
+
+def paid(compute_reward, **more):
+    members = {"compute_reward": compute_reward, **more}
+    return type("Mine", (Paid,), {name: staticmethod(f) for name, f in members.items()})()
+
+
+def not_implemented(*arguments):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        paid(lambda achieved, goal, info: -math.dist(achieved, goal)),
+        paid(lambda achieved, goal, info: -1 * abs(achieved[0] - goal[0])),
+        paid(lambda achieved, goal, info: -abs(achieved - goal)),
+        paid(lambda a, goal, info: -abs(a - goal)[..., 0], compute_terminated=not_implemented),
+        paid(lambda a, goal, info: -abs(a - goal)[..., 0], compute_terminated=lambda *_: None),
+    ],
+)
+def test_rules_for_one_pair_and_unwritten_ones_are_understood(env):
+    batch = replayed(env)
+    close(batch["rewards"], batch["new_obs/achieved_goal"] - batch["obs/desired_goal"])
+    close(batch["discounts"], 0.5)
+
+
+@pytest.mark.parametrize("read", [lambda x: x["effort"], lambda x: x.get("effort", 0)])
+def test_a_reward_that_reads_info_is_right_or_refused(read):
+    env = paid(lambda achieved, goal, info: float(achieved[0] == goal[0]) - read(info))
+    with pytest.raises(HookRLError, match=r"extensions\.her\.info_keys"):
+        replayed(env)
+    batch = replayed(type(env)(), info_keys=["effort"])
+    places = batch["new_obs/achieved_goal"]
+    close(batch["rewards"], (places == batch["obs/desired_goal"]) - places % 10)
+
+
+def test_a_reward_that_a_wrapper_changes_is_refused():
+    with pytest.raises(HookRLError, match="earned 2, and compute_reward gives 0"):
+        replayed(gym.wrappers.TransformReward(Walk(), lambda reward: reward + 2))
+
+
+def test_a_threshold_that_only_rounding_crosses_is_no_mismatch():
+    class Close(Walk):
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            # The last step, which is a hair less than 44 from its goal, has earned 0.
+            return -1.0 * (abs(achieved_goal - desired_goal)[..., 0] >= 44)
+
+    assert not replayed(Close())["rewards"].any()
+
+
+def test_an_end_that_no_goal_explains_stays_and_so_does_an_earlier_hooks_charge():
+    class Falls(EndsAtGoal):
+        def step(self, action):
+            obs, reward, _, ended, info = super().step(action)
+            return obs, reward, ended, False, info
+
+    def relabel(train_batch):
+        train_batch["rewards"] -= 3.0
+
+    batch = replayed(Falls(), hooks=[plugin(relabel=relabel)], strategy="episode")
+    places = batch["new_obs/achieved_goal"]
+    is_met = places == batch["obs/desired_goal"]
+    close(batch["discounts"] == 0, is_met | (places % 10 == LENGTH))
+    close(batch["rewards"], is_met - 3)
 
 
 def test_what_it_needs_is_named():
