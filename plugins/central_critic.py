@@ -78,7 +78,8 @@ class CentralCritic(Extension):
             else:
                 chosen = self.next_action(policy.teammate(agent), rows, fold_seed(seed, place))
                 now = as_vectors(rows["actions"], space, rows["valid"])
-                then = as_vectors(chosen, space, rows["valid"] & ~rows["terminateds"])
+                joins = rows["n_steps"] == 0
+                then = as_vectors(chosen, space, (rows["valid"] & ~rows["terminateds"]) | joins)
             taken.append(now)
             following.append(then)
         train_batch["other_actions"] = tf.concat(taken, 1)

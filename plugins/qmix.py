@@ -38,14 +38,20 @@ class Mixer(keras.Model):
         return tf.reduce_sum(hidden * tf.abs(self.weights_2(state)), 1) + self.bias_2(state)[:, 0]
 
 
-def of_each_agent(policy: Policy, batch: SampleBatch, value: Callable[..., Any]) -> tf.Tensor:
-    """`[rows, agents]` of `value(that agent's policy, its rows)`, with 0 where it didn't act."""
+def of_each_agent(
+    policy: Policy, batch: SampleBatch, value: Callable[..., Any], joining: bool = False
+) -> tf.Tensor:
+    """`[rows, agents]` of `value(that agent's policy, its rows)`, with 0 where it didn't act.
+
+    With `joining`, an agent also counts where it enters the game at the next observation.
+    """
     own, columns = tf.cast(value(policy, batch), tf.float32), []
     for place, agent in enumerate(agents_of(policy, "qmix")):
         column = tf.where(batch["agent_index"] == place, own, 0.0)
         if (rows := batch.other_agents.get(agent)) is not None:
             theirs = tf.cast(value(policy.teammate(agent), rows), tf.float32)
-            column = tf.where(rows["valid"], theirs, column)
+            counts = rows["valid"] | (rows["n_steps"] == 0) if joining else rows["valid"]
+            column = tf.where(counts, theirs, column)
         columns.append(column)
     return tf.stack(columns, 1)
 
@@ -62,6 +68,15 @@ def best_value(policy: Policy, rows: SampleBatch) -> tf.Tensor:
 
 def next_value(policy: Policy, rows: SampleBatch) -> tf.Tensor:
     return tf.where(rows["terminateds"], 0.0, best_value(policy, rows.next()))
+
+
+def goes_on(policy: Policy, rows: SampleBatch) -> tf.Tensor:
+    return ~(rows["terminateds"] | rows["truncateds"])
+
+
+def may_join(policy: Policy, rows: SampleBatch) -> tf.Tensor:
+    """At a fragment's end, an agent's first observation may be still to come."""
+    return (rows["n_steps"] == 0) & rows["truncateds"]
 
 
 class QMIX(Extension):
@@ -113,9 +128,17 @@ class QMIX(Extension):
         acted = of_each_agent(policy, batch, lambda _, rows: tf.ones_like(rows["rewards"]))
         rewards = of_each_agent(policy, batch, lambda _, rows: rows["rewards"])
         discounts = of_each_agent(policy, batch, lambda _, rows: rows["discounts"])
-        v_t = self.mix(self.target_mixer, of_each_agent(policy, batch, next_value), batch.next())
+        values = of_each_agent(policy, batch, next_value, joining=True)
+        stays = of_each_agent(policy, batch, goes_on, joining=True) > 0
+        # A truncated agent has left a game that goes on, so only a time limit for all bootstraps.
+        is_running = tf.reduce_any(stays, 1)
+        values = tf.where(stays | ~is_running[:, None], values, 0.0)
+        discounts = tf.reduce_max(discounts, 1)
+        is_handed_over = is_running & (discounts == 0)
+        gamma_n = policy.config.gamma ** tf.cast(batch["n_steps"], tf.float32)
         r_t = tf.reduce_sum(rewards, 1) / tf.reduce_sum(acted, 1)
-        return r_t, tf.reduce_max(discounts, 1), v_t
+        v_t = self.mix(self.target_mixer, values, batch.next())
+        return r_t, tf.where(is_handed_over, gamma_n, discounts), v_t
 
     @hookimpl(wrapper=True)
     def postprocess_trajectory(self, policy: Policy, sample_batch: SampleBatch) -> Any:
@@ -124,7 +147,11 @@ class QMIX(Extension):
 
             def values(rows: SampleBatch) -> Any:
                 v_tm1 = self.mix(self.mixer, of_each_agent(policy, rows, best_value), rows)
-                return v_tm1, *self.transition(policy, rows)
+                q_tm1 = self.mix(self.mixer, of_each_agent(policy, rows, taken_value), rows)
+                r_t, discounts, v_t = self.transition(policy, rows)
+                # Without the next value, the step's own estimate stands for its return.
+                is_open = tf.reduce_any(of_each_agent(policy, rows, may_join, joining=True) > 0, 1)
+                return v_tm1, tf.where(is_open, q_tm1, r_t), tf.where(is_open, 0.0, discounts), v_t
 
             v_tm1, r_t, discounts, v_t = fragment.map_rows(values)
             ends = fragment["terminateds"] | fragment["truncateds"]

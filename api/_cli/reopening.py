@@ -25,6 +25,7 @@ def add_playing_flags(parser: argparse.ArgumentParser) -> None:
     add_folder(parser, best=True)
     common.add_count(parser, "--episodes", 1, "how many to play (default: 10)", 10)
     common.add_count(parser, "--seed", 0, "seeds the episodes")
+    common.add_count(parser, "--max-episode-steps", 1, "cut each episode there (default: never)")
     environments.add_saved_flags(parser)
     common.add_json_flag(parser)
 

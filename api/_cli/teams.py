@@ -17,7 +17,7 @@ class Lineup:
 
 
 def line_up(env: Any) -> Lineup:
-    from hookrl.core.envs.multi_agent.seats import action_mask
+    from hookrl.core.envs.multi_agent.masks import action_mask
 
     agents, result = hookrl.describe_agents(env), env.reset(seed=0)
     if agents.turn_based:

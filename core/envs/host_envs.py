@@ -31,6 +31,11 @@ class HostEnvs:
         self.observation_space, self.action_space = observation_space, action_space
         self._discrete = isinstance(action_space, gym.spaces.Discrete)
 
+    @property
+    def local(self) -> list[Any]:
+        """The environments that were made in this process, with their wrappers."""
+        return [self.example]
+
     def bind(self, actions: ActionCodec, arrays: StepArrays) -> None:
         self._actions, self.arrays = actions, arrays
 
@@ -61,6 +66,10 @@ class EnvList(HostEnvs):
         self.envs, self.example = envs, envs[0]
         self.roots = [env.unwrapped for env in envs]
         self.journals = [Journal(None, None, None) for _ in envs]
+
+    @property
+    def local(self) -> list[Any]:
+        return self.envs
 
     @may_hang()
     def reset(self, seeds: list[int]) -> None:

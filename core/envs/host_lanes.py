@@ -9,11 +9,21 @@ import tree
 from hookrl.core.batch.packing import Packing
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.lanes import Lanes, LaneSpec, Link, Outcome
-from hookrl.core.envs.step_arrays import ACTS, FILLER, STARTS, TERMINATED, TRUNCATED, StepArrays
+from hookrl.core.envs.step_arrays import (
+    ACTS,
+    FILLER,
+    RECAST,
+    STARTS,
+    TERMINATED,
+    TRUNCATED,
+    StepArrays,
+)
 from hookrl.core.xla.callbacks.callback import Callback
 from hookrl.core.xla.faults import Faults
 
 _FINE, _STOP, _FAILED = 0, 1, 2
+# A column of agents' outcomes: whether the game goes on with other agents than have just acted.
+IS_RECAST = "agents/recast"
 
 
 class HostLanes(Lanes):
@@ -55,6 +65,7 @@ class HostLanes(Lanes):
         self._faults.note(status != _FAILED, Faults.ENVIRONMENT)
         columns.update(terminateds=has(TERMINATED), truncateds=has(TRUNCATED))
         if self.spec.agents:
+            columns[IS_RECAST] = has(RECAST)
             return Outcome(columns, ~has(FILLER), status == _STOP, has(STARTS), has(ACTS))
         return Outcome(columns, flags != FILLER, status == _STOP)
 

@@ -9,18 +9,16 @@ import gymnasium as gym
 import numpy as np
 
 from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, EnvId, is_env, record_env
-from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, WarnOnce, did_you_mean
+from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.envs.async_envs import AsyncEnvs
 from hookrl.core.envs.classic_control import TWINS
 from hookrl.core.envs.host_envs import EnvList, HostEnvs
 from hookrl.core.envs.tensor_env import TensorEnv, gymnasium_factory
 from hookrl.core.envs.vector_envs import VectorEnvs
+from hookrl.core.envs.wrappers import refuse_statistics_elsewhere, share_statistics
 from hookrl.core.spaces.as_json import same_space
 from hookrl.core.spaces.codecs import Codecs
-
-# Where gymnasium's wrappers keep their statistics, and the config that does their work.
-_STATISTICS = {"obs_rms": 'observation_filter="MeanStdFilter"', "return_rms": "normalize_rewards"}
 
 
 class FirstCopy(NamedTuple):
@@ -100,7 +98,7 @@ def closed_on_failure(envs: Any) -> Iterator[None]:
 
 
 def open_training_envs(
-    first: FirstCopy, codecs: Codecs, config: AlgorithmConfig, warn_once: WarnOnce
+    first: FirstCopy, codecs: Codecs, config: AlgorithmConfig, _: object = None
 ) -> HostEnvs:
     """`open_envs` as the config says. An object's own size wins over the algorithm's default."""
     processes = config.gym_env_vectorize_mode == "async"
@@ -112,8 +110,9 @@ def open_training_envs(
                 "gym_env_vectorize_mode async needs an id or a factory, not an object."
             )
         if envs.owned:
-            for problem in empty_statistics(envs):
-                warn_once(problem)
+            is_async = isinstance(envs, AsyncEnvs)
+            refuse_statistics_elsewhere(envs.example, is_async or config.num_env_runners > 0)
+        share_statistics(codecs.statistics, envs.local)
     return envs
 
 
@@ -124,27 +123,6 @@ def check_num_envs(config: AlgorithmConfig, count: int) -> None:
             "Pass an id or a factory, which can be copied.",
             "num_envs",
         )
-
-
-def empty_statistics(envs: HostEnvs) -> Iterator[str]:
-    """A sentence for each of gymnasium's normalising wrappers that has seen nothing yet."""
-    layer = envs.example
-    while layer is not None:
-        for attribute, key in _STATISTICS.items():
-            statistics = vars(layer).get(attribute)
-            if statistics is not None and getattr(statistics, "count", 1) < 1:
-                yield (
-                    f"The environment's {type(layer).__name__} starts with empty statistics in "
-                    "each new copy, and they are not saved with the policy, so evaluations and "
-                    f"exports see other values than training. Drop the wrapper, and set {key}."
-                )
-        layer = _wrapped(layer)
-
-
-def _wrapped(env: Any) -> Any:
-    if isinstance(env, gym.vector.SyncVectorEnv):
-        return env.envs[0]
-    return env.env if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
 
 
 def tensor_env_for(env: Any, codecs: Codecs, config: AlgorithmConfig) -> TensorEnv | None:

@@ -11,14 +11,14 @@ from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import AGENT_INDEX, ENV_EPS_ID, FLOAT, GLOBAL_STATE, INT
 from hookrl.core.envs.final_infos import FinalInfos, copy_of_info
 from hookrl.core.envs.lanes import LaneSpec
-from hookrl.core.envs.step_check import FLAGS, NUMBERS, OBSERVATION, LeafCheck, StepCheck
-from hookrl.core.ops.nests import path_name
+from hookrl.core.envs.step_check import FLAGS, NUMBERS, OBSERVATION, LeafCheck, StepCheck, read_flag
 
 # The bits of the column `flags`. A filler is a step in which a lane completes no transition, as
 # during an autoreset.
 TERMINATED, TRUNCATED, FILLER = 1, 2, 4
-# Only the lanes of agents have these: an episode begins, and the next step needs an action.
-STARTS, ACTS = 8, 16
+# Only the lanes of agents have these: an episode begins; the next step needs an action; and the
+# game goes on with other agents than have just acted.
+STARTS, ACTS, RECAST = 8, 16, 32
 _FLOAT32 = np.dtype(np.float32)
 
 # Calls a method of one copy by its name. It gives `None` if the copy has none.
@@ -39,6 +39,7 @@ class StepArrays:
     def __init__(self, spec: LaneSpec, num_envs: int, check: StepCheck) -> None:
         self._inputs, self._info = spec.schema.inputs, spec.schema.info
         self.agents, self.agent_columns = spec.agents, spec.schema.agent_columns
+        self.runs_teammates = spec.schema.other_reads.runs_teammates
         self._reader, self.check = spec.codecs.observations, check
         specs = {**self._inputs, **{NEXT + name: each for name, each in self._inputs.items()}}
         self.packing = Packing({**specs, "rewards": FLOAT, "flags": INT, "status": INT})
@@ -60,8 +61,8 @@ class StepArrays:
         }
 
     @property
-    def float_info_keys(self) -> list[str]:
-        return [name for name in self._info if self._inputs[name].dtype.is_floating]
+    def info_keys(self) -> list[str]:
+        return list(self._info)
 
     def write_step(self, index: int, result: Any, call: MethodCaller) -> int:
         """Check and write what one environment's `step` returned. Returns its flags."""
@@ -73,6 +74,9 @@ class StepArrays:
                 "info), as in gymnasium."
             ) from None
         # This runs at every step, so it looks closely only when a type is not the usual one.
+        if type(terminated) not in FLAGS or type(truncated) not in FLAGS:
+            terminated = read_flag(terminated, "terminated")
+            truncated = read_flag(truncated, "truncated")
         try:
             for path, view, shape, check in self._leaves:
                 leaf = obs
@@ -82,14 +86,13 @@ class StepArrays:
                     leaf = np.asarray(leaf)
                 if leaf.shape != shape:
                     raise ValueError
-                view[index] = leaf if leaf.dtype in check.trusted else self._looked_at(leaf, check)
+                if leaf.dtype not in check.trusted:
+                    leaf = self._looked_at(leaf, check, terminated)
+                view[index] = leaf
         except (KeyError, IndexError, TypeError, ValueError):
             self._reader.arrays(obs, False, OBSERVATION)  # It names the cause.
             raise
         self.rewards[index] = reward if type(reward) in NUMBERS else self.check.reward(reward)
-        if type(terminated) not in FLAGS or type(truncated) not in FLAGS:
-            terminated = self.check.flag(terminated, "terminated")
-            truncated = self.check.flag(truncated, "truncated")
         flags = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
         self.flags[index] = flags
         if type(info) is not dict:
@@ -107,10 +110,10 @@ class StepArrays:
         self.final_infos.add(index, final)
         return final
 
-    def _looked_at(self, leaf: Any, check: LeafCheck) -> Any:
+    def _looked_at(self, leaf: Any, check: LeafCheck, terminated: bool) -> Any:
         if leaf.dtype.kind not in "biuf":
-            leaf = self.check.numbers(leaf, path_name(OBSERVATION, check.path))
-        check.look(leaf)
+            leaf = self.check.numbers(leaf, check.name)
+        check.look(leaf, terminated)
         return leaf
 
     def write_reset(self, index: int, result: Any, call: MethodCaller) -> None:

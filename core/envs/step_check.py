@@ -1,5 +1,7 @@
 """The one check of what an environment returns, in training, evaluation and runners alike."""
 
+import contextlib
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,7 @@ from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError, WarnOnce, did_you_mean
 from hookrl.core.ops.nests import path_name
+from hookrl.core.spaces.encodings import check_cast
 from hookrl.core.spaces.reader import SpaceReader
 
 OBSERVATION = "The observation from step()"
@@ -23,7 +26,7 @@ class LeafCheck:
     """One leaf of the observations. Call `look` at each array whose dtype is not `trusted`."""
 
     def __init__(self, reader: SpaceReader, path: tuple[Any, ...], is_scaled: bool) -> None:
-        self._reader, self.path = reader, path
+        self.path, self.name = path, path_name(OBSERVATION, path)
         self._encoding = encoding = reader.encodings[path]
         self.shape = encoding.space.shape
         is_bytes = isinstance(encoding.space, spaces.Box) and encoding.dtype == np.uint8
@@ -34,8 +37,9 @@ class LeafCheck:
     def _may_be_dim(self) -> bool:
         return self._highest < self._top * _DIM
 
-    def look(self, array: Any) -> None:
-        self._reader.warn_of_change(array, self.path, OBSERVATION)
+    def look(self, array: Any, terminated: bool = False) -> None:
+        # Nothing is chosen after a termination, where a counter has often just left its space.
+        self._encoding.check(array, self.name, margin=int(terminated))
         if self._may_be_dim():
             self._highest = max(self._highest, int(np.nan_to_num(array.max())))
             if not self._may_be_dim():
@@ -54,7 +58,7 @@ class LeafCheck:
 
 
 class StepCheck:
-    """What cannot be used is an error. What can, but not as it was meant, gives one warning.
+    """What cannot be used as it was meant is an error. What is only odd gives one warning.
 
     `is_scaled` says whether the model divides bytes by their space's upper bound.
     """
@@ -80,15 +84,6 @@ class StepCheck:
         array = _one_value(value, name)
         return float(array if array.dtype.kind in "biuf" else self.numbers(array, name))
 
-    def flag(self, value: Any, field: str) -> bool:
-        name = f"{field} from step()"
-        if np.size(array := np.asarray(value, object)) > 1 and not isinstance(value, list | tuple):
-            raise DataError(f"{name} must be one bool, and has shape {array.shape}.")
-        if array.size != 1 or array.item() not in (0, 1) or isinstance(value, list | tuple):
-            message = f"{name} is {value!r}, which counts as {bool(value)}. Return a bool."
-            self._warn_once(message, topic=name)
-        return bool(value)
-
     def info(self, value: Any) -> Mapping[str, Any]:
         if isinstance(value, Mapping):
             return value
@@ -101,15 +96,8 @@ class StepCheck:
         name, array = f"info[{key!r}]", np.asarray(value)
         if array.dtype.kind not in "biuf":
             array = self.numbers(array, name)
-        if dtype is tf.bool:
-            return array != 0
-        if dtype is tf.int32 and (changed := array.astype(np.int32) != array).any():
-            self._warn_once(
-                f"{name} has {array[changed][0]}, and its column holds int32. Give "
-                'add_info_column the dtype "float32".',
-                topic=name,
-            )
-        return array
+        check_cast(array, dtype.as_numpy_dtype, name)
+        return array != 0 if dtype is tf.bool else array
 
     def first_observation(self, obs: Any) -> list[Any]:
         """The checked leaves of what `reset` gave."""
@@ -142,6 +130,17 @@ class StepCheck:
                 f"the default.{did_you_mean(name, self._other_keys - {name})}"
             )
         return found
+
+
+def read_flag(value: Any, field: str) -> bool:
+    """Python's own `bool` would make `[False]` and `"False"` true."""
+    if type(value) in FLAGS or value is None:
+        return bool(value)
+    with contextlib.suppress(ValueError):
+        item = np.asarray(value).item()
+        if isinstance(item, int | np.bool_) or (isinstance(item, float) and item in (0, 1)):
+            return bool(item)
+    raise DataError(f"{field} from step() must be one bool, and is {reprlib.repr(value)}.")
 
 
 def _one_value(value: Any, name: str) -> Any:

@@ -52,25 +52,29 @@ def gymnasium_factory(env: TensorEnv) -> Callable[[], gym.Env[Any, Any]]:
         return state, (env.observe(state), rewards, terminateds)
 
     functions = [Compiled(function, eager=False, jit=True) for function in (reset, step)]
-    return lambda: _OneCopy(env, *functions)
+
+    def make() -> gym.Env[Any, Any]:
+        one, limit = _OneCopy(env, *functions), env.max_episode_steps
+        return gym.wrappers.TimeLimit(one, int(limit)) if limit else one
+
+    return make
 
 
 class _OneCopy(gym.Env[Any, Any]):
     def __init__(self, env: TensorEnv, reset: Compiled, step: Compiled) -> None:
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self._reset, self._step, self._limit = reset, step, env.max_episode_steps
+        self._reset, self._step = reset, step
 
     def _seed(self) -> tf.Tensor:
         return tf.constant(self.np_random.integers(2**31, size=2, dtype=np.int32))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        (self._state, obs), self._steps = self._reset(self._seed()), 0
+        self._state, obs = self._reset(self._seed())
         return tree.map_structure(lambda x: x.numpy()[0], obs), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         actions = tree.map_structure(lambda x: tf.constant(np.asarray(x)[None]), action)
         self._state, returned = self._step(self._state, actions, self._seed())
         obs, reward, terminated = tree.map_structure(lambda x: x.numpy()[0], returned)
-        self._steps += 1
-        return obs, float(reward), bool(terminated), self._steps == self._limit, {}
+        return obs, float(reward), bool(terminated), False, {}

@@ -25,13 +25,16 @@ class _Extremes:
         self._values = tf.Variable(start * np.ones(check.shape), trainable=False)
         self._dtype: Any = None
 
-    def add(self, rows: tf.Tensor) -> None:
+    def add(self, rows: tf.Tensor, terminateds: tf.Tensor) -> None:
+        """Nothing is chosen after a termination, so those rows may leave their space."""
         if np.dtype(rows.dtype.as_numpy_dtype) in self._check.trusted:
             return
         self._dtype, rows = rows.dtype.as_numpy_dtype, tf.cast(rows, tf.float64)
         lowest, highest, fraction = tf.unstack(self._values)
-        lowest = tf.minimum(lowest, tf.reduce_min(rows, 0))
-        highest = tf.maximum(highest, tf.reduce_max(rows, 0))
+        lowest = tf.minimum(lowest, tf.reduce_min(where_rows(terminateds, lowest[None], rows), 0))
+        highest = tf.maximum(
+            highest, tf.reduce_max(where_rows(terminateds, highest[None], rows), 0)
+        )
         found = tf.reduce_min(tf.where(rows == tf.round(rows), tf.float64.max, rows), 0)
         fraction = tf.where(found < tf.float64.max, found, fraction)
         self._values.assign(tf.stack([lowest, highest, fraction]))
@@ -79,12 +82,12 @@ class TensorLanes(Lanes):
         specs = batch_specs(specs, self.count)
         return tree.map_structure_with_path_up_to(specs, check, specs, values)
 
-    def _observe(self, state: Any) -> Any:
+    def _observe(self, state: Any, terminateds: Any = False) -> Any:
         obs, specs = self._env.observe(state), self.spec.codecs.observations.specs
         checked = self._checked("obs", obs, specs)
         leaves = tree.flatten_up_to(specs, obs, check_types=False)
         for extremes, leaf in zip(self._extremes, leaves, strict=True):
-            extremes.add(tf.convert_to_tensor(leaf))
+            extremes.add(tf.convert_to_tensor(leaf), tf.broadcast_to(terminateds, [self.count]))
         return checked
 
     def look(self) -> None:
@@ -101,11 +104,12 @@ class TensorLanes(Lanes):
         state, steps = tree.map_structure(tf.convert_to_tensor, self._kept)
         state, rewards, terminateds = self._env.step(state, actions, fold_seed(seed, 0))
         first = self._first(fold_seed(seed, 1))
+        terminateds = self._checked("terminateds", terminateds, tf.TensorSpec([], tf.bool))
         columns = {
             "obs": self._observe(first[0]),
-            "new_obs": self._observe(state),
+            "new_obs": self._observe(state, terminateds),
             "rewards": self._checked("rewards", rewards, tf.TensorSpec([])),
-            "terminateds": self._checked("terminateds", terminateds, tf.TensorSpec([], tf.bool)),
+            "terminateds": terminateds,
             "truncateds": steps + 1 >= limit if limit else tf.zeros([self.count], tf.bool),
         }
         ended = columns["terminateds"] | columns["truncateds"]

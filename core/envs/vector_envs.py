@@ -4,18 +4,20 @@ import contextlib
 import copy
 import multiprocessing.connection
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from hookrl.core.base.errors import HookRLError
+from hookrl.core.base.errors import DataError, HookRLError
 from hookrl.core.base.hanging import may_hang
 from hookrl.core.envs.env_worker import copy_failed
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.step_arrays import FILLER
+from hookrl.core.envs.step_check import read_flag
 from hookrl.core.envs.training_envs import SetAttribute
+from hookrl.core.envs.wrappers import Attributes, owner_of
 
 
 class VectorEnvs(HostEnvs):
@@ -48,7 +50,7 @@ class VectorEnvs(HostEnvs):
     def _guarded(self) -> Iterator[None]:
         root, self._answers = self._env.unwrapped, {}
         try:
-            with _faithful_infos(root, self.arrays.float_info_keys):
+            with _faithful_infos(root, self.arrays.info_keys), _faithful_flags(root):
                 yield
         except BaseException as error:
             # A call that was cut short leaves the pipes out of step.
@@ -103,7 +105,7 @@ class VectorEnvs(HostEnvs):
         """Returns which copies' episodes ended."""
         arrays = self.arrays
         fields = [self._for_each_copy(x) for x in (rewards, terminated, truncated)]
-        ended = np.logical_or(*fields[1:])
+        ended = self._flags(fields[1], "terminated") | self._flags(fields[2], "truncated")
         for index, (value, own_info) in enumerate(self._rows(obs, info)):
             if self._resetting[index]:
                 arrays.flags[index], arrays.rewards[index] = FILLER, 0
@@ -115,18 +117,43 @@ class VectorEnvs(HostEnvs):
             arrays.write_step(index, (value, *(x[index] for x in fields), own_info), self._call)
         return ended
 
+    def _flags(self, values: Any, field: str) -> Any:
+        if values.dtype == bool and values.ndim == 1:
+            return values
+        if isinstance(self._env.unwrapped, gym.vector.AsyncVectorEnv) and values.ndim > 1:
+            raise DataError(
+                f"{field} from step() must be one bool for each copy, and is {values.tolist()}. "
+                "An AsyncVectorEnv resets a copy that gives [False], so return a plain bool."
+            )
+        return np.array([read_flag(value, field) for value in values])
+
     def _for_each_copy(self, field: Any) -> Any:
         array = np.asarray(field)
         return np.repeat(array, self.num_envs) if array.size == 1 else array
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
         env, first = self._env.unwrapped, requests[0]
+        owner = owner_of(self._env, first.name)
+        if isinstance(owner, gym.vector.VectorWrapper) and not hasattr(env, first.name):
+            return self._ask_wrapper(owner, requests)
         if not hasattr(env, "call"):
             raise HookRLError(f"{type(env).__name__} has no single copies to call or to change.")
         if isinstance(first, SetAttribute):
             env.set_attr(first.name, [request.value for request in requests])
             return []
         return list(env.call(first.name, *first.args, **first.kwargs))
+
+    def _ask_wrapper(self, wrapper: Any, requests: list[Any]) -> Sequence[Any]:
+        """It has one attribute for all copies."""
+        first = requests[0]
+        if isinstance(first, SetAttribute) and not all(
+            np.array_equal(each.value, first.value) for each in requests
+        ):
+            raise DataError(
+                f"{type(wrapper).__name__} has one {first.name} for all copies, so give set_attr "
+                "one value."
+            )
+        return [first(Attributes(wrapper))] * self.num_envs
 
     def close(self) -> None:
         if self.owned and (self._is_broken or self._lost_copies()):
@@ -171,7 +198,7 @@ class _OwnInfo(Mapping[str, Any]):
 
 
 @contextlib.contextmanager
-def _faithful_infos(root: Any, float_keys: list[str]) -> Iterator[None]:
+def _faithful_infos(root: Any, keys: list[str]) -> Iterator[None]:
     """Mend two faults of gymnasium's `_add_info`, through which every copy's info passes.
 
     It gives all copies the dtype of the first, so that a 0 turns a later 0.7 into 0. And it keeps
@@ -181,8 +208,8 @@ def _faithful_infos(root: Any, float_keys: list[str]) -> Iterator[None]:
 
     def add_faithfully(infos: Any, info: Any, index: int) -> Any:
         info = dict(info)
-        for key in float_keys:
-            if isinstance(info.get(key), int | np.number | np.ndarray):
+        for key in keys:
+            if isinstance(info.get(key), int | np.number | np.bool_ | np.ndarray):
                 info[key] = np.asarray(info[key], float)
         if "final_obs" in info:
             info["final_obs"] = copy.deepcopy(info["final_obs"])
@@ -193,3 +220,30 @@ def _faithful_infos(root: Any, float_keys: list[str]) -> Iterator[None]:
         yield
     finally:
         del vars(root)["_add_info"]
+
+
+@contextlib.contextmanager
+def _faithful_flags(root: Any) -> Iterator[None]:
+    """A `SyncVectorEnv` writes the flags into an array of bools, where `[False]` is true."""
+    if not isinstance(root, gym.vector.SyncVectorEnv):
+        yield
+        return
+    copies = root.envs
+    root.envs = cast(Any, [_PlainFlags(env) for env in copies])
+    try:
+        yield
+    finally:
+        root.envs = copies
+
+
+class _PlainFlags:
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self._env.step(action)
+        flags = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+        return obs, reward, *flags, info

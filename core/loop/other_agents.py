@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from hookrl.core.batch.other_batches import OtherBatches, given_batches
-from hookrl.core.batch.sample_batch import NEXT, as_sequences
+from hookrl.core.batch.sample_batch import NEXT, as_sequences, contents_of
 from hookrl.core.batch.schema import OtherReads, Schema
 from hookrl.core.models.batch_normalizer import BatchNormalizer
-from hookrl.core.replay.alignment import Found, clock_at, find_steps
+from hookrl.core.ops.nests import where_rows
+from hookrl.core.replay.alignment import clock_at, find_steps, latest_clock, stretch_from
 from hookrl.core.replay.batch_reader import BatchReader
 from hookrl.core.replay.sources import Selection, Source
 from hookrl.core.replay.store import Store
@@ -42,8 +43,24 @@ class OtherAgent:
     is_own: list[bool]
 
 
+class _Beside(NamedTuple):
+    """Another agent's steps beside some of a policy's.
+
+    It `joins` as their returns end; or it `may_join`, as the step that would show it is to come.
+    """
+
+    times: tf.Tensor
+    has_acted: tf.Tensor
+    is_forgotten: tf.Tensor
+    joins: tf.Tensor
+    may_join: tf.Tensor
+
+
 class OtherAgents:
-    """Each agent's rows are read and normalised as its own policy would have them."""
+    """Each agent's rows are read and normalised as its own policy would have them.
+
+    All agents' returns span the same steps, as they stop where one joins or leaves.
+    """
 
     def __init__(
         self, store: Store, others: Sequence[OtherAgent], reads: OtherReads, gamma: float
@@ -56,13 +73,30 @@ class OtherAgents:
             self._reads, names, schema
         )
 
-    def _find(self, other: OtherAgent, times: tf.Tensor, lanes: tf.Tensor) -> Found:
+    def _flat(self, times: tf.Tensor, lanes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.reshape(times, [-1]), tf.reshape(tf.broadcast_to(lanes, times.shape), [-1])
+
+    def _find(self, other: OtherAgent, times: tf.Tensor, lanes: tf.Tensor, n_step: int) -> _Beside:
         """For a matrix of the policy's own times, and lanes that broadcast to it."""
-        lanes = tf.reshape(tf.broadcast_to(lanes, times.shape), [-1])
-        clock = clock_at(self._store, tf.reshape(times, [-1]), lanes)
-        found = find_steps(other.store, _their_lanes(other, lanes), clock)
-        found = found._replace(has_acted=found.has_acted & ~tf.gather(other.is_own, lanes))
-        return Found(*(tf.reshape(part, times.shape) for part in found))
+        place = self._flat(times, lanes)
+        clock, theirs = clock_at(self._store, *place), _their_lanes(other, place[1])
+        found = find_steps(other.store, theirs, clock)
+        stretch = stretch_from(self._store, *place, n_step)
+        end = clock + tf.cast(stretch.steps, tf.int64)
+        joins = stretch.is_recast & (clock_at(other.store, found.times, theirs) == end)
+        stores = {id(each.store): each.store for each in self._others}
+        latest = tf.reduce_max([latest_clock(each) for each in (self._store, *stores.values())])
+        may_join = stretch.is_recast & ~found.has_acted & (latest < end)
+        has_acted = found.has_acted & ~tf.gather(other.is_own, place[1])
+        parts = found.times, has_acted, found.is_forgotten, joins, may_join
+        return _Beside(*(tf.reshape(part, times.shape) for part in parts))
+
+    def most_steps(self, selection: Selection, source: Source) -> tf.Tensor | None:
+        """How long each row's return may be, if the other agents' are read beside it."""
+        if self._reads.train is None:
+            return None
+        place = self._flat(_times_of(selection), selection.envs[:, None])
+        return stretch_from(self._store, *place, source.n_step).steps
 
     def fragments(self, times: tf.Tensor, valid: tf.Tensor) -> OtherBatches | None:
         """For the `[time, env]` times of a fragment."""
@@ -70,19 +104,22 @@ class OtherAgents:
             return None
         lanes, batches = tf.range(self._store.num_envs, dtype=tf.int64), {}
         for other in self._others:
-            found = self._find(other, times, lanes)
+            found = self._find(other, times, lanes, 1)
             reader, names = self._reader(other, self._reads.fragment)
             theirs = _their_lanes(other, lanes)
             fragment = reader.fragment_at(names, found.times, theirs, valid & found.has_acted)
+            columns = contents_of(fragment).columns
+            _show_joining(columns, found.joins | found.may_join)
+            columns["truncateds"] |= found.may_join
             batches[other.id] = other.normalizer(fragment)
         return given_batches(batches)
 
     def minibatches(self, selection: Selection, source: Source) -> tuple[list[Any], tf.Tensor]:
         """Each agent's raw columns, and the rows for which all still have their steps."""
-        times = selection.times[:, None] + list(range(selection.valid.shape[1]))
+        times = _times_of(selection)
         batches, is_whole = [], tf.ones_like(selection.valid)
         for other in self._others if self._reads.train is not None else ():
-            found = self._find(other, times, selection.envs[:, None])
+            found = self._find(other, times, selection.envs[:, None], source.n_step)
             reader, names = self._reader(other, self._reads.train)
             lanes, valid = _their_lanes(other, selection.envs), selection.valid & found.has_acted
             theirs = Selection(found.times[:, 0], lanes, selection.weights, valid)
@@ -90,7 +127,8 @@ class OtherAgents:
             batches.append(
                 reader.sequences_at(names, found.times, theirs, *lengths, other.normalizer.rewards)
             )
-            is_whole &= ~found.is_forgotten
+            _show_joining(batches[-1], tf.reshape(found.joins, [-1]))
+            is_whole &= ~(found.is_forgotten | found.may_join)
         return batches, tf.reshape(is_whole, [-1])
 
     def as_batches(self, columns: list[Any], length: int) -> OtherBatches:
@@ -100,6 +138,18 @@ class OtherAgents:
             for other, own in zip(self._others, columns, strict=True)
         }
         return given_batches(batches)
+
+
+def _times_of(selection: Selection) -> tf.Tensor:
+    return selection.times[:, None] + list(range(selection.valid.shape[1]))
+
+
+def _show_joining(columns: dict[str, Any], joins: tf.Tensor) -> None:
+    """Those rows hold the agent's first step. They become one of no length, which leads there."""
+    for name in [name for name in columns if NEXT + name in columns]:
+        columns[NEXT + name] = where_rows(joins, columns[name], columns[NEXT + name])
+    for name in sorted(columns.keys() & {"n_steps", "rewards", "terminateds", "truncateds"}):
+        columns[name] = where_rows(~joins, columns[name])
 
 
 def _their_lanes(other: OtherAgent, lanes: tf.Tensor) -> tf.Tensor:

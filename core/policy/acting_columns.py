@@ -9,6 +9,7 @@ import tree
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.schema import Schema
 from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.spaces.encodings import check_cast
 from hookrl.core.spaces.reader import check_finite
 
 Columns = dict[str, list[Any]]
@@ -38,6 +39,8 @@ class ActingColumns:
             if value is None:
                 value = self._from_infos(name, given.get("infos"), rows, batched)
             columns[name] = _checked(name, [value], [schema.inputs[name]], rows, batched)
+            dtype = schema.inputs[name].dtype.as_numpy_dtype
+            check_cast(columns[name][0], dtype, f"info[{name!r}]", batched)
         for name in schema.acting_reads:
             if name in schema.views and given.get(name) is not None:
                 columns[name] = self._view(name, given[name], rows, batched)

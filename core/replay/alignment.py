@@ -9,16 +9,50 @@ from hookrl.core.replay.store import Store
 
 
 class Found(NamedTuple):
-    """`times` is that of a nearby step where the lane didn't act, or where it `is_forgotten`."""
+    """Where the lane didn't act, `times` is that of its next step, or else of its last."""
 
     times: tf.Tensor
     has_acted: tf.Tensor
     is_forgotten: tf.Tensor
 
 
-def clock_at(store: Store, times: tf.Tensor, lanes: tf.Tensor) -> tf.Tensor:
+class Stretch(NamedTuple):
+    """How many `steps` the same agents take together, and whether others then carry on."""
+
+    steps: tf.Tensor
+    is_recast: tf.Tensor
+
+
+def marked_clock(clock: tf.Tensor, is_recast: tf.Tensor) -> tf.Tensor:
+    """As it is stored: below 0 at a step after which an agent joins or leaves a running game."""
+    return tf.where(is_recast, -1 - clock, clock)
+
+
+def _column(store: Store, name: str, times: tf.Tensor, lanes: tf.Tensor) -> tf.Tensor:
     times = tf.maximum(tf.minimum(times, store.ends(lanes) - 1), 0)
-    return tf.cast(store.rows(times, lanes).column(CLOCK), tf.int64)
+    return store.rows(times, lanes).column(name)
+
+
+def clock_at(store: Store, times: tf.Tensor, lanes: tf.Tensor) -> tf.Tensor:
+    marked = _column(store, CLOCK, times, lanes)
+    return tf.cast(tf.maximum(marked, -1 - marked), tf.int64)
+
+
+def latest_clock(store: Store) -> tf.Tensor:
+    """That of the newest step in any lane."""
+    lanes = tf.range(store.num_envs, dtype=tf.int64)
+    return tf.reduce_max(clock_at(store, store.count - 1, lanes))
+
+
+def stretch_from(store: Store, times: tf.Tensor, lanes: tf.Tensor, most: int) -> Stretch:
+    """From some steps on, within their episodes, and for at most that many steps."""
+    t = _column(store, "t", times, lanes)
+    steps, is_recast = tf.ones_like(t), _column(store, CLOCK, times, lanes) < 0
+    for shift in range(1, most):
+        goes_on = ~is_recast & (_column(store, "t", times + shift, lanes) == t + shift)
+        steps += tf.cast(goes_on, tf.int32)
+        is_recast |= goes_on & (_column(store, CLOCK, times + shift, lanes) < 0)
+    return Stretch(steps, is_recast)
 
 
 def find_steps(store: Store, lanes: tf.Tensor, clock: tf.Tensor) -> Found:

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
-from hookrl.core.base.errors import DataError, SpaceError, WarnOnce
+from hookrl.core.base.errors import DataError, SpaceError
 from hookrl.core.config.limits import CHOICES
 from hookrl.core.ops.nests import path_name
 from hookrl.core.ops.transforms import index_counts, space_structure
@@ -73,12 +73,6 @@ class SpaceReader:
             for leaf, (path, _, dtype) in zip(leaf_spaces(space), self._parts, strict=True)
             if checks_encoding
         }
-        self._warn_once = WarnOnce()
-
-    def warn_of_change(self, array: Any, path: tuple[Any, ...], name: str) -> None:
-        """Once for each leaf, if its encoding changes a value of a numeric array."""
-        if change := self.encodings[path].change(array):
-            self._warn_once(f"{path_name(name, path)} {change}", topic=path)
 
     def arrays(self, value: Any, batched: bool, name: str | None = None) -> list[Any]:
         """The checked leaves of one value, or of a batch: a nest of arrays, or a list of values."""
@@ -132,17 +126,8 @@ class SpaceReader:
                     array = array.astype(dtype)
             check_finite(array, path_name(name, path) if path else name, batched)
         if (encoding := self.encodings.get(path)) and array.dtype not in encoding.exact:
-            if (wrong := encoding.outside(array)) is not None:
-                row = f" in row {_first_outside(encoding, array)}" if batched else ""
-                raise DataError(
-                    f"{path_name(name, path)} has {wrong}, outside {encoding.space}{row}."
-                )
-            self.warn_of_change(array, path, name)
+            encoding.check(array, path_name(name, path), batched)
         return array.astype(dtype, copy=False)
-
-
-def _first_outside(encoding: Encoding, array: Any) -> int:
-    return next(row for row in range(len(array)) if encoding.outside(array[[row]]) is not None)
 
 
 def check_finite(array: Any, name: str, batched: bool) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.errors import ConfigError, DataError, WarnOnce, did_you_mean
+from hookrl.core.base.errors import ConfigError, DataError, did_you_mean
 from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.base.run_layout import refuse_run
 from hookrl.core.batch.schema import AGENT_INDEX
-from hookrl.core.policy.policy import Policy, check_policy
+from hookrl.core.envs.multi_agent.masks import idle_action, must_wait, refuse_forbidden
+from hookrl.core.policy.policy import Policy, check_policy, internals_of
 from hookrl.core.teams.mapping import PolicyMapping
 from hookrl.core.teams.roster import Roster, TeamSlot
 from hookrl.core.teams.saving import save_roster
@@ -47,7 +48,6 @@ class Team:
                 )
         mapping = PolicyMapping(policy_mapping_fn, policies)
         self._roster = Roster(dict(policies), mapping, trained, TeamSlot())
-        self._warn_once = WarnOnce()
 
     @property
     def policies(self) -> dict[str, Policy]:
@@ -65,15 +65,20 @@ class Team:
     ) -> dict[Any, Any]:
         """An action for each agent that has an observation, as a parallel `step` takes them.
 
-        Policies with memory keep it in `states`: pass an empty dict at an episode's start, and the
+        Policies with memory need `states`: pass an empty dict at an episode's start, and the
         same one at each step. `infos` and the last `rewards` are needed only if a policy reads
         them. `explore` is by default true.
         """
         _check_arguments(observations, states)
-        actions = {}
+        actions, explore = {}, explore is None or explore
         for agent, obs in observations.items():
             policy = self._roster.policies[self._roster.mapping(agent)]
             info = dict((infos or {}).get(agent, {}))
+            if must_wait(policy.action_space, obs, info):
+                actions[agent] = idle_action(policy.action_space)
+                continue
+            if states is None or (rewards is None and agent in states):
+                _refuse_forgetting(agent, policy, states is not None, explore)
             if policy.agents is not None and agent in policy.agents.ids:
                 info[AGENT_INDEX] = policy.agents.ids.index(agent)
             try:
@@ -86,14 +91,9 @@ class Team:
                 )
             except DataError as error:
                 raise DataError(f"For the agent {agent!r}: {error}") from error
+            refuse_forbidden(agent, actions[agent], policy.action_space, obs, info)
             if states is not None:
                 states[agent] = state
-            elif state:
-                self._warn_once(
-                    f"The policy of {agent!r} has memory, and acts as at an episode's start. Pass "
-                    "a dict as states.",
-                    topic="states",
-                )
         return actions
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -125,6 +125,22 @@ def _check_arguments(observations: Any, states: Any) -> None:
         )
     if any(isinstance(state, Mapping) for state in (states or {}).values()):
         raise DataError("The second argument is states, and this looks like infos. Write infos=.")
+
+
+def _refuse_forgetting(agent: Any, policy: Policy, has_states: bool, explore: bool) -> None:
+    """For a call without `states`, or one in mid-episode without `rewards`."""
+    parts = internals_of(policy).agent
+    if not has_states:
+        state = policy.get_initial_state()
+        # The state ends with that of the exploration's noise, which a greedy action ignores.
+        if len(state) > (0 if explore else len(parts.actor.history.noise_specs)):
+            raise DataError(
+                f"The policy of {agent!r} has memory, and would forget it at each step. Pass "
+                "states={} at an episode's start, and the same dict at each later step."
+            )
+    views = (parts.schema.view_of(name) for name in parts.schema.acting_reads)
+    if has_states and any(view and view.data_col == "rewards" for view in views):
+        raise DataError(f"The policy of {agent!r} reads its last reward, so pass rewards= too.")
 
 
 def _check_policies(policies: Any) -> None:

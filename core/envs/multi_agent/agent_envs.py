@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tree
 
-from hookrl.core.base.errors import WarnOnce
 from hookrl.core.base.hanging import may_hang
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.multi_agent.games import Game
@@ -16,6 +15,7 @@ from hookrl.core.envs.multi_agent.protocols import ParallelGame, TurnBasedGame
 from hookrl.core.envs.multi_agent.seats import Bench, LaneSeat
 from hookrl.core.envs.opening import FirstCopy, check_all_differ, closed_on_failure
 from hookrl.core.envs.step_arrays import FILLER, StepArrays
+from hookrl.core.envs.wrappers import Attributes
 from hookrl.core.spaces.action_codec import ActionCodec
 from hookrl.core.spaces.agents import Agents
 
@@ -23,12 +23,12 @@ from hookrl.core.spaces.agents import Agents
 class AgentEnvs(HostEnvs):
     """`bind` is called for each policy, and `step` takes their actions' leaves in that order."""
 
-    def __init__(self, envs: list[Any], agents: Agents, owned: bool, warn_once: WarnOnce) -> None:
+    def __init__(self, envs: list[Any], agents: Agents, owned: bool) -> None:
         super().__init__(len(envs), None, None, owned)
         self.agents, self.example = agents, envs[0]
         self.roots = [env.unwrapped for env in envs]
         kind = TurnBasedGame if agents.turn_based else ParallelGame
-        self.games = [kind(env, agents, warn_once) for env in envs]
+        self.games = [kind(env, agents) for env in envs]
         self._benches: list[Bench] = []
 
     def bind(self, actions: ActionCodec, arrays: StepArrays) -> None:
@@ -80,7 +80,7 @@ class AgentEnvs(HostEnvs):
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
         pairs = zip(requests, self.games, strict=True)
-        return [request(_Attributes(game.env)) for request, game in pairs]
+        return [request(Attributes(game.env)) for request, game in pairs]
 
     def close(self) -> None:
         if self.owned:
@@ -98,22 +98,7 @@ def _share_an_array(first: Game, second: Game) -> bool:
     )
 
 
-class _Attributes:
-    """gymnasium's way to an attribute under wrappers, which PettingZoo lacks."""
-
-    def __init__(self, env: Any) -> None:
-        self._env = env
-
-    def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self._env if hasattr(self._env, name) else self._env.unwrapped, name)
-
-    def set_wrapper_attr(self, name: str, value: Any) -> None:
-        setattr(self._env if name in vars(self._env) else self._env.unwrapped, name, value)
-
-
-def open_agent_envs(
-    first: FirstCopy, agents: Agents, copies: int, warn_once: WarnOnce
-) -> AgentEnvs:
+def open_agent_envs(first: FirstCopy, agents: Agents, copies: int, _: object = None) -> AgentEnvs:
     """`copies` of an environment that has a factory, or the one object that was given."""
     made = [first.env]
     with contextlib.ExitStack() as on_failure:
@@ -121,4 +106,4 @@ def open_agent_envs(
             made.append(first.factory())
             on_failure.enter_context(closed_on_failure(made[-1]))
         check_all_differ(made)
-        return AgentEnvs(made, agents, first.factory is not None, warn_once)
+        return AgentEnvs(made, agents, first.factory is not None)

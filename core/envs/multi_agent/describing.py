@@ -92,5 +92,8 @@ def joined_observations(agents: Agents, observations: Mapping[Any, Any]) -> Any:
         if observations.get(agent) is None:
             parts.append(np.zeros(spaces.flatdim(space)))
         else:
-            parts.append(spaces.flatten(space, observations[agent]))
+            try:
+                parts.append(spaces.flatten(space, observations[agent]))
+            except (LookupError, TypeError, ValueError) as error:
+                raise DataError(f"The observation of {agent!r} is outside {space}.") from error
     return np.concatenate(parts, dtype=np.float32)

@@ -1,19 +1,19 @@
 """Plays one copy of a PettingZoo environment, and tells each agent's seat what it brings."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
-from hookrl.core.base.errors import DataError, WarnOnce
+from hookrl.core.base.errors import DataError
 from hookrl.core.batch.schema import AGENT_INDEX, ENV_EPS_ID, GLOBAL_STATE
 from hookrl.core.envs.final_infos import copy_of_info
 from hookrl.core.envs.journal import Journal
 from hookrl.core.envs.multi_agent.describing import flat_state, gives_state, joined_observations
+from hookrl.core.envs.multi_agent.masks import is_mapping, refuse_forbidden
 from hookrl.core.envs.multi_agent.randomness import random_states
-from hookrl.core.envs.multi_agent.seats import Seat, action_mask, is_mapping
+from hookrl.core.envs.multi_agent.seats import Seat
 from hookrl.core.spaces.agents import Agents
 
 
@@ -39,18 +39,19 @@ class Game:
         score: that of the episode which the last step has ended, if it has.
     """
 
-    def __init__(self, env: Any, agents: Agents, warn_once: WarnOnce) -> None:
-        self.env, self._agents, self._warn_once = env, agents, warn_once
+    def __init__(self, env: Any, agents: Agents) -> None:
+        self.env, self._agents = env, agents
         self._places = {agent: place for place, agent in enumerate(agents)}
         self._gives_state = gives_state(env)
         self.seats: dict[Any, Seat] = {}
         self.open: dict[Any, tuple[Any, Any]] = {}
         self.acting: list[Any] = []
         self.number, self.is_training = 0, True
-        self.limit: int | None = None
+        self.limit: float | None = None
         self.score: Score | None = None
         self.journal = Journal(None, None, None)
         self._state: Any = None
+        self._last_state: Any = None
 
     def reset(self, seed: int | None) -> None:
         self.number = (self.number + 1 if seed is None else seed) % 2**31
@@ -111,14 +112,7 @@ class Game:
 
     def _seat_action(self, agent: Any) -> Any:
         action = self.seats[agent].action(*self.open[agent])
-        mask, space = action_mask(*self.open[agent]), self._agents.action_spaces[agent]
-        has_mask = mask is not None and isinstance(space, spaces.Discrete)
-        if has_mask and not mask[action - space.start]:  # type: ignore[attr-defined]
-            self._warn_once(
-                f"The policy of {agent!r} chose an action that its action_mask forbids. Give the "
-                "policy hooks=['action_mask'].",
-                topic="mask",
-            )
+        refuse_forbidden(agent, action, self._agents.action_spaces[agent], *self.open[agent])
         return action
 
     def _hear(self, agent: Any, obs: Any, reward: Any, ends: tuple[Any, Any], info: Any) -> None:
@@ -128,13 +122,12 @@ class Game:
         seat, has_ended = self.seats[agent], any(ends)
         try:
             if agent in self.open:
-                seat.complete(obs, reward, *ends, self._with_columns(agent, info))
+                seat.complete(obs, reward, *ends, self._with_columns(agent, info, has_ended))
             elif not has_ended:
                 seat.start(obs, self._with_columns(agent, info))
         except DataError as error:
             raise DataError(f"For the agent {agent!r}: {error}") from None
-        gained = reward if isinstance(reward, float | int) else np.asarray(reward, float).item()
-        self._returns[agent] = self._returns.get(agent, 0.0) + float(gained)
+        self._returns[agent] = self._returns.get(agent, 0.0) + as_float(reward)
         if has_ended:
             self.open.pop(agent, None)
             self._keep_info(agent, info)
@@ -144,24 +137,46 @@ class Game:
     def _keep_info(self, agent: Any, info: Any) -> None:
         self._final_infos[agent] = copy_of_info(info) if is_mapping(info) else {}
 
-    def _with_columns(self, agent: Any, info: Any) -> Any:
+    def _with_columns(self, agent: Any, info: Any, has_ended: bool = False) -> Any:
         wanted = self.seats[agent].columns
         if not (wanted and is_mapping(info)):
             return info
-        if GLOBAL_STATE in wanted and self._state is None:
+        return {
+            **info,
+            AGENT_INDEX: self._places[agent],
+            GLOBAL_STATE: self._global_state(has_ended) if GLOBAL_STATE in wanted else None,
+            ENV_EPS_ID: self.number if self.is_training else -1,
+        }
+
+    def _global_state(self, has_ended: bool) -> Any:
+        if self._state is not None:
+            return self._state
+        try:
             if self._gives_state:
                 self._state = flat_state(self.env, self._agents)
             else:
                 self._state = joined_observations(self._agents, self._observations())
-        return {
-            **info,
-            AGENT_INDEX: self._places[agent],
-            GLOBAL_STATE: self._state,
-            ENV_EPS_ID: self.number if self.is_training else -1,
-        }
+        except Exception:
+            # Many games take their world apart at the end, and have no state after it.
+            if not has_ended:
+                raise
+            return self._last_state
+        self._last_state = self._state
+        return self._state
 
-    def _refuse_silent_exits(self) -> None:
+    def _check_exits(self, ended: Collection[Any]) -> None:
+        """`ended` has those that ended at this step. Once all have, `env.agents` doesn't matter."""
+        for agent in ended if self.acting else ():
+            if agent in self.env.agents:
+                raise DataError(
+                    f"The agent {agent!r} was terminated or truncated, and is still in env.agents. "
+                    "Remove it from that list at the same step, or don't end its episode."
+                )
         for agent in self.open.keys() - set(self.env.agents):
             raise DataError(
                 f"The agent {agent!r} left env.agents, but was neither terminated nor truncated."
             )
+
+
+def as_float(reward: Any) -> float:
+    return float(reward if isinstance(reward, float | int) else np.asarray(reward, float).item())

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from hookrl.core.base.errors import DataError
-from hookrl.core.envs.multi_agent.games import Game
-from hookrl.core.envs.multi_agent.seats import is_mapping
+from hookrl.core.envs.multi_agent.games import Game, as_float
+from hookrl.core.envs.multi_agent.masks import idle_action, is_mapping, must_wait
+from hookrl.core.envs.step_check import read_flag
 
 _GOES_ON = (False, False)
 _FROM_RESET = ("observations", "infos")
@@ -14,40 +15,67 @@ _FROM_STEP = ("observations", "rewards", "terminations", "truncations", "infos")
 
 
 class ParallelGame(Game):
-    """A step completes a transition of each agent that acted in it."""
+    """A step completes a transition of each agent that acted in it.
+
+    An agent whose mask allows nothing waits, and its transition lasts until it can act again.
+    """
 
     def _begin(self, seed: int | None) -> None:
         result = self.env.reset(seed=seed)
         self._seen, infos = _dicts(result, "reset", _FROM_RESET)
-        self._gone: set[Any] = set()
+        # The reward of each waiting agent, since it last acted.
+        self._owed: dict[Any, float] = {}
         for agent in self.env.agents:
-            self._hear(
-                agent, _of(agent, self._seen, "observation"), 0.0, _GOES_ON, infos.get(agent, {})
-            )
-        self.acting = list(self.open)
+            obs = _of(agent, self._seen, "observation")
+            self._hear_unless_waiting(agent, obs, 0.0, _GOES_ON, infos.get(agent, {}))
+        self._find_acting()
 
     def play(self, actions: dict[Any, Any]) -> Any:
+        for agent in self._owed:
+            actions[agent] = idle_action(self._agents.action_spaces[agent])
         return self.env.step(actions)
 
     def _advance(self, result: Any) -> None:
         self._seen, rewards, terminations, truncations, infos = _dicts(result, "step", _FROM_STEP)
-        # Some environments leave an agent that has ended in their list.
-        self._gone.intersection_update(self.env.agents)
-        joining = [
-            each for each in self.env.agents if each not in self.open and each not in self._gone
-        ]
-        for agent in [*self.open, *joining]:
-            ends = terminations.get(agent, False), truncations.get(agent, False)
+        acted, ended = self.acting, []
+        for agent in dict.fromkeys([*self.open, *self._owed, *self.env.agents]):
+            ends = _ends(agent, terminations.get(agent), truncations.get(agent))
             if ends[0] and agent not in self._seen:  # Nothing is chosen after a termination.
                 obs = self.open.get(agent, [None])[0]
             else:
                 obs = _of(agent, self._seen, "observation")
-            reward = rewards.get(agent, 0.0) if agent in joining else _of(agent, rewards, "reward")
-            self._hear(agent, obs, reward, ends, infos.get(agent, {}))
-            if agent not in self.open:
-                self._gone.add(agent)
-        self._refuse_silent_exits()
-        self.acting = list(self.open)
+            reward = _of(agent, rewards, "reward") if agent in acted else rewards.get(agent, 0.0)
+            self._hear_unless_waiting(agent, obs, reward, ends, infos.get(agent, {}))
+            if any(ends):
+                ended.append(agent)
+        self._find_acting()
+        self._check_exits(ended)
+        if self.acting and self.acting != acted:
+            for agent in acted:
+                self.seats[agent].recast()
+
+    def _hear_unless_waiting(
+        self, agent: Any, obs: Any, reward: Any, ends: tuple[bool, bool], info: Any
+    ) -> None:
+        if agent in self._owed:
+            reward = as_float(reward) + self._owed.pop(agent)
+        if any(ends) or not must_wait(self._agents.action_spaces.get(agent), obs, info):
+            self._hear(agent, obs, reward, ends, info)
+        elif all(seat.may_wait for seat in self.seats.values()):
+            self._owed[agent] = as_float(reward)
+        else:
+            raise DataError(
+                f"The action mask of {agent!r} allows nothing, and a hook needs agents that act at "
+                "the same time. Allow it an action that does nothing."
+            )
+
+    def _find_acting(self) -> None:
+        self.acting = [agent for agent in self.open if agent not in self._owed]
+        if self._owed and not self.acting:
+            raise DataError(
+                f"The action masks of {list(self._owed)} allow nothing, and no other agent can "
+                "act. End their episodes, or allow an action that does nothing."
+            )
 
     def _observations(self) -> Mapping[Any, Any]:
         return self._seen
@@ -75,18 +103,27 @@ class TurnBasedGame(Game):
             if agent in ended:
                 raise DataError(f"The agent {agent!r} is still selected after its step(None).")
             obs, reward, terminated, truncated, info = self.env.last()
-            if obs is None and terminated:
+            ends = _ends(agent, terminated, truncated)
+            if obs is None and ends[0]:
                 obs = self.open.get(agent, [None])[0]
-            self._hear(agent, obs, reward, (terminated, truncated), info)
+            self._hear(agent, obs, reward, ends, info)
             if agent in self.open:
                 self.acting = [agent]
             else:
                 ended.add(agent)
                 self.env.step(None)
-        self._refuse_silent_exits()
+        flags = self.env.terminations, self.env.truncations
+        self._check_exits([x for x in ended if any(_ends(x, *(each.get(x) for each in flags)))])
 
     def _observations(self) -> Mapping[Any, Any]:
         return {agent: self.env.observe(agent) for agent in self.env.agents}
+
+
+def _ends(agent: Any, terminated: Any, truncated: Any) -> tuple[bool, bool]:
+    try:
+        return read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+    except DataError as error:
+        raise DataError(f"For the agent {agent!r}: {error}") from None
 
 
 def _dicts(result: Any, method: str, names: tuple[str, ...]) -> tuple[Mapping[Any, Any], ...]:

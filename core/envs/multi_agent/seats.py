@@ -1,34 +1,24 @@
 """Seats: where an agent of one copy leaves what it sees, and gets its actions."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 
-from hookrl.core.envs.step_arrays import ACTS, STARTS, StepArrays
+from hookrl.core.envs.multi_agent.masks import random_action
+from hookrl.core.envs.step_arrays import ACTS, RECAST, STARTS, StepArrays
 from hookrl.core.spaces.action_codec import ActionCodec
-
-_MASK = "action_mask"
-
-
-def is_mapping(value: Any) -> bool:
-    """Python is slow to check an abstract class, so the usual types are told apart first."""
-    return type(value) is dict or (type(value) is not np.ndarray and isinstance(value, Mapping))
-
-
-def action_mask(obs: Any, info: Any) -> Any:
-    """An agent's mask, in either of the places where PettingZoo's games put it; else `None`."""
-    for place in (obs, info):
-        if is_mapping(place) and place.get(_MASK) is not None:
-            return place[_MASK]
-    return None
 
 
 class Seat:
-    """Hears nothing. `columns` has the agent columns that it wants in each `info`."""
+    """Hears nothing.
+
+    Attributes:
+        columns: the agent columns that it wants in each `info`.
+        may_wait: whether it can learn if an agent of a parallel game sits out a step.
+    """
 
     columns: frozenset[str] = frozenset()
+    may_wait = True
 
     def start(self, obs: Any, info: Any) -> None:
         """The agent's first observation of an episode."""
@@ -38,6 +28,9 @@ class Seat:
 
     def call_up(self) -> None:
         """It acts at the next step."""
+
+    def recast(self) -> None:
+        """It has just acted, and the game goes on with other agents than did so."""
 
     def action(self, obs: Any, info: Any) -> Any:
         raise NotImplementedError
@@ -58,6 +51,7 @@ class LaneSeat(Seat):
     def __init__(self, bench: Bench, lane: int) -> None:
         self._bench, self._arrays, self._lane = bench, bench.arrays, lane
         self.columns = frozenset(bench.arrays.agent_columns)
+        self.may_wait = not bench.arrays.runs_teammates
 
     def start(self, obs: Any, info: Any) -> None:
         self._arrays.write_reset(self._lane, (obs, info), _no_method)
@@ -68,6 +62,9 @@ class LaneSeat(Seat):
 
     def call_up(self) -> None:
         self._arrays.flags[self._lane] |= ACTS
+
+    def recast(self) -> None:
+        self._arrays.flags[self._lane] |= RECAST
 
     def action(self, obs: Any, info: Any) -> Any:
         bench = self._bench
@@ -83,10 +80,7 @@ class RandomSeat(Seat):
         self._space = space
 
     def action(self, obs: Any, info: Any) -> Any:
-        mask = action_mask(obs, info)
-        if mask is not None and isinstance(self._space, spaces.Discrete):
-            return int(self._space.sample(np.asarray(mask, bool).astype(np.int8)))
-        return self._space.sample()
+        return random_action(self._space, obs, info)
 
 
 def _no_method(lane: int, name: str) -> None:

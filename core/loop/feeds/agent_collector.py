@@ -9,13 +9,14 @@ import tree
 from hookrl.core.agent.actor import Actor
 from hookrl.core.agent.counters import Counters
 from hookrl.core.batch.schema import CLOCK, INT
-from hookrl.core.envs.host_lanes import HostLanes
+from hookrl.core.envs.host_lanes import IS_RECAST, HostLanes
 from hookrl.core.envs.lanes import Outcome
 from hookrl.core.loop.clock import Clock
 from hookrl.core.loop.feeds.collector import Collector
 from hookrl.core.loop.schedule import Step
 from hookrl.core.ops.nests import by_path, where_rows, zeros
 from hookrl.core.ops.state_variables import state_variable, zero_variable
+from hookrl.core.replay.alignment import marked_clock
 from hookrl.core.xla.control_flow import when
 from hookrl.core.xla.faults import Faults
 
@@ -88,7 +89,12 @@ class AgentCollector(Collector):
         tree.map_structure(keep, kept, new, check_types=False)
 
     def observe(self, decided: dict[str, Any], answer: Any) -> tuple[Step, tf.Tensor]:
-        return super().observe(tree.map_structure(tf.convert_to_tensor, self._pending), answer)
+        step, stop = super().observe(
+            tree.map_structure(tf.convert_to_tensor, self._pending), answer
+        )
+        columns = dict(step.columns)
+        columns[CLOCK] = marked_clock(columns[CLOCK], columns.pop(IS_RECAST))
+        return Step(columns, step.live), stop
 
     def _move_on(self, carried: dict[str, Any], state: list[Any], outcome: Outcome) -> None:
         following = self._following(carried, state, outcome.columns, outcome.starts)

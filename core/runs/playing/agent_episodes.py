@@ -72,7 +72,7 @@ class AgentEpisodes(Episodes):
             if game.score is not None and waiting[index]:
                 self._played[index].append(self._as_played(game.score))
                 if game.score.was_cut:
-                    self._warn_of_cut()
+                    self._at_limit()
 
     def _as_played(self, score: Score) -> Played:
         returns = {agent: score.returns[agent] for agent in self._own if agent in score.returns}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hookrl.core.base.errors import warn
+from hookrl.core.base.errors import HookRLError, warn
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.envs.final_infos import copy_of_info
 from hookrl.core.envs.host_envs import HostEnvs
@@ -17,13 +17,18 @@ from hookrl.core.runs.playing.lane_actor import LaneActor
 _EVALUATION = 2**63
 
 
+class EndlessEpisodeError(HookRLError):
+    """An episode shows no sign of ending, and nobody has said where to cut it."""
+
+
 class Terms(NamedTuple):
-    """`limit` is the steps after which an episode is cut."""
+    """An episode is cut after `limit` steps if `may_cut`, and else is given up as endless."""
 
     episodes: int
     explore: bool
     seed: int
-    limit: int
+    limit: float
+    may_cut: bool
 
 
 class Played(NamedTuple):
@@ -61,8 +66,15 @@ class Episodes:
         """Seeds the actions of this step."""
         return (self._first_tick + self._ticks + stream * 2**20) % 2**31
 
-    def _warn_of_cut(self) -> None:
-        warn(f"An evaluation episode had not ended after {self._terms.limit:,} steps, and was cut.")
+    def _at_limit(self) -> None:
+        problem = f"An evaluation episode had not ended after {self._terms.limit:,} steps"
+        if not self._terms.may_cut:
+            raise EndlessEpisodeError(
+                f"{problem}, and its environment declares no time limit. Wrap that in gymnasium's "
+                "TimeLimit, or say where to cut an episode: max_episode_steps in evaluate and "
+                "collect, eval_max_episode_steps in train, or the flags of those names."
+            )
+        warn(f"{problem}, and was cut.")
 
     def waiting(self) -> Any:
         """Which copies have not played their share."""
@@ -113,7 +125,7 @@ class LoneEpisodes(Episodes):
             self._steps[index] = []
             self._totals[index] = self._lengths[index] = 0
         if cut.any():
-            self._warn_of_cut()
+            self._at_limit()
             self._reset()  # Not every VectorEnv can reset just one.
 
     def _row(self, index: int, actions: list[Any], cut: bool) -> dict[str, list[Any]]:

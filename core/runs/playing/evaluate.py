@@ -11,7 +11,7 @@ from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.playing.agent_episodes import Opponent
 from hookrl.core.runs.playing.episodes import Played
 from hookrl.core.runs.playing.eval_result import EvalResult
-from hookrl.core.runs.playing.play import MAX_EPISODE_STEPS, play
+from hookrl.core.runs.playing.play import play
 from hookrl.core.teams.team import Team, roster_of
 
 
@@ -22,7 +22,7 @@ def evaluate(
     *,
     explore: bool = False,
     seed: int | None = None,
-    max_episode_steps: int = MAX_EPISODE_STEPS,
+    max_episode_steps: int | None = None,
     against: Policy | Team | str | None = None,
 ) -> EvalResult:
     """Play `episodes` episodes. Nothing in the policy changes.
@@ -37,7 +37,8 @@ def evaluate(
         episodes: how many.
         explore: whether to explore as in training.
         seed: seeds the episodes. Default: the policy's seed.
-        max_episode_steps: an episode that has not ended by then is cut, with a warning.
+        max_episode_steps: an episode that has not ended by then is cut, with a warning. By default
+            none is cut, and one that lasts a million steps without a `TimeLimit` is an error.
         against: a policy, a team, or `"random"` for random legal actions. `policy` then plays each
             seat in an equal share of the episodes, and this all other seats. The returns are
             those of `policy`, which wins if its return is above that of every other seat.

@@ -1,6 +1,7 @@
 """Plays whole episodes in some environments, and leaves the policy as it was."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,11 +13,11 @@ from hookrl.core.envs.multi_agent.agent_envs import AgentEnvs, open_agent_envs
 from hookrl.core.envs.multi_agent.describing import describe_agents
 from hookrl.core.envs.opening import (
     FirstCopy,
-    empty_statistics,
     first_closed_on_failure,
     first_copy,
     open_envs,
 )
+from hookrl.core.envs.wrappers import has_time_limit, lent_statistics, refuse_statistics_elsewhere
 from hookrl.core.loop.wiring import lane_spec_for
 from hookrl.core.ops.values import preserved
 from hookrl.core.policy.policy import internals_of
@@ -27,8 +28,8 @@ from hookrl.core.runs.session import slot_of
 from hookrl.core.teams.roster import Roster
 
 _MAX_COPIES = 16
-# A greedy policy can walk in circles for ever. Atari's own limit is 27,000.
-MAX_EPISODE_STEPS = 30_000
+# Without a time limit, a greedy policy can walk in circles for ever.
+MAX_EPISODE_STEPS = 1_000_000
 
 
 def play(
@@ -37,18 +38,23 @@ def play(
     episodes: int,
     explore: bool = False,
     seed: int | None = None,
-    limit: int = MAX_EPISODE_STEPS,
+    limit: int | None = None,
     *,
+    patience: int = MAX_EPISODE_STEPS,
     should_stop: Callable[[], bool] = lambda: False,
     keeps_steps: bool = False,
     against: Opponent | None = None,
 ) -> list[Played]:
-    """The episodes of `evaluate`; none if it is stopped."""
+    """The episodes of `evaluate`; none if it is stopped.
+
+    With no `limit` and none of the environment's, an episode is given up after `patience` steps.
+    """
     terms = Terms(
         whole_number(episodes, "episodes", 1),
         explore,
         whole_number(roster.first.config.seed if seed is None else seed, "seed", 0),
-        whole_number(limit, "max_episode_steps", 1),
+        patience if limit is None else whole_number(limit, "max_episode_steps", 1),
+        may_cut=limit is not None,
     )
     with contextlib.ExitStack() as stack:
         for each in (roster, against) if isinstance(against, Roster) else (roster,):
@@ -61,6 +67,12 @@ def play(
         if session := slot_of(roster).session:
             session.lend(envs)
         stack.enter_context(contextlib.closing(envs))
+        if limit is None and has_time_limit(envs.example):
+            terms = terms._replace(limit=math.inf)
+        if envs.owned:
+            refuse_statistics_elsewhere(envs.example)
+        kept = internals_of(roster.first).agent.codecs.statistics
+        stack.enter_context(lent_statistics(kept, envs.local, roster.first.num_grad_updates > 0))
         played = []
         for part in _parts(roster, envs, terms, keeps_steps, against):
             while part.waiting().any():
@@ -84,11 +96,10 @@ def _check_kind(roster: Roster, first: FirstCopy, keeps_steps: bool, against: An
 
 
 def _open(roster: Roster, first: FirstCopy, copies: int) -> HostEnvs:
-    agent = internals_of(roster.first).agent
     if not has_agents(first.env):
-        return open_envs(first, agent.codecs, copies)
+        return open_envs(first, internals_of(roster.first).agent.codecs, copies)
     with first_closed_on_failure(first):
-        return open_agent_envs(first, describe_agents(first.env), copies, agent.warn_once)
+        return open_agent_envs(first, describe_agents(first.env), copies)
 
 
 def _parts(
@@ -97,8 +108,6 @@ def _parts(
     """Against an opponent, each seat has its share of the episodes, one seat after another."""
     if not isinstance(envs, AgentEnvs):
         internals = internals_of(roster.first)
-        for problem in empty_statistics(envs):
-            internals.agent.warn_once(problem)
         lane_actor = LaneActor(internals.acting, lane_spec_for(internals.agent), envs.num_envs)
         envs.bind(internals.agent.codecs.actions, lane_actor.arrays)
         yield LoneEpisodes(lane_actor, envs, terms, keeps_steps)

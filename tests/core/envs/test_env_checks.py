@@ -1,4 +1,4 @@
-"""What an environment returns is used as it was meant, or the user is told."""
+"""What an environment returns is used as it was meant, or is refused."""
 
 import gymnasium as gym
 import numpy as np
@@ -39,33 +39,53 @@ def train(env, config=QUICK, hooks=(), steps=3):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_value_that_its_encoding_changes_is_told_once_in_every_mode(mode):
-    with told(r"step\(\) has 0.25, which becomes 0, as Box.* is kept as uint8") as caught:
+def test_a_value_that_its_encoding_changes_is_refused_in_every_mode(mode):
+    with pytest.raises(HookRLError, match=r"step\(\) has 0.25, which would become 0, .* uint8"):
         train(Scripted(BYTES, obs=[0.25, 0.75]), {**AT_ONCE, "execution": mode})
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(
     ("space", "first", "obs", "message"),
     [
-        (BYTES, [200, 200], np.array([300, 0]), "has 300, which becomes 44"),
-        (spaces.Box(0, 9, (1,), np.int64), [0], [2**40 + 1], "which becomes 1"),
-        (spaces.Box(0, 2**40, (1,), np.int64), [0], [2**30 + 1], "kept as float32"),
+        (BYTES, [200, 200], np.array([300, 0]), "has 300, which would become 44"),
+        (spaces.Box(0, 9, (1,), np.int64), [0], [2**40 + 1], "which would become 1"),
         (spaces.Discrete(3), 0, 3, r"has 3, outside Discrete\(3\)"),
         (spaces.Discrete(3), 0, 1.5, "has 1.5, outside"),
-        (spaces.MultiBinary(1), [0], [0.5], "has 0.5, which becomes 0"),
+        (spaces.MultiBinary(1), [0], [0.5], "has 0.5, which would become 0"),
         (
             spaces.Dict(a=spaces.MultiDiscrete([2, 5])),
             {"a": [0, 0]},
             {"a": [4, 4]},
             r"\['a'\] has 4",
         ),
-        (spaces.Dict(a=TWO), {"a": 0, "mask": 1}, {"a": 0}, "has 'mask', which its space lacks"),
     ],
 )
-def test_each_kind_of_changed_value_is_told(space, first, obs, message):
-    with told(message):
+def test_each_kind_of_changed_value_is_refused(space, first, obs, message):
+    with pytest.raises(HookRLError, match=message):
         train(Scripted(space, first, obs=obs))
+
+
+@pytest.mark.parametrize(
+    ("space", "obs"),
+    [
+        (spaces.Box(0, 1, (1,)), np.array([7.1])),
+        (spaces.Box(0, 9, (1,), np.uint8), np.array([200.0])),
+        (spaces.Box(0, 2**40, (1,), np.int64), [2**30 + 1]),
+        (spaces.Discrete(3), 2.0),
+    ],
+)
+def test_an_untidy_value_that_survives_is_used(space, obs):
+    seen = Seen("new_obs")
+    train(Scripted(space, obs), hooks=[seen])
+    close(seen.batches[-1]["new_obs"][0], obs)
+
+
+def test_an_index_may_just_leave_its_space_at_a_termination():
+    three = spaces.Discrete(3)
+    assert train(Scripted(three, 2, obs=3, terminated=True)).steps == 3
+    for fields in ({"obs": 3, "truncated": True}, {"obs": 7, "terminated": True}):
+        with pytest.raises(HookRLError, match="outside Discrete"):
+            train(Scripted(three, 2, **fields))
 
 
 def test_the_same_check_holds_in_evaluation_single_actions_and_the_graph():
@@ -78,12 +98,33 @@ def test_the_same_check_holds_in_evaluation_single_actions_and_the_graph():
         def step(self, state, actions, seed):
             return state - 0.5, tf.zeros([1]), tf.zeros([1], tf.bool)
 
-    with told("has 0.25, which becomes 0"):
+    with pytest.raises(HookRLError, match="which would become 0"):
         hookrl.evaluate(make(EAGER, obs=BYTES), Scripted(BYTES, obs=[0.25, 0], terminated=True), 1)
-    with told("obs has 0.25, which becomes 0"):
+    with pytest.raises(HookRLError, match=r"obs has 0\.25, which"):
         make(EAGER, obs=BYTES).compute_single_action([0.25, 0])
-    with told("has 199.5, which becomes 199"):
+    with pytest.raises(HookRLError, match=r"obs has 0\.25 in row 1"):
+        make(EAGER, obs=BYTES).compute_actions([[1, 0], [0.25, 0]])
+    with pytest.raises(HookRLError, match="which would become 199"):
         train(Fractions(), AT_ONCE, steps=2)
+
+
+class Nine(Scripted):
+    """Nine steps that pay 1 each, with flags that `wrap` gives."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.wrap, self.t = wrap, 0
+
+    def step(self, action):
+        self.t = self.t % 9 + 1
+        return self.first, 1.0, self.wrap(self.t == 9), self.wrap(False), {}
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: np.array([[x]]), lambda x: x or None])
+def test_a_flag_counts_as_the_one_value_that_it_holds(wrap):
+    policy = make(QUICK, env=Scripted())
+    for env in (Nine(wrap), SyncVectorEnv([lambda: Nine(wrap)] * 2)):
+        assert hookrl.evaluate(policy, env, 2).returns == [9, 9]
 
 
 def test_fields_that_hold_one_value_are_read():
@@ -98,6 +139,9 @@ def test_fields_that_hold_one_value_are_read():
         ({"reward": {"a": 1}}, r"The reward from step\(\) must be numeric"),
         ({"terminated": np.array([True, False])}, r"terminated from step\(\) must be one bool"),
         ({"truncated": np.zeros(2)}, r"truncated from step\(\) must be one bool"),
+        ({"terminated": "False"}, "must be one bool, and is 'False'"),
+        ({"terminated": [False, False]}, "must be one bool"),
+        ({"terminated": 0.5}, "must be one bool"),
         ({"obs": ["a", "b"]}, r"observation from step\(\) is missing or not numeric"),
     ],
 )
@@ -110,8 +154,7 @@ def test_an_odd_field_is_an_error_that_names_it(fields, message):
     ("fields", "message"),
     [
         ({"reward": "1.5"}, r"reward from step\(\) is text"),
-        ({"terminated": "False"}, "is 'False', which counts as True"),
-        ({"terminated": [False]}, r"is \[False\], which counts as True"),
+        ({"space": spaces.Dict(a=TWO), "first": {"a": 0, "b": 1}}, "'b', which its space lacks"),
         ({"info": None}, "must be a dict, and is NoneType"),
     ],
 )
@@ -120,10 +163,18 @@ def test_an_odd_field_that_can_be_used_is_told(fields, message):
         assert train(Scripted(**fields)).steps == 3
 
 
-def test_a_fraction_in_a_column_of_integers_is_told():
-    hook = plugin(setup=lambda policy: policy.add_info_column("clock", dtype="int32"))
-    with told(r"info\['clock'\] has 0.5, and its column holds int32"):
-        train(Counter(), hooks=[hook])
+@pytest.mark.parametrize("dtype", ["int32", "bool"])
+def test_a_fraction_in_a_column_that_cannot_hold_it_is_refused(dtype):
+    hook = plugin(
+        setup=lambda policy: policy.add_info_column("cost", dtype=dtype, default=0),
+    )
+    policy = make({**QUICK, "num_envs": 2}, [hook, Seen("cost", "new_cost")], env=Counter())
+    # gymnasium gives all copies' values the dtype of the first.
+    for env in (lambda: Costly(0.5), SyncVectorEnv([lambda: Costly(0), lambda: Costly(0.5)])):
+        with pytest.raises(HookRLError, match=r"info\['cost'\] has 0.5, which would become"):
+            hookrl.train(policy, env, 2)
+    with pytest.raises(HookRLError, match=r"info\['cost'\] has 0.5, which would become"):
+        policy.compute_single_action([0, 0], info={"cost": 0.5})
 
 
 @pytest.mark.parametrize(("dtype", "stored"), [("int32", 7), ("float32", 7), ("bool", 1)])
@@ -149,19 +200,6 @@ def test_an_image_that_is_far_dimmer_than_declared_is_told_with_its_remedy():
     true_space = spaces.Box(0, 10, (7, 7, 3), np.uint8)
     train(gym.wrappers.TransformObservation(env, lambda obs: obs, true_space))
     train(Scripted(env.observation_space, image, obs=20 * image))
-
-
-def test_statistics_that_each_new_copy_starts_without_are_told():
-    def factory():
-        return gym.wrappers.NormalizeObservation(Counter())
-
-    env = factory()
-    policy = make(QUICK, env=env)
-    hookrl.train(policy, env, 3)
-    hookrl.evaluate(policy, env, 1)  # This object has the statistics of training.
-    for use in (hookrl.evaluate, hookrl.train):
-        with told("NormalizeObservation starts with empty statistics.*MeanStdFilter"):
-            use(make(QUICK, env=env), factory, 2)
 
 
 class Costly(Counter):

@@ -135,7 +135,7 @@ def test_states_carry_each_agents_memory():
     observations, states = {"listener": np.ones(3, np.float32)}, {}
     team.compute_actions(observations, states)
     assert (states["listener"][0] == 1).all()
-    with told("has memory"):
+    with pytest.raises(hookrl.HookRLError, match=r"'listener' has memory.*states"):
         team.compute_actions(observations)
 
 
@@ -182,9 +182,7 @@ def test_against_an_opponent_a_policy_plays_both_seats():
     assert wins > 10 and wins - losses == sum(at_random[0].returns)
 
 
-def test_an_unread_mask_and_an_endless_episode_are_told():
-    with told("action_mask forbids"):
-        hookrl.evaluate(policy_for(TIC_TAC_TOE), TIC_TAC_TOE, 4)
+def test_an_episode_that_is_cut_on_request_is_told():
     with told("had not ended after 5 steps"):
         result = hookrl.evaluate(
             policy_for(Drifters), lambda: Drifters(end=0), 2, max_episode_steps=5
@@ -278,6 +276,8 @@ FAULTS = {
     "For the agent 'b'.*shape": lambda env, obs, *rest: obs.update(b=np.zeros(5)),
     "reward is NaN": lambda env, obs, rewards, *rest: rewards.update(d=np.nan),
     "'b' left env.agents": lambda env, *rest: env.agents.remove("b"),
+    "'b' was terminated.*still in env.agents": lambda env, obs, r, ends, *rest: ends.update(b=True),
+    "'b': terminated .* one bool": lambda env, obs, r, ends, *rest: ends.update(b="no"),
     "each as a dict by agent": lambda env, *result: result[:4],
 }
 
