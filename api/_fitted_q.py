@@ -12,11 +12,12 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, Policy, SampleBatch, hookimpl
-from hookrl.core.base.errors import DataError, warn
+from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.options import merge, nest_dotted
 from hookrl.core.datasets.dataset import Dataset
+from hookrl.core.datasets.episodes import ENDS
 from hookrl.core.datasets.files import open_dataset
 from hookrl.core.ops.values import preserved
 from hookrl.core.policy.policy import internals_of
@@ -115,14 +116,26 @@ def fitted_q_evaluation(
     if "lr" not in given:
         own["lr_schedule"] = [[0, 2e-3], [steps, 0]]
     fitted = policy_class(FittedQ, "fitted_q", "hookrl")(*both, merge(own, given))
-    columns = internals_of(fitted).datasets.read(dataset, {"obs", "choice", "t", "truncateds"})
+    columns = internals_of(fitted).datasets.read(dataset, {"obs", "choice", "t"})
     first = np.flatnonzero(columns["t"] == 0)
-    if np.mean(columns["truncateds"]) > 0.9:
-        message = "Few rows go on from the one before, so nearly all count as an episode's start."
-        warn(message)
+    _check_order(dataset, len(first), len(columns["t"]))
     hookrl.train(fitted, dataset, steps)
     starts = tree.map_structure(lambda x: x[first], {n: columns[n] for n in ("obs", "choice")})
     return float(np.mean(fitted.compute_actions_from_input_dict(starts, explore=False)[2]["value"]))
+
+
+def _check_order(dataset: Dataset, starts: int, rows: int) -> None:
+    """In shuffled rows, nearly every observation would be taken for an episode's first."""
+    flags = [np.ravel(dataset.column(name)) for name in ENDS if dataset.spelling(name)]
+    announced = np.count_nonzero(np.any(flags, axis=0)) + 1
+    if dataset.spelling("eps_id"):
+        announced = max(announced, len(np.unique(dataset.column("eps_id"))))
+    if starts - announced > (rows - announced) / 2 > 0:
+        raise DataError(
+            "Most rows of the dataset do not go on from the one before, so its episodes' first "
+            "observations cannot be found. Put the rows in the order of their episodes, or mark "
+            "each episode's last row in truncateds."
+        )
 
 
 def _given_choices(function: Any, dataset: Dataset) -> list[Any]:

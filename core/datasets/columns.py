@@ -8,15 +8,23 @@ from typing import Any
 import numpy as np
 import tree
 
-from hookrl.core.base.errors import DataError, WarnOnce
+from hookrl.core.base.errors import DataError
 from hookrl.core.batch.schema import DERIVED, Schema
 from hookrl.core.batch.user_columns import count_rows, read_columns
 from hookrl.core.datasets.dataset import Dataset
-from hookrl.core.datasets.episodes import ENDS, episode_columns, read_flags, without_last_axis
+from hookrl.core.datasets.episodes import (
+    ENDS,
+    episode_columns,
+    episode_ends,
+    read_flags,
+    without_last_axis,
+)
 from hookrl.core.spaces.codecs import Codecs
 
 # A dataset need not have these: they are made here.
 _MADE = {"t", "eps_id", "num_grad_updates", "state_in", "rewards", *ENDS}
+# Reading one of these depends on where episodes end.
+_NEED_ENDS = {"t", "eps_id", "discounts", "new_obs", *ENDS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,23 +40,30 @@ class DatasetReader:
     codecs: Codecs
     initial_state: list[Any]
     strict: bool
-    warn_once: WarnOnce
+    warn_once: object = None
 
     def read(self, dataset: Dataset, names: set[str] | None = None) -> dict[str, Any]:
         """The columns that learning reads, or `names`. Others are not looked at."""
         schema = self.schema
         dataset = dataclasses.replace(dataset, strict=self.strict)
         reads = names or schema.fragment_reads | schema.relabel_reads | schema.train_reads
-        reads = reads | {view.data_col for name in reads if (view := schema.view_of(name))}
+        viewed = {view.data_col for name in reads if (view := schema.view_of(name))}
+        reads = reads | viewed
+        reads_episodes = viewed or reads & _NEED_ENDS or self.initial_state or schema.fragment_reads
+        if reads_episodes:
+            dataset.check_episodes()
         wanted = names or set(schema.stored_specs())
         needed = (wanted - _MADE) | (reads & {"rewards"})
         if reads & {"discounts", "terminateds"} and not dataset.spelling("dones"):
             needed.add("terminateds")
         dataset = dataset.completed(needed)
         helpful = {name for name in (*ENDS, "new_obs", "eps_id") if dataset.spelling(name)}
-        self._warn_of_unread(dataset, needed | helpful, reads)
         columns, flags, rows = self._checked(dataset, needed | helpful)
-        columns.update(episode_columns(columns, flags, rows))
+        columns.update(episode_columns(*episode_ends(columns, flags, rows)))
+        if not self.strict:
+            _refuse_own_versions(dataset, reads & set(DERIVED), columns["terminateds"])
+            if reads_episodes:
+                _refuse_unread_ends(dataset, columns)
         columns.setdefault("rewards", np.zeros(rows, np.float32))
         columns["num_grad_updates"] = np.zeros(rows, np.int32)
         columns["state_in"] = [np.broadcast_to(x, (rows, *x.shape)) for x in self.initial_state]
@@ -70,20 +85,54 @@ class DatasetReader:
             message = re.sub(r"\w+", lambda word: spelt.get(word[0]) or word[0], str(error))
             raise dataset.fault(message.replace("The batch", "It")) from None
 
-    def _warn_of_unread(self, dataset: Dataset, found: set[str], reads: set[str]) -> None:
-        spelt = {dataset.spelling(name) for name in found}
-        for name in sorted({*ENDS, "eps_id"} - found):
-            for column in dataset.near_misses(name, spelt):
-                self.warn_once(
-                    f"The dataset's column {column!r} is not read. If it is {name}, rename it.",
-                    topic=("dataset", column),
+
+def _refuse_unread_ends(dataset: Dataset, columns: dict[str, Any]) -> None:
+    """A column that is named nearly as a missing one, and that would end other episodes."""
+    terminated, truncated = columns["terminateds"], columns["truncateds"]
+    ended = terminated | truncated
+
+    def would_differ(name: str, column: str) -> bool:
+        if name == "eps_id":
+            ids = dataset.labels(column)
+            # One that is new at every step is no episode's, and `new_obs` shows the ends anyway.
+            if dataset.gives("new_obs") or not len(set(ids.tolist())) < len(ids) == len(ended):
+                return False
+            return bool(((ids[1:] != ids[:-1]) & ~ended[:-1]).any())
+        flags = _numbers(dataset, column, len(ended))
+        if flags is None or not np.isin(flags, (0, 1)).all():
+            return False
+        if name == "terminateds":
+            return bool((flags != terminated).any())
+        # Beside `dones`, only a truncation tells an end from a termination.
+        return bool((flags > (ended if dataset.gives("terminateds") else truncated)).any())
+
+    for name in ("terminateds", "truncateds", "eps_id"):
+        for column in [] if dataset.gives(name) else dataset.near_misses(name):
+            if would_differ(name, column):
+                raise DataError(
+                    f"The dataset's column {column!r} is not read, and would change where or how "
+                    f"its episodes end. {dataset.remedy(name, column)}"
                 )
-        for name in reads & set(DERIVED) & set(dataset.columns):
-            self.warn_once(
-                f"The dataset's column {name!r} is not read, as the engine derives its own. To use "
-                "it, give it another name, read that with policy.add_info_column, and set the "
-                f"batch's {name} from it in prepare_batch."
+
+
+def _refuse_own_versions(dataset: Dataset, derived: set[str], terminated: Any) -> None:
+    """One that treats all steps alike, as other libraries' dumps have, says nothing more."""
+    for name in sorted(derived & set(dataset.columns)):
+        values = _numbers(dataset, name, len(terminated))
+        if values is not None and len(np.unique(values[~terminated])) > 1:
+            raise DataError(
+                f"The dataset's column {name!r} would not be read, as the engine derives its own. "
+                "Give it another name. To use it, read that with policy.add_info_column, and set "
+                f"the batch's {name} from it in prepare_batch."
             )
+
+
+def _numbers(dataset: Dataset, name: str, rows: int) -> Any:
+    """A column that the policy does not read, if it has one number for each row."""
+    try:
+        return np.asarray(dataset.columns[name], float).reshape(rows)
+    except (TypeError, ValueError):
+        return None
 
 
 def fingerprint_of(columns: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,9 @@ SPELLINGS = {
     "truncateds": ("timeouts", "timeout", "truncations", "truncated"),
     "dones": ("done",),
 }
+# What may follow a word such as `episode` in the name of an id, as `loosely` gives it.
+ID_ENDING = "s?(id|uuid|number|num|no|nr|index|idx|name)?"
+_ID_LIKE = re.compile(f"(episode|traj|trajectory|rollout|run|trial|session|game|env){ID_ENDING}")
 
 
 class Parts(dict[str, Any]):
@@ -66,16 +70,26 @@ class Dataset:
         other = name.removeprefix("new_") if str(name).startswith("new_") else f"new_{name}"
         return "obs" in self.columns and other in self.columns
 
-    def near_misses(self, name: str, read: set[str | None]) -> list[str]:
-        """Columns beside those `read` that look as if they were meant to be this missing one."""
-        wanted = [loosely(each) for each in (name, *SPELLINGS.get(name, ()))]
-        return [
-            each
-            for each in self.columns
-            if each not in read
-            and not self._is_info(each)
-            and difflib.get_close_matches(loosely(each), wanted, cutoff=0.75)
-        ]
+    def gives(self, name: str) -> bool:
+        """Whether its user has settled this column, so that it is not worked out from others."""
+        return self.spelling(name) is not None
+
+    def near_misses(self, name: str) -> list[str]:
+        """The columns of no known name that look as if they were meant to be this one."""
+        known = {self.spelling(each) for each in (*SPELLINGS, "eps_id")}
+        unknown = [x for x in self.columns if x not in known and not self._is_info(x)]
+        return [each for each in unknown if _resembles(loosely(each), name)]
+
+    def labels(self, name: str) -> Any:
+        """A column of ids, which may be text."""
+        return np.ravel(self.columns[name])
+
+    def remedy(self, name: str, column: str) -> str:
+        """What to do about a column that is not read, and may be meant as `name`."""
+        return f"If it is {name}, rename it, and otherwise leave it out."
+
+    def check_episodes(self) -> None:
+        """Refuse it if it is not clear which steps follow one another."""
 
     def column(self, name: str) -> Any:
         if (spelt := self.spelling(name)) is None:
@@ -110,7 +124,15 @@ class Dataset:
 
 def loosely(name: Any) -> str:
     """A column's name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]", "", str(name)).lower()
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", str(name))).lower()
+
+
+def _resembles(word: str, name: str) -> bool:
+    if name == "eps_id":  # `episode_return` is no misspelling.
+        is_misspelt = difflib.get_close_matches(word, ["episode", "episodeid"], cutoff=0.8)
+        return bool(_ID_LIKE.fullmatch(word) or (is_misspelt and not word.startswith("episode")))
+    wanted = tuple(loosely(each) for each in (name, *SPELLINGS[name]))
+    return word.endswith(wanted) or bool(difflib.get_close_matches(word, wanted, cutoff=0.75))
 
 
 def _guess(column: Any, name: str) -> Any:

@@ -26,21 +26,26 @@ def read_flags(name: str, column: Any) -> Any:
     return array.astype(bool)
 
 
-def episode_columns(columns: dict[str, Any], flags: dict[str, Any], rows: int) -> dict[str, Any]:
-    """An episode also ends, as if truncated, where the next row doesn't go on from this one."""
+def episode_ends(columns: dict[str, Any], flags: dict[str, Any], rows: int) -> tuple[Any, Any]:
+    """Terminations and truncations. A row is also truncated if the next doesn't go on from it."""
     never = np.zeros(rows, bool)
     truncated, done = flags.get("truncateds", never), flags.get("dones", never)
     terminated = flags.get("terminateds", done & ~truncated)
     ended = terminated | truncated | done
     ended[-1] = True
     if "eps_id" in columns:
-        ended[:-1] |= np.diff(columns["eps_id"]) != 0
+        ended[:-1] |= columns["eps_id"][1:] != columns["eps_id"][:-1]
     if {"obs", NEXT + "obs"} <= set(columns):
         for now, new in zip(*(tree.flatten(columns[n]) for n in ("obs", "new_obs")), strict=True):
             ended[:-1] |= (now[1:] != new[:-1]).any(axis=tuple(range(1, now.ndim)))
+    return terminated, truncated | (ended & ~terminated)
+
+
+def episode_columns(terminated: Any, truncated: Any) -> dict[str, Any]:
+    ended = terminated | truncated
     return {
         "terminateds": terminated,
-        "truncateds": truncated | (ended & ~terminated),
+        "truncateds": truncated,
         "t": steps_into_episodes(ended),
-        "eps_id": (np.cumsum(ended) - ended).astype(np.int32),
+        "eps_id": np.cumsum(ended, dtype=np.int32) - ended,
     }

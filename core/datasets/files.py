@@ -2,8 +2,7 @@
 
 import os
 import sys
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from hookrl.core.datasets import minari_format
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.datasets.npz_format import read_npz, write_npz
 from hookrl.core.datasets.tables import reading
+from hookrl.core.datasets.tables.cells import Cells
 from hookrl.core.datasets.tables.headings import Wanted, parse_mapping
 from hookrl.core.datasets.tables.table import table_of
 
@@ -22,7 +22,7 @@ def _is_npz(path: Path) -> bool:
 
 
 def _is_table(path: Path) -> bool:
-    return path.suffix.lower() in reading.SUFFIXES
+    return reading.is_table(path) and minari_format.data_folder(path) is None
 
 
 def _is_frame(given: Any) -> bool:
@@ -44,11 +44,12 @@ def read_dataset(source: Any, columns: Mapping[str, Any] | None = None) -> Any:
     """A dataset for `train` or `fitted_q_evaluation`, with a mapping from a table's headings.
 
     Args:
-        source: the path of a CSV or Parquet file, or a pandas data frame. Without `columns`, it
-            may be any dataset that `train` takes.
+        source: the path of a CSV file or of a Parquet file or folder, or a pandas data frame.
+            Without `columns`, it may be any dataset that `train` takes.
         columns: a heading, a list of them, or a pattern such as `"stock_*"`, for each column that
             has no usual name in the table: `{"obs": ["stock", "price"], "actions": "order"}`. A
-            `Dict` space takes a dict of those.
+            `Dict` space takes a dict of those. `False` says that the table has no such column, as
+            in `{"terminateds": False}` if no episode ends by itself.
     """
     if columns is None:
         return open_dataset(source)
@@ -61,8 +62,8 @@ def read_dataset(source: Any, columns: Mapping[str, Any] | None = None) -> Any:
 
 def _open_table(source: Any, wanted: Wanted) -> Dataset:
     if _is_frame(source):
-        return table_of(source, wanted, None)
-    return table_of(reading.read_frame(Path(source), wanted), wanted, Path(source))
+        return table_of(Cells(source, "the data frame"), wanted, None)
+    return table_of(reading.read_cells(Path(source), wanted), wanted, Path(source))
 
 
 def open_dataset(given: Any) -> Dataset:
@@ -81,8 +82,7 @@ def open_dataset(given: Any) -> Dataset:
             f"CSV or Parquet file or of a Minari folder; got {type(given).__name__}."
         )
     path = Path(given)
-    # An .npz file has always been read under any name.
-    if _is_table(path) and not (path.is_dir() or zipfile.is_zipfile(path)):
+    if _is_table(path):
         return _open_table(path, {})
     if _is_npz(path) or path.is_file():
         return read_npz(path)
@@ -90,18 +90,19 @@ def open_dataset(given: Any) -> Dataset:
     folder = minari_format.data_folder(path) or minari_format.data_folder(root / path)
     if folder is None:
         raise DataError(
-            f"{path} is no .npz file, no Minari folder, and no id of a dataset in {root}. For one "
-            "of Minari's own, first run: minari download ID"
+            f"{path} is no file, no Minari folder, no folder of Parquet files, and no id of a "
+            f"dataset in {root}. For one of Minari's own, first run: minari download ID"
         )
     return minari_format.read_folder(folder)
 
 
-def check_destination(path: Path) -> None:
-    """Fail before any episode is played."""
+def check_destination(path: Path, keys: Iterable[Any] = ()) -> None:
+    """Fail before any episode is played. `keys` are those of the spaces and of `info`."""
     if path.exists():
         raise DataError(f"{path} exists already. Choose another name for the dataset.")
     if not _is_npz(path):
         minari_format.import_minari()
+        minari_format.check_keys(keys)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
 

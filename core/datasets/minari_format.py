@@ -1,8 +1,11 @@
 """Reads and writes Minari's datasets, which hold episodes with one more observation than steps."""
 
+import dataclasses
+import json
 import re
 import secrets
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from hookrl.core.base.archive import writing
 from hookrl.core.base.env_ids import minigrid_envs
 from hookrl.core.base.env_ids.ids import make_env
 from hookrl.core.base.env_ids.names import record_spec
-from hookrl.core.base.errors import DataError, import_extra, warn
+from hookrl.core.base.errors import DataError, import_extra
 from hookrl.core.datasets.dataset import Dataset
 
 _STEP_COLUMNS = {"rewards": "rewards", "terminateds": "terminations", "truncateds": "truncations"}
@@ -54,11 +57,19 @@ def from_minari(dataset: Any) -> Dataset:
     }
     # As `recover_environment(eval_env=True)` chooses, which would import what the file names.
     spec = dataset.storage.metadata.get("eval_env_spec")
-    env = record_spec(gym.envs.registration.EnvSpec.from_json(spec) if spec else dataset.env_spec)
+    env = record_spec(_env_spec(spec) if spec else dataset.env_spec)
     # A part of a dataset cannot be found again by its folder.
     whole = dataset.total_episodes == dataset.storage.total_episodes
     path = Path(dataset.storage.data_path) if whole else None
     return Dataset(columns, dataset.observation_space, dataset.action_space, env, path)
+
+
+def _env_spec(text: str) -> Any:
+    """Minari too leaves out the fields that gymnasium had before version 1.0."""
+    spec_class = gym.envs.registration.EnvSpec
+    known = {field.name for field in dataclasses.fields(spec_class) if field.init}
+    fields = {key: value for key, value in json.loads(text).items() if key in known}
+    return spec_class.from_json(json.dumps(fields))
 
 
 def _columns(episode: Any) -> dict[str, Any]:
@@ -76,8 +87,15 @@ def _columns(episode: Any) -> dict[str, Any]:
     return {**columns, "actions": episode.actions}
 
 
+def check_keys(keys: Iterable[Any]) -> None:
+    """Minari makes each key the name of an HDF5 group, in which a slash starts another group."""
+    for key in keys:
+        if not isinstance(key, str) or key in ("", ".") or "/" in key:
+            raise DataError(f"Minari cannot hold the key {key!r}. Write an .npz file instead.")
+
+
 def write_folder(dataset: Dataset, path: Path) -> None:
-    """The folder appears only once it is whole. Images are stored without loss."""
+    """The folder appears only once it reads back whole. Images are stored without loss."""
     minari, columns = import_minari(), dataset.columns
     ends = np.flatnonzero(columns["terminateds"] | columns["truncateds"]) + 1
     buffers = [
@@ -106,11 +124,13 @@ def write_folder(dataset: Dataset, path: Path) -> None:
                 {"dataset_id": dataset_id, "minari_version": minari.__version__}
             )
             storage.update_episodes(buffers)
+            if lost := _lost_columns(dataset, draft):
+                raise DataError(
+                    f"Minari would not give {lost} back as written. Write an .npz file instead."
+                )
             draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    if lost := _lost_columns(dataset, path):
-        warn(f"Minari doesn't give {lost} of {path} back as written. Write an .npz file instead.")
 
 
 def _lost_columns(dataset: Dataset, path: Path) -> str:

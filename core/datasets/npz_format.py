@@ -28,6 +28,8 @@ def read_npz(path: Path) -> Dataset:
     try:
         # Opened here, as NumPy leaves a file open that it fails to read.
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
+            if not any(member.endswith(".npy") for member in file.zip.namelist()):
+                raise ValueError("it holds no arrays")  # A workbook is a zip file too.
             for name in file.files:
                 try:
                     array = file[name]
@@ -47,7 +49,10 @@ def read_npz(path: Path) -> Dataset:
     except OSError as error:
         raise DataError(f"Cannot read the dataset {path}: {error.strerror or error}.") from error
     except _DAMAGE as error:
-        raise DataError(f"{path} is damaged, or is no .npz file of columns: {error}.") from error
+        raise DataError(
+            f"{path} is damaged, or is no .npz file of columns: {error}. If it is a table, save it "
+            "as a .csv or .parquet file."
+        ) from error
     return Dataset(columns, path=path, **described)
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import tree
 
-from hookrl.core.base.errors import DataError, warn
+from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.datasets.dataset import Dataset, Parts
-from hookrl.core.datasets.episodes import ENDS, episode_columns, read_flags
+from hookrl.core.datasets.episodes import ENDS, episode_ends, read_flags
 from hookrl.core.datasets.tables.cells import Cells
-from hookrl.core.datasets.tables.headings import Wanted, find_columns
+from hookrl.core.datasets.tables.headings import Wanted, find_columns, how_to_map
+from hookrl.core.datasets.tables.order import order_of
 
 
 class _WhenAsked(Mapping[str, Any]):
@@ -39,11 +40,36 @@ class _WhenAsked(Mapping[str, Any]):
 
 @dataclasses.dataclass(frozen=True)
 class Table(Dataset):
-    """`rows` has each step's row as its user sees it, and `headings` those of each column."""
+    """A table's steps, in the order of their episodes.
 
-    label: str = ""
-    rows: Any = None
+    Attributes:
+        places: where each step is among the cells.
+        headings: those of each column. One that the user says is absent has none.
+        doubt: why it is not clear which steps follow one another, if it is not.
+    """
+
+    cells: Cells = dataclasses.field(kw_only=True)
+    places: Any = None
     headings: Wanted = dataclasses.field(default_factory=dict)
+    doubt: DataError | None = None
+
+    def gives(self, name: str) -> bool:
+        return any(key.partition("/")[0] == name for key in self.headings)
+
+    def near_misses(self, name: str) -> list[str]:
+        groups = [x for x in self.cells.groups if x in self.columns and name == "eps_id"]
+        return [*groups, *super().near_misses(name)]
+
+    def labels(self, name: str) -> Any:
+        return self.cells.column(self.headings[name][0]).astype(str).factorize()[0][self.places]
+
+    def remedy(self, name: str, column: str) -> str:
+        heading = self.headings[column][0]
+        return f"If it is {name}, {how_to_map(name, heading)}. If not, {how_to_map(name, False)}."
+
+    def check_episodes(self) -> None:
+        if self.doubt:
+            raise self.doubt
 
     def shaped(self, name: str, specs: Any) -> Any:
         return _reshaped(self.column(name), specs)
@@ -54,23 +80,29 @@ class Table(Dataset):
             return f"{found[0]} ({', '.join(map(repr, own))})" if own else found[0]
 
         message = re.sub(r"\w+", with_headings, message, count=1)
-        message = re.sub(r"row (\d+)", lambda found: f"row {self.rows[int(found[1])]}", message)
-        return DataError(f"In {self.label}: {message}")
+        message = re.sub(r"(?<=row )\d+", lambda x: self.cells.row(self.places[int(x[0])]), message)
+        return DataError(f"In {self.cells.label}: {message}")
 
     def completed(self, names: Collection[str]) -> "Table":
         """A log often has only each step's own observation, and only the ids of its episodes."""
         table = self
-        has_ends = self.spelling("terminateds") or self.spelling("dones")
-        knows_episodes = self.spelling("eps_id") or self.spelling("truncateds")
-        if "terminateds" in names and not has_ends and knows_episodes:
-            warn(
-                f"{self.label} has no column terminateds, so each of its episodes counts as cut "
-                "short by a time limit. If any ends by itself, add that column."
-            )
-            table = self._with({"terminateds": lambda: np.zeros(len(self.rows), bool)})
+        if "terminateds" in names and not (self.spelling("terminateds") or self.spelling("dones")):
+            if not self.gives("terminateds"):
+                raise self._no_terminations()
+            table = self._with({"terminateds": lambda: np.zeros(len(self.places), bool)})
         following = [x for x in names if x.startswith(NEXT) and not self.spelling(x)]
         following = [x for x in following if self.spelling(x.removeprefix(NEXT))]
         return _with_next_rows(table, following) if following else table
+
+    def _no_terminations(self) -> DataError:
+        near = [*self.near_misses("terminateds"), *self.near_misses("dones")]
+        heading = self.headings[near[0]][0] if near else "HEADING"
+        named, absent = how_to_map("terminateds", heading), how_to_map("terminateds", False)
+        return DataError(
+            f"There is no column terminateds in {self.cells.label}, to tell an episode that ends "
+            f"by itself from one that is cut short. To name it, {named}. If no episode ends by "
+            f"itself, {absent}."
+        )
 
     def _with(self, makers: Mapping[str, Callable[[], Any]]) -> "Table":
         own = {name: functools.partial(self.columns.__getitem__, name) for name in self.columns}
@@ -78,21 +110,23 @@ class Table(Dataset):
 
 
 def _reshaped(column: Any, specs: Any) -> Any:
-    """A row's cells are flat. What doesn't fit is left for the policy's own check to name."""
+    """A flat row takes any shape. What doesn't fit is left for the policy's own check to name."""
     if isinstance(column, Parts) and tree.is_nested(specs):
         pairs = specs.items() if isinstance(specs, Mapping) else enumerate(specs)
         known = {str(key): spec for key, spec in pairs}
         return Parts({key: _reshaped(part, known.get(key)) for key, part in column.items()})
     fits = isinstance(column, np.ndarray) and hasattr(specs, "shape")
     if fits and column[0].size == specs.shape.num_elements():
-        return column.reshape(len(column), *specs.shape)
+        ours, theirs = ([n for n in shape if n > 1] for shape in (column.shape[1:], specs.shape))
+        if ours == theirs or min(len(ours), len(theirs)) < 2:
+            return column.reshape(len(column), *specs.shape)
     return column
 
 
 def _at(column: Any, index: Any) -> Any:
     if isinstance(column, Parts):
         return Parts({key: _at(part, index) for key, part in column.items()})
-    return column[index]
+    return column.take(index, axis=0)
 
 
 def _with_next_rows(table: Table, names: list[str]) -> Table:
@@ -102,17 +136,17 @@ def _with_next_rows(table: Table, names: list[str]) -> Table:
         flags = {name: read_flags(name, column) for name, column in ends.items()}
     except DataError as error:
         raise table.fault(str(error)) from None
-    known = {x: table.column(x) for x in ("obs", "new_obs", "eps_id") if table.spelling(x)}
-    episodes = episode_columns(known, flags, len(table.rows))
-    terminated = episodes["terminateds"]
-    is_kept = terminated | ~episodes["truncateds"]
+    telling = ("obs", "new_obs", "eps_id") if table.spelling("new_obs") else ("eps_id",)
+    known = {name: table.column(name) for name in telling if table.spelling(name)}
+    terminated, truncated = episode_ends(known, flags, len(table.places))
+    is_kept = terminated | ~truncated
     kept = np.flatnonzero(is_kept)
     if not len(kept):
         raise DataError(
-            f"In {table.label}, no row is followed by one of its episode. Add {names[0]}."
+            f"In {table.cells.label}, no row is followed by one of its episode. Add {names[0]}."
         )
     # Nothing is read after a termination, so that step's own values will do.
-    following = np.where(terminated[kept], kept, kept + 1)
+    following = kept + ~terminated[kept]
 
     def rows_of(name: str, index: Any) -> Callable[[], Any]:
         return lambda: _at(table.column(name), index)
@@ -122,62 +156,55 @@ def _with_next_rows(table: Table, names: list[str]) -> Table:
     if "terminateds" in flags or "dones" in flags:
         makers["terminateds"] = lambda: terminated[kept]
     makers["truncateds"] = lambda: ~is_kept[following]
-    return dataclasses.replace(table, columns=_WhenAsked(makers), rows=table.rows[kept])
+    return dataclasses.replace(table, columns=_WhenAsked(makers), places=table.places[kept])
 
 
-def table_of(frame: Any, wanted: Wanted, path: Path | None) -> Table:
+def table_of(cells: Cells, wanted: Wanted, path: Path | None) -> Table:
     """The columns in `wanted` are checked now, and any others when they are read."""
-    label = str(path) if path else "the data frame"
-    frame = frame.set_axis([str(each).strip() for each in frame.columns], axis=1)
-    headings = find_columns(list(frame.columns), wanted, label)
-    if not len(frame):
-        raise DataError(f"There are no rows in {label}.")
-    cells = Cells(frame, label)
-    episodes = _episode_numbers(cells, headings.get("eps_id", []))
-    order = _order(cells, episodes, headings["t"] if "t" in wanted else [])
+    headings = find_columns(cells.headings, wanted, cells.label)
+    if not len(cells):
+        raise DataError(f"There are no rows in {cells.label}.")
+    order = order_of(cells, headings, wanted)
 
     def column(name: str) -> Any:
         if name == "eps_id":
-            return episodes[order]
+            return order.episodes
         if name in headings:
-            return _joined(cells, headings[name], name)[order]
+            return _joined([_at(cells.numbers(x), order.places) for x in headings[name]], name)
         parts = {
             key.split("/")[name.count("/") + 1] for key in headings if key.startswith(f"{name}/")
         }
         return Parts({part: column(f"{name}/{part}") for part in sorted(parts)})
 
-    names = dict.fromkeys(name.partition("/")[0] for name in headings)
+    names = dict.fromkeys(name.partition("/")[0] for name, own in headings.items() if own)
+    if not order.links.all():
+        names["eps_id"] = None
     columns = _WhenAsked({name: functools.partial(column, name) for name in names})
     for name in wanted:
-        columns[name.partition("/")[0]]
-    return Table(columns, path=path, label=label, rows=frame.index[order], headings=headings)
+        if name != "t":
+            columns.get(name.partition("/")[0])
+    return Table(
+        columns, path=path, cells=cells, places=order.places, headings=headings, doubt=order.doubt
+    )
 
 
-def _joined(cells: Cells, headings: list[str], name: str) -> Any:
-    values = np.column_stack([cells.numbers(heading) for heading in headings])
-    is_whole = (values == values.round()).all() and np.abs(values).max() < 2**53
-    if is_whole:
-        values = values.astype(np.int64)
+def _joined(columns: list[Any], name: str) -> Any:
+    if any(isinstance(column, Parts) for column in columns):
+        if len(columns) > 1:
+            raise DataError(f"The column {name} has a struct, which must be its only heading.")
+        return Parts({key: _joined([part], name) for key, part in columns[0].items()})
+    is_whole = all(map(_is_whole, columns))
     is_vector = not is_whole and name.partition("/")[0] in ("obs", "new_obs", "actions")
-    return values[:, 0] if values.shape[1] == 1 and not is_vector else values
+    if len(columns) == 1 and columns[0].ndim > 2:
+        values = columns[0]
+    else:
+        flat = [x.reshape(len(x), -1) for x in columns]
+        values = np.hstack(flat) if len(flat) > 1 else flat[0]
+        values = values[:, 0] if values.shape[1] == 1 and not is_vector else values
+    return values.astype(np.int64, copy=False) if is_whole else values
 
 
-def _episode_numbers(cells: Cells, headings: list[str]) -> Any:
-    """Their ids may be text, and may take several columns. They are numbered as they appear."""
-    ids = [cells.filled(heading).to_numpy() for heading in headings]
-    if not ids:
-        return np.zeros(len(cells.frame), np.int64)
-    return cells.frame.groupby(ids, sort=False).ngroup().to_numpy()
-
-
-def _order(cells: Cells, episodes: Any, time_headings: list[str]) -> Any:
-    """Episodes may be interleaved, as in a log of several machines that is kept by the clock."""
-    if not time_headings:
-        return np.argsort(episodes, kind="stable")
-    times = cells.numbers(time_headings[0])
-    order = np.lexsort((times, episodes))
-    repeats = (np.diff(times[order]) == 0) & (np.diff(episodes[order]) == 0)
-    if repeats.any():
-        problem = "its episode has that step twice. Is the column eps_id right?"
-        raise cells.fault(time_headings[0], order[repeats.argmax() + 1], problem)
-    return order
+def _is_whole(values: Any) -> bool:
+    if values.dtype.kind != "f":
+        return True
+    return bool((values == values.round()).all() and np.abs(values).max(initial=0) < 2**53)

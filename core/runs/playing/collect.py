@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tree
+from gymnasium import spaces
 
 from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, record_env
 from hookrl.core.base.errors import HookRLError
@@ -38,14 +39,15 @@ def collect(
     if isinstance(policy, Team):
         raise HookRLError("collect takes one policy and no team, as a dataset has one agent.")
     check_policy(policy)
+    agent = internals_of(policy).agent
     if out is not None:
-        check_destination(Path(out))
+        keys = [*_keys(policy.observation_space), *_keys(policy.action_space), *agent.schema.info]
+        check_destination(Path(out), keys)
     played = play(
         Roster.alone(policy), env, episodes, explore, seed, max_episode_steps, keeps_steps=True
     )
     steps = [step for episode in played for step in episode.steps]
     leaves = tree.map_structure(lambda *rows: np.stack(rows), *steps)
-    agent = internals_of(policy).agent
     columns = {name: each[0] for name, each in leaves.items()}
     dtypes = [leaf.dtype for leaf in leaf_spaces(policy.observation_space)]
     for prefix in ("", NEXT):
@@ -62,3 +64,10 @@ def collect(
             Dataset(columns, policy.observation_space, policy.action_space, record), Path(out)
         )
     return columns
+
+
+def _keys(space: Any) -> list[Any]:
+    """Those of all the `Dict` spaces in a space."""
+    if isinstance(space, spaces.Dict):
+        return [each for key, part in space.items() for each in (key, *_keys(part))]
+    return [key for part in space for key in _keys(part)] if isinstance(space, spaces.Tuple) else []
