@@ -108,4 +108,9 @@ class Call(NamedTuple):
             inspect.signature(function).bind(*arguments, **self.keywords)
         except TypeError as error:
             raise HookRLError(f"Cannot call {self.target}: {error}.") from None
-        return function(*arguments, **self.keywords)
+        try:
+            return function(*arguments, **self.keywords)
+        except Exception as error:
+            if isinstance(error.__cause__, ImportError):  # As gymnasium reports a missing package.
+                raise HookRLError(f"Cannot call {self.target}: {error}") from error
+            raise

@@ -260,9 +260,11 @@ def laid_over(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     elif given.get("lr_schedule") is not None:
         base.pop("lr", None)
     old, new = (each.get("exploration_config") for each in (base, given))
-    both = isinstance(old, Mapping) and isinstance(new, Mapping)
-    if both and new.get("type") not in (None, old.get("type")):  # type: ignore[union-attr]
-        del base["exploration_config"]
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        if new.keys() & {"initial_epsilon", "final_epsilon", "epsilon_timesteps"}:
+            base["exploration_config"] = {key: old[key] for key in old if key != "epsilon_schedule"}
+        if str(new.get("type") or old.get("type")).lower() != str(old.get("type")).lower():
+            del base["exploration_config"]
     return merge(base, given)
 
 

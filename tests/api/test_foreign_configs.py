@@ -201,8 +201,9 @@ def test_every_setting_that_cannot_be_followed_is_named_and_nothing_is_run(file,
 @pytest.mark.parametrize(
     ("algorithm", "text", "named"),
     [
-        ("ppo", "policy: my.Custom", "my.Custom is code"),
-        ("ppo", "policy: my.MlpPolicy", "my.MlpPolicy is code"),
+        ("ppo", "policy: my.Custom", "my.Custom is no built-in"),
+        ("ppo", "policy: my.MlpPolicy", "my.MlpPolicy is no built-in"),
+        ("ppo", "n_timesteps: 1, policy_kwargs: my.KWARGS", "must be a plain dict"),
         ("ppo", "n_timesteps: 1, normalize: {clip_obs: 5}", "normalize.clip_obs"),
         ("ppo", "n_timesteps: 1, policy_kwargs: dict(optimizer_class=th.optim.SGD)", "for SGD"),
         ("dqn", "n_timesteps: 1, env_wrapper: [a.AtariWrapper: {screen_size: 42}]", "screen_size"),
@@ -400,6 +401,12 @@ def test_a_batch_keeps_its_size_when_a_flag_changes_the_runners(file):
     path = file("{train_batch_size: 64, num_workers: 32}")
     config = built("ppo", "CartPole-v1", path, "--set=num_env_runners=0").policy.config
     assert config.rollout_fragment_length == 64
+
+
+def test_a_flag_for_epsilon_wins_over_the_files_schedule(file):
+    flag = "--set=exploration_config.final_epsilon=0.5"
+    config = built("dqn", "CartPole-v1", file("epsilon: [[0, 1], [9, 0]]"), flag).policy.config
+    has(config.exploration_config, {"epsilon_schedule": None, "final_epsilon": 0.5})
 
 
 def test_rllibs_filters_are_padded_but_for_the_last(file):

@@ -12,7 +12,7 @@ from hookrl._cli.foreign import sb3
 from hookrl._cli.foreign.translation import Translated, Translation, section
 from hookrl.core.base.env_ids.ids import ATARI, TENSOR_PREFIX, EnvId
 from hookrl.core.base.errors import ConfigError, did_you_mean, shell_word
-from hookrl.core.base.typed_text import read_python
+from hookrl.core.base.typed_text import TRUTH, read_python
 from hookrl.core.base.user_code import Call
 from hookrl.core.config.coerce import coerce
 from hookrl.core.config.files import ConfigFile
@@ -114,7 +114,7 @@ def _with_expressions_read(entry: ConfigFile) -> ConfigFile:
     values, lines = dict(entry.values), dict(entry.lines)
     for key in _EXPRESSIONS:
         text = values.get(key)
-        if isinstance(text, str) and text.lstrip().startswith(("dict", "{")):
+        if isinstance(text, str) and text.lower() not in TRUTH:
             del values[key]
             try:
                 parts = read_python(text)

@@ -141,10 +141,9 @@ def _normalizing(keys: Translation) -> None:
 
 def _model(keys: Translation) -> None:
     policy = keys.take("policy", str) or "MlpPolicy"
-    if not (found := _POLICY.fullmatch(policy)):
-        keys.refuse("policy", f"{policy} is code. Port its network to a make_model hook.")
-        return
-    is_cnn, is_recurrent = found[3] == "Cnn", bool(found[4])
+    if not _POLICY.fullmatch(policy):
+        keys.refuse("policy", f"{policy} is no built-in policy. Port it to a make_model hook.")
+    is_cnn, is_recurrent = "Cnn" in policy, "Lstm" in policy
     actor, critic = _widths(keys)
     if is_cnn:  # Its CNN ends in a dense layer, after which only actors with critics have more.
         usual = [256, 256] if keys.has("twin_q") else []

@@ -51,6 +51,12 @@ def test_a_wrappers_arguments_may_be_truth_words_but_no_other_names():
         Call.parse("a:B(dtype=float)")
 
 
+def test_a_package_that_a_wrapper_lacks_is_named(tmp_path):
+    (tmp_path / "needy.py").write_text("def wrap(env): raise OSError('get cv2') from ImportError()")
+    with pytest.raises(hookrl.HookRLError, match="wrap: get cv2"):
+        Call.parse(f"{tmp_path}/needy.py:wrap")(None)
+
+
 class Named(hookrl.ReplayConfig):
     country: str = "SE"
 
