@@ -37,8 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.video:
             space = getattr(policy, "observation_space", None)
             env = stack.enter_context(recording(env, space, arguments.video))
-        names = "episodes", "explore", "seed", "max_episode_steps"
-        chosen = {name: getattr(arguments, name) for name in names}
+        chosen = {name: getattr(arguments, name) for name in ("episodes", "explore", "seed")}
+        chosen["max_episode_steps"] = reopening.episode_limit(arguments)
         result = hookrl.evaluate(policy, env, against=against, **chosen)
     means = _info_means(arguments, result)
     if arguments.json:

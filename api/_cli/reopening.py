@@ -25,7 +25,8 @@ def add_playing_flags(parser: argparse.ArgumentParser) -> None:
     add_folder(parser, best=True)
     common.add_count(parser, "--episodes", 1, "how many to play (default: 10)", 10)
     common.add_count(parser, "--seed", 0, "seeds the episodes")
-    common.add_count(parser, "--max-episode-steps", 1, "cut each episode there (default: never)")
+    limit = "cut each episode there (default: as in the run's evaluations)"
+    common.add_count(parser, "--max-episode-steps", 1, limit)
     environments.add_saved_flags(parser)
     common.add_json_flag(parser)
 
@@ -36,6 +37,11 @@ def description(folder: Path) -> dict[str, Any]:
     from hookrl.core.base.run_layout import is_run, open_checkpoint, read_run
 
     return read_run(folder) if is_run(folder) else open_checkpoint(folder, read_manifest)
+
+
+def episode_limit(arguments: argparse.Namespace) -> Any:
+    saved = description(arguments.folder).get("eval_max_episode_steps")
+    return arguments.max_episode_steps or saved
 
 
 def saved_environment(arguments: argparse.Namespace) -> Any:

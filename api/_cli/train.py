@@ -64,7 +64,8 @@ def _train(arguments: argparse.Namespace, seed: int | None, out: Path | None, sh
 def _train_and_evaluate(arguments: argparse.Namespace, seed: int) -> float:
     out = arguments.out and arguments.out / f"seed-{seed}"
     result, env = _train(arguments, seed, out, shown=False)
-    return hookrl.evaluate(result.policy, env, training.FINAL_EPISODES).mean_return
+    episodes, limit = training.FINAL_EPISODES, arguments.eval_max_episode_steps
+    return hookrl.evaluate(result.policy, env, episodes, max_episode_steps=limit).mean_return
 
 
 def _timestep(policy: Any) -> int:

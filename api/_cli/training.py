@@ -19,6 +19,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     common.add_count(parser, "--steps", 1, steps)
     building.add_config_flags(parser)
     environments.add_eval_flags(parser)
+    limit = "cut each evaluation episode there (default: never)"
+    common.add_count(parser, "--eval-max-episode-steps", 1, limit)
     common.add_repeatable(
         parser, "--info-key", "KEY", "log the mean of this key of each episode's last info"
     )
@@ -34,6 +36,8 @@ def train(
 ) -> Any:
     """`settings` are further arguments of `hookrl.train`."""
     eval_env = eval_env_of(arguments, built)
+    if arguments.eval_max_episode_steps:
+        settings["eval_max_episode_steps"] = arguments.eval_max_episode_steps
     return hookrl.train(
         built.policy,
         built.dataset or built.env,

@@ -73,12 +73,9 @@ class OtherAgents:
             self._reads, names, schema
         )
 
-    def _flat(self, times: tf.Tensor, lanes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.reshape(times, [-1]), tf.reshape(tf.broadcast_to(lanes, times.shape), [-1])
-
     def _find(self, other: OtherAgent, times: tf.Tensor, lanes: tf.Tensor, n_step: int) -> _Beside:
         """For a matrix of the policy's own times, and lanes that broadcast to it."""
-        place = self._flat(times, lanes)
+        place = tf.reshape(times, [-1]), tf.reshape(tf.broadcast_to(lanes, times.shape), [-1])
         clock, theirs = clock_at(self._store, *place), _their_lanes(other, place[1])
         found = find_steps(other.store, theirs, clock)
         stretch = stretch_from(self._store, *place, n_step)
@@ -90,13 +87,6 @@ class OtherAgents:
         has_acted = found.has_acted & ~tf.gather(other.is_own, place[1])
         parts = found.times, has_acted, found.is_forgotten, joins, may_join
         return _Beside(*(tf.reshape(part, times.shape) for part in parts))
-
-    def most_steps(self, selection: Selection, source: Source) -> tf.Tensor | None:
-        """How long each row's return may be, if the other agents' are read beside it."""
-        if self._reads.train is None:
-            return None
-        place = self._flat(_times_of(selection), selection.envs[:, None])
-        return stretch_from(self._store, *place, source.n_step).steps
 
     def fragments(self, times: tf.Tensor, valid: tf.Tensor) -> OtherBatches | None:
         """For the `[time, env]` times of a fragment."""
@@ -116,7 +106,7 @@ class OtherAgents:
 
     def minibatches(self, selection: Selection, source: Source) -> tuple[list[Any], tf.Tensor]:
         """Each agent's raw columns, and the rows for which all still have their steps."""
-        times = _times_of(selection)
+        times = selection.times[:, None] + list(range(selection.valid.shape[1]))
         batches, is_whole = [], tf.ones_like(selection.valid)
         for other in self._others if self._reads.train is not None else ():
             found = self._find(other, times, selection.envs[:, None], source.n_step)
@@ -138,10 +128,6 @@ class OtherAgents:
             for other, own in zip(self._others, columns, strict=True)
         }
         return given_batches(batches)
-
-
-def _times_of(selection: Selection) -> tf.Tensor:
-    return selection.times[:, None] + list(range(selection.valid.shape[1]))
 
 
 def _show_joining(columns: dict[str, Any], joins: tf.Tensor) -> None:

@@ -1,6 +1,6 @@
 """Finds the steps that a lane took at given times of the environment's clock."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -23,18 +23,22 @@ class Stretch(NamedTuple):
     is_recast: tf.Tensor
 
 
-def marked_clock(clock: tf.Tensor, is_recast: tf.Tensor) -> tf.Tensor:
+def marked_clock(clock: tf.Tensor, recast: tf.Tensor) -> tf.Tensor:
     """As it is stored: below 0 at a step after which an agent joins or leaves a running game."""
-    return tf.where(is_recast, -1 - clock, clock)
+    return tf.where(recast, -1 - clock, clock)
 
 
-def _column(store: Store, name: str, times: tf.Tensor, lanes: tf.Tensor) -> tf.Tensor:
-    times = tf.maximum(tf.minimum(times, store.ends(lanes) - 1), 0)
-    return store.rows(times, lanes).column(name)
+def is_recast(rows: Any) -> tf.Tensor:
+    """Whether some stored steps have that mark."""
+    return rows.column(CLOCK) < 0
+
+
+def _rows(store: Store, times: tf.Tensor, lanes: tf.Tensor) -> Any:
+    return store.rows(tf.maximum(tf.minimum(times, store.ends(lanes) - 1), 0), lanes)
 
 
 def clock_at(store: Store, times: tf.Tensor, lanes: tf.Tensor) -> tf.Tensor:
-    marked = _column(store, CLOCK, times, lanes)
+    marked = _rows(store, times, lanes).column(CLOCK)
     return tf.cast(tf.maximum(marked, -1 - marked), tf.int64)
 
 
@@ -46,13 +50,14 @@ def latest_clock(store: Store) -> tf.Tensor:
 
 def stretch_from(store: Store, times: tf.Tensor, lanes: tf.Tensor, most: int) -> Stretch:
     """From some steps on, within their episodes, and for at most that many steps."""
-    t = _column(store, "t", times, lanes)
-    steps, is_recast = tf.ones_like(t), _column(store, CLOCK, times, lanes) < 0
+    first = _rows(store, times, lanes)
+    steps, stops = tf.ones_like(first.column("t")), is_recast(first)
     for shift in range(1, most):
-        goes_on = ~is_recast & (_column(store, "t", times + shift, lanes) == t + shift)
+        later = _rows(store, times + shift, lanes)
+        goes_on = ~stops & (later.column("t") == first.column("t") + shift)
         steps += tf.cast(goes_on, tf.int32)
-        is_recast |= goes_on & (_column(store, CLOCK, times + shift, lanes) < 0)
-    return Stretch(steps, is_recast)
+        stops |= goes_on & is_recast(later)
+    return Stretch(steps, stops)
 
 
 def find_steps(store: Store, lanes: tf.Tensor, clock: tf.Tensor) -> Found:

@@ -2,11 +2,12 @@
 
 import gymnasium as gym
 import numpy as np
+import tensorflow as tf
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 import hookrl
-from support import make
+from support import EAGER, constant_outputs, make, plugin
 
 # An observation of the drifters: the agent's place, the copy's seed, its steps so far, and noise.
 SIGHT = spaces.Box(-np.inf, np.inf, (4,), np.float32)
@@ -166,6 +167,38 @@ class Signal(ParallelEnv):
         return self.seen(), *both
 
 
+class Shifts(ParallelEnv):
+    """Each agent acts at the steps of its range, sees the step, and is paid 1."""
+
+    state_space = spaces.Box(0, 9, (1,))
+
+    def __init__(self, truncated="", **shifts):
+        self.shifts, self.possible_agents, self.truncated = shifts, list(shifts), truncated
+
+    def observation_space(self, agent):
+        return self.state_space
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def state(self):
+        return np.float32([self.t])
+
+    def arrive(self, t, before):
+        self.t, self.agents = t, [x for x in self.shifts if t in self.shifts[x]]
+        return dict.fromkeys([*before, *self.agents], np.float32([t]))
+
+    def reset(self, seed=None, options=None):
+        return self.arrive(0, []), {}
+
+    def step(self, actions):
+        obs = self.arrive(self.t + 1, self.agents)
+        left = [x for x in obs if x not in self.agents]
+        terminated = {x: [x in left and x not in self.truncated] for x in obs}
+        truncated = {x: x in left and x in self.truncated for x in obs}
+        return obs, dict.fromkeys(actions, 1.0), terminated, truncated, {}
+
+
 def policy_for(env, agent=None, config=None, hooks=(), algorithm="simple_q", told=True):
     """A small policy with the spaces of an agent, by default the first."""
     agents = hookrl.describe_agents(env)
@@ -183,3 +216,22 @@ def team_for(env, config=None, hooks=(), algorithm="simple_q", **more):
 def team_weights(team):
     policies = getattr(team, "policies", {"": team})
     return {f"{n}/{k}": x for n, each in policies.items() for k, x in each.get_weights().items()}
+
+
+def team_targets(env, config, algorithm="dqn", steps=24):
+    """VDN's targets at each step of `Shifts`. Each agent's value is 8, and γ is a half."""
+    targets = {}
+
+    def keep(obs, values, valid):
+        for step, value in zip(obs[valid, 0].tolist(), values[valid].tolist(), strict=True):
+            targets.setdefault(step, set()).add(round(value, 4))
+        return 0.0
+
+    def stats_fn(policy, train_batch, outputs):
+        rows = [train_batch["obs"], outputs["q_values"] - outputs["td_error"], train_batch["valid"]]
+        return {"kept": policy.call_python(keep, rows, tf.TensorSpec([]))}
+
+    hooks = ["qmix", constant_outputs([8, 8]), plugin(stats_fn=stats_fn)]
+    vdn = {**EAGER, "extensions.qmix.mixer": "vdn", "gamma": 0.5, "lr": 0.0}
+    hookrl.train(policy_for(env, None, {**vdn, **config}, hooks, algorithm), env, steps)
+    return [targets[step] for step in sorted(targets)]

@@ -3,51 +3,16 @@
 import numpy as np
 import pettingzoo
 import pytest
-import tensorflow as tf
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
 from pettingzoo.utils import turn_based_aec_to_parallel
 
 import hookrl
 from hookrl import HookRLError
-from support import AT_ONCE, EAGER, Seen, close, constant_outputs, plugin
-from support.agent_envs import policy_for
+from support import AT_ONCE, EAGER, Seen, close
+from support.agent_envs import Shifts, policy_for, team_targets
 
 QUICK = {**AT_ONCE, **EAGER}
-VDN = {**EAGER, "extensions.qmix.mixer": "vdn", "gamma": 0.5, "lr": 0.0}
 REPLAY = {**AT_ONCE, "rollout_fragment_length": 12, "train_batch_size": 200}
-
-
-class Shifts(ParallelEnv):
-    """Each agent acts at the steps of its range, sees the step, and is paid 1."""
-
-    state_space = spaces.Box(0, 9, (1,))
-
-    def __init__(self, truncated="", **shifts):
-        self.shifts, self.possible_agents, self.truncated = shifts, list(shifts), truncated
-
-    def observation_space(self, agent):
-        return self.state_space
-
-    def action_space(self, agent):
-        return spaces.Discrete(2)
-
-    def state(self):
-        return np.float32([self.t])
-
-    def arrive(self, t, before):
-        self.t, self.agents = t, [x for x in self.shifts if t in self.shifts[x]]
-        return dict.fromkeys([*before, *self.agents], np.float32([t]))
-
-    def reset(self, seed=None, options=None):
-        return self.arrive(0, []), {}
-
-    def step(self, actions):
-        obs = self.arrive(self.t + 1, self.agents)
-        left = [x for x in obs if x not in self.agents]
-        terminated = {x: [x in left and x not in self.truncated] for x in obs}
-        truncated = {x: x in left and x in self.truncated for x in obs}
-        return obs, dict.fromkeys(actions, 1.0), terminated, truncated, {}
 
 
 def test_flags_in_lists_are_read_and_the_list_may_stay_once_all_have_ended():
@@ -59,24 +24,6 @@ def test_flags_in_lists_are_read_and_the_list_may_stay_once_all_have_ended():
 
     env = Untidy(a=range(9), b=range(9))
     assert hookrl.evaluate(policy_for(env, None, EAGER), env, 2).returns == [9, 9]
-
-
-def team_targets(env, config, algorithm="dqn", hooks=None):
-    """The targets at each step. Each agent's value is 8, unless `hooks` bring another model."""
-    targets = {}
-
-    def keep(obs, values, valid):
-        for step, value in zip(obs[valid, 0].tolist(), values[valid].tolist(), strict=True):
-            targets.setdefault(step, set()).add(round(value, 4))
-        return 0.0
-
-    def stats_fn(policy, train_batch, outputs):
-        rows = [train_batch["obs"], outputs["q_values"] - outputs["td_error"], train_batch["valid"]]
-        return {"kept": policy.call_python(keep, rows, tf.TensorSpec([]))}
-
-    hooks = ["qmix", *(hooks or [constant_outputs([8, 8])]), plugin(stats_fn=stats_fn)]
-    hookrl.train(policy_for(env, None, {**VDN, **config}, hooks, algorithm), env, 24)
-    return [targets[step] for step in sorted(targets)]
 
 
 @pytest.mark.parametrize(
