@@ -11,9 +11,8 @@ import numpy as np
 from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, EnvId, is_env, record_env
 from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean
 from hookrl.core.config.engine_keys import AlgorithmConfig
-from hookrl.core.envs.async_envs import AsyncEnvs
 from hookrl.core.envs.classic_control import TWINS
-from hookrl.core.envs.host_envs import EnvList, HostEnvs
+from hookrl.core.envs.host_envs import AsyncEnvs, EnvList, HostEnvs
 from hookrl.core.envs.tensor_env import TensorEnv, gymnasium_factory
 from hookrl.core.envs.vector_envs import VectorEnvs
 from hookrl.core.envs.wrappers import refuse_statistics_elsewhere, share_statistics
