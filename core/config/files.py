@@ -132,7 +132,8 @@ def _yaml(text: str) -> Any:
         problem = ": ".join(filter(None, [error.context, error.problem]))
         if any(line.lstrip(" ").startswith("\t") for line in text.split("\n")):
             problem += ". Some lines are indented with tabs, so try spaces"
-        raise _Malformed(problem, error.problem_mark and error.problem_mark.line + 1) from None
+        mark = error.problem_mark
+        raise _Malformed(problem, mark.line + 1 if mark else None) from None
     except yaml.YAMLError as error:
         raise _Malformed(str(error).splitlines()[0]) from None
 

@@ -352,6 +352,7 @@ def test_rllibs_keys_for_replay(file):
             "hiddens: [7], model: {fcnet_hiddens: [9]}",
             {"model.fcnet_hiddens": [9, 7]},
         ),
+        ("ppo", "A-v0", "kl_target: 0.1", {"adaptive_kl_coeff": 0.2, "adaptive_kl_target": 0.1}),
         ("ppo", "A-v0", "clip_rewards: 10.0", {"clip_rewards": 10}),
         (
             "ppo",
@@ -411,7 +412,6 @@ def test_a_flag_for_epsilon_wins_over_the_files_schedule(file):
 
 def test_rllibs_filters_are_padded_but_for_the_last(file):
     path = file("""
-        framework: tf2
         model: {conv_filters: [[2, [8, 8], 4], [3, [4, 4], 2], [5, [11, 11], 1]]}
     """)
     frames, values = gym.spaces.Box(0, 255, (84, 84, 1), np.uint8), config_from(path, "dqn")[1]

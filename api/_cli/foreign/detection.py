@@ -22,9 +22,9 @@ def translate(
     `flags` are the keys that the command sets, on which a translated value may depend.
     """
     unknown = [key for key in file.values if not has_key(config, key)]
-    algorithm = algorithm.rpartition(":")[2]
+    algorithm, env_id, flags = algorithm.rpartition(":")[2], env_id or "", flags or {}
     if entries := rl_zoo.entries(unknown):
-        return rl_zoo.translate(file, entries, algorithm, config, env_id or "", steps, flags or {})
-    if rllib.is_theirs(unknown):
-        return rllib.translate(file, algorithm, config, env_id or "", flags or {})
+        return rl_zoo.translate(file, entries, algorithm, config, env_id, steps, flags)
+    if rllib.is_theirs(file, unknown, env_id):
+        return rllib.translate(file, algorithm, config, env_id, flags)
     return None

@@ -82,19 +82,27 @@ _USUAL = {
 _SWITCHES = """
     _* model._* model.no_final_linear soft_horizon no_done_at_end replay_proportion
     replay_buffer_num_slots shuffle_buffer_size postprocess_inputs actions_in_input_normalized
-    ignore_final_observation
+    ignore_final_observation double_q dueling noisy
 """
 _ONLY_REMARKED = {
     "stop.*": "training goes on for all of its steps.",
     "evaluation_interval evaluation_config.env*": "see --eval-every and --eval-env.",
 }
-_ATARI_FRAMES, _IMPALA_FRAGMENT = 4, 50
+# Its defaults, for a file that relies on one to complete another setting.
+_ATARI_FRAMES, _IMPALA_FRAGMENT, _KL_COEFF, _RMSPROP_EPSILON = 4, 50, 0.2, 0.1
 _WIDTHS = tuple[int, ...]
 
 
-def is_theirs(unknown: Sequence[str]) -> bool:
-    """From the keys of a file that the algorithm lacks."""
+def is_theirs(file: ConfigFile, unknown: Sequence[str], env_id: str) -> bool:
+    """From the keys of a file that the algorithm lacks, or a value in a form that only it has."""
+    filters, frames = (file.values.get(f"model.{key}") for key in ("conv_filters", "framestack"))
+    if filters != _square_filters(filters) or (typed(frames) is True and _is_atari(env_id)):
+        return True
     return bool(_experiments(unknown)) or any(advice_in(RLLIB, key) for key in unknown)
+
+
+def _is_atari(env_id: str) -> bool:
+    return bool(ATARI.fullmatch(env_id.rpartition(":")[2]))
 
 
 def _experiments(keys: Sequence[str]) -> list[str]:
@@ -124,7 +132,7 @@ def translate(
                 keys.take(ours)  # RLlib's other name wins where a file has both.
                 keys.move(theirs, ours)
         _same_names(keys)
-        is_atari = bool(ATARI.fullmatch((env_id or env.id).rpartition(":")[2]))
+        is_atari = _is_atari(env_id or env.id)
         _preprocessing(keys, is_atari)
         _model(keys, is_atari)
         _resources(keys)
@@ -186,8 +194,10 @@ def _same_names(keys: Translation) -> None:
     elif isinstance(keys.theirs.get("lr"), list):
         keys.move("lr", "lr_schedule")
     keys.move("vf_clip_param", "vf_loss_limit", lambda x: None if "inf" in str(x).lower() else x)
-    if keys.take("use_kl_loss", bool) is False:
+    if (is_penalised := keys.take("use_kl_loss", bool)) is False:
         keys.ours.pop("adaptive_kl_coeff", None)
+    elif (is_penalised or "adaptive_kl_target" in keys.ours) and keys.has("adaptive_kl_coeff"):
+        keys.ours.setdefault("adaptive_kl_coeff", _KL_COEFF)
     if not typed(keys.ours.get("adaptive_kl_coeff")):
         keys.ours.pop("adaptive_kl_target", None)
     if keys.has("lambda_") and keys.take("use_gae", bool) is False:
@@ -198,7 +208,7 @@ def _same_names(keys: Translation) -> None:
     if not keys.has("rmsprop_epsilon"):
         keys.move("epsilon", "exploration_config.epsilon_schedule")
         return
-    epsilon = keys.take("epsilon") or 0.1
+    epsilon = keys.take("epsilon") or _RMSPROP_EPSILON
     if keys.theirs.get("opt_type") == "rmsprop":
         keys.move("opt_type", "rmsprop_epsilon", lambda _: epsilon)
 
