@@ -32,12 +32,14 @@ class StepArrays:
     action is chosen from wherever an episode starts. `info` columns come in the same pairs.
 
     Attributes:
+        info_columns: where in `info` each of those columns is found.
+        runs_teammates: whether a hook runs other agents' policies on their rows of the same step.
         infos: each lane's latest `info`, which is a copy if its episode ended there.
         final_infos: those copies, until they are taken.
     """
 
     def __init__(self, spec: LaneSpec, num_envs: int, check: StepCheck) -> None:
-        self._inputs, self._info = spec.schema.inputs, spec.schema.info
+        self._inputs, self.info_columns = spec.schema.inputs, spec.schema.info
         self.agents, self.agent_columns = spec.agents, spec.schema.agent_columns
         self.runs_teammates = spec.schema.other_reads.runs_teammates
         self._reader, self.check = spec.codecs.observations, check
@@ -54,15 +56,15 @@ class StepArrays:
             (leaf.path, view, leaf.shape, leaf)
             for leaf, view in zip(self.check.leaves, self.views["new_obs"], strict=True)
         ]
-        self._flags_in_info = {name for name in self._info if self._inputs[name].dtype.is_bool}
+        self._flags_in_info = {
+            name for name in self.info_columns if self._inputs[name].dtype.is_bool
+        }
         self._info_views = {
-            prefix: [(name, x, self.views[prefix + name][0]) for name, x in self._info.items()]
+            prefix: [
+                (name, x, self.views[prefix + name][0]) for name, x in self.info_columns.items()
+            ]
             for prefix in ("", NEXT)
         }
-
-    @property
-    def info_keys(self) -> list[str]:
-        return list(self._info)
 
     def write_step(self, index: int, result: Any, call: MethodCaller) -> int:
         """Check and write what one environment's `step` returned. Returns its flags."""
@@ -97,7 +99,7 @@ class StepArrays:
         self.flags[index] = flags
         if type(info) is not dict:
             info = self.check.info(info)
-        if self._info:
+        if self.info_columns:
             self._write_info(NEXT, index, info, call)
         self.infos[index] = self._keep_final(index, info) if flags else info
         return flags

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import multiprocessing.connection
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import gymnasium as gym
@@ -12,7 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from hookrl.core.base.errors import DataError, HookRLError
 from hookrl.core.base.hanging import may_hang
-from hookrl.core.envs.env_worker import copy_failed
+from hookrl.core.batch.schema import InfoColumn
+from hookrl.core.envs.env_worker import call_method, copy_failed
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.step_arrays import FILLER
 from hookrl.core.envs.step_check import read_flag
@@ -48,9 +49,9 @@ class VectorEnvs(HostEnvs):
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        root, self._answers = self._env.unwrapped, {}
+        root, columns, self._answers = self._env.unwrapped, self.arrays.info_columns, {}
         try:
-            with _faithful_infos(root, self.arrays.info_keys), _faithful_flags(root):
+            with _faithful_infos(root, columns), _faithful_steps(root, columns):
                 yield
         except BaseException as error:
             # A call that was cut short leaves the pipes out of step.
@@ -198,7 +199,7 @@ class _OwnInfo(Mapping[str, Any]):
 
 
 @contextlib.contextmanager
-def _faithful_infos(root: Any, keys: list[str]) -> Iterator[None]:
+def _faithful_infos(root: Any, keys: Iterable[str]) -> Iterator[None]:
     """Mend two faults of gymnasium's `_add_info`, through which every copy's info passes.
 
     It gives all copies the dtype of the first, so that a 0 turns a later 0.7 into 0. And it keeps
@@ -223,22 +224,24 @@ def _faithful_infos(root: Any, keys: list[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _faithful_flags(root: Any) -> Iterator[None]:
-    """A `SyncVectorEnv` writes the flags into an array of bools, where `[False]` is true."""
+def _faithful_steps(root: Any, columns: Mapping[str, InfoColumn]) -> Iterator[None]:
+    """Meanwhile the copies of a `SyncVectorEnv` are stepped through `_FaithfulCopy`."""
     if not isinstance(root, gym.vector.SyncVectorEnv):
         yield
         return
     copies = root.envs
-    root.envs = cast(Any, [_PlainFlags(env) for env in copies])
+    root.envs = cast(Any, [_FaithfulCopy(env, columns) for env in copies])
     try:
         yield
     finally:
         root.envs = copies
 
 
-class _PlainFlags:
-    def __init__(self, env: Any) -> None:
-        self._env = env
+class _FaithfulCopy:
+    """gymnasium stores `[False]` as true, and may reset a copy before its methods are called."""
+
+    def __init__(self, env: Any, columns: Mapping[str, InfoColumn]) -> None:
+        self._env, self._columns = env, columns
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
@@ -246,4 +249,7 @@ class _PlainFlags:
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self._env.step(action)
         flags = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+        for key, column in self._columns.items() if flags[1] else ():
+            if column.method is not None and info.get(key) is None:
+                info = {**info, key: copy.copy(call_method(self._env, column.method))}
         return obs, reward, *flags, info

@@ -238,6 +238,19 @@ def test_a_reused_buffer_keeps_the_last_observation_under_same_step_autoreset():
     close(spy["new_obs"] - spy["obs"], np.tile([0, 1], (32, 1)))
 
 
+def test_a_method_describes_the_last_observation_under_same_step_autoreset():
+    class Asked(Counter):
+        def steps(self):
+            return self.t
+
+    column = plugin(setup=lambda policy: policy.add_info_column("asked", method="steps"))
+    spy = Spy(32, new_obs=[2], new_asked=[])
+    envs = SyncVectorEnv([lambda: Asked((2,), 1)], autoreset_mode=AutoresetMode.SAME_STEP)
+    hookrl.train(make(QUICK, [spy, column], env=Counter()), envs, 2)
+    assert set(spy["new_asked"]) == {1, 2}
+    close(spy["new_asked"], spy["new_obs"][:, 1])
+
+
 def test_no_update_is_told_once_with_the_steps_that_one_takes():
     policy = make({"num_envs": 2, "rollout_fragment_length": 8, **EAGER}, algorithm="ppo")
     env = lambda: Scripted(policy.observation_space, (1, 1))  # noqa: E731
