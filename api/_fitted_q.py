@@ -127,7 +127,7 @@ def fitted_q_evaluation(
 def _check_order(dataset: Dataset, starts: int, rows: int) -> None:
     """In shuffled rows, nearly every observation would be taken for an episode's first."""
     flags = [np.ravel(dataset.column(name)) for name in ENDS if dataset.spelling(name)]
-    announced = np.count_nonzero(np.any(flags, axis=0)) + 1
+    announced = int(np.any(flags, axis=0).sum()) + 1
     if dataset.spelling("eps_id"):
         announced = max(announced, len(np.unique(dataset.column("eps_id"))))
     if starts - announced > (rows - announced) / 2 > 0:

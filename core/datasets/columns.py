@@ -95,7 +95,7 @@ def _refuse_unread_ends(dataset: Dataset, columns: dict[str, Any]) -> None:
         if name == "eps_id":
             ids = dataset.labels(column)
             # One that is new at every step is no episode's, and `new_obs` shows the ends anyway.
-            if dataset.gives("new_obs") or not len(set(ids.tolist())) < len(ids) == len(ended):
+            if dataset.gives("new_obs") or not len(ended) == len(ids) > len(set(ids.tolist())):
                 return False
             return bool(((ids[1:] != ids[:-1]) & ~ended[:-1]).any())
         flags = _numbers(dataset, column, len(ended))

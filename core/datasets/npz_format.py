@@ -28,8 +28,8 @@ def read_npz(path: Path) -> Dataset:
     try:
         # Opened here, as NumPy leaves a file open that it fails to read.
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
-            if not any(member.endswith(".npy") for member in file.zip.namelist()):
-                raise ValueError("it holds no arrays")  # A workbook is a zip file too.
+            if "[Content_Types].xml" in file.files:
+                raise ValueError("it is a workbook")
             for name in file.files:
                 try:
                     array = file[name]

@@ -107,7 +107,8 @@ class _Rows:
         order, is_regular = self._by_clock(clock)
         moves = np.diff(order.places)[order.links]
         runs_one_way = (moves > 0).all() or (moves < 0).all()
-        if is_regular or self.cells.are_dates(clock[0]) or (clock == ["t"] and runs_one_way):
+        is_named_clearly = clock == ["t"] or loosely(clock[0]) == "timestamp"
+        if is_regular or self.cells.are_dates(clock[0]) or (is_named_clearly and runs_one_way):
             return order
         raise DataError(
             f"In {self.cells.label}, the column {clock[0]!r} is out of order, and does not count "
@@ -143,8 +144,8 @@ class _Rows:
                 place = min(np.intersect1d(repeats, wrong), default=repeats.min())
                 problem = "its episode has that step twice. Remove one, or give it another eps_id."
                 raise self.cells.fault(headings[0], place, problem)
-            is_several = len(repeats) or not (self.has_ids or (back & ~self.ended[:-1]).any())
-            if is_several:
+            mixes_episodes = not self.has_ids or (links & self.ended[by_time[:-1]]).any()
+            if len(repeats) or (mixes_episodes and self.ended[places[:-1]][back].all()):
                 links &= ~back
             else:
                 places, steps = by_time, np.diff(times[by_time])

@@ -111,8 +111,7 @@ def _read_csv(text: str, wanted: Wanted, label: str) -> Cells:
     options = {"names": range(width), "decimal": min(marks) if len(marks) == 1 else _NO_MARK}
     frame = _parse(text, header, options)
     ids = [headings.index(x) for x in find_columns(headings, wanted, label).get("eps_id", [])]
-    # As numbers, the ids 1.1 and 1.10 would be the same.
-    if inexact := [place for place in ids if frame[place].dtype in (float, object)]:
+    if inexact := [place for place in ids if _may_merge_ids(frame[place])]:
         frame = _parse(text, header, {**options, "dtype": dict.fromkeys(inexact, str)})
     frame.index += header.rows + 1
     frame = _without_spare_columns(_steps_in(frame), len(headings), label)
@@ -141,6 +140,13 @@ def _parse(text: str, header: csv_text.Header, options: dict[str, Any]) -> Any:
     except pandas.errors.ParserError as error:
         message = re.sub(r"(?<=line )\d+", lambda x: str(int(x[0]) + header.rows), str(error))
         raise ValueError(message) from error
+
+
+def _may_merge_ids(column: Any) -> bool:
+    """As numbers, 1.1 and 1.10 are the same, and so are some very long ones."""
+    if column.dtype.kind == "f":
+        return bool((column % 1 > 0).any() or column.abs().max() >= 2**53)
+    return column.dtype == object
 
 
 def _is_filled(column: Any) -> Any:

@@ -123,6 +123,8 @@ def test_a_partitioned_folder_is_read_in_the_order_of_its_numbers(policy, tmp_pa
     frame.to_parquet(tmp_path / "logs", partition_cols=["shop", "day"])
     (tmp_path / "logs/_SUCCESS").touch()
     assert_steps(read(policy, tmp_path / "logs"))
+    frame.set_index(["shop", "stock"]).to_parquet(tmp_path / "indexed", partition_cols=["shop"])
+    assert_steps(read(policy, tmp_path / "indexed"))
     assert is_dataset(str(tmp_path / "logs"))
 
 
@@ -144,7 +146,8 @@ def test_cells_that_hold_matrices_and_structs(tmp_path):
 
 def test_a_data_frame_and_a_parquet_file_with_arrays_in_cells(policy, tmp_path):
     frame = pd.read_csv(written(tmp_path, CLEAN))
-    assert_steps(read(policy, frame))
+    for typed in (frame, frame.convert_dtypes(dtype_backend="pyarrow"), frame.astype("category")):
+        assert_steps(read(policy, typed))
     frame["state"] = frame[["stock", "price"]].to_numpy().tolist()
     frame.to_parquet(tmp_path / "log.parquet")
     assert_steps(read(policy, tmp_path / "log.parquet", {**COLUMNS, "obs": "state"}))
@@ -271,7 +274,7 @@ def test_what_is_no_table_is_named(tmp_path):
     with pytest.raises(HookRLError, match="not text in UTF-8"):
         hookrl.read_dataset(tmp_path / "log.csv")
     with zipfile.ZipFile(tmp_path / "log.xlsx", "w") as workbook:
-        workbook.writestr("xl/workbook.xml", "")
+        workbook.writestr("[Content_Types].xml", "")
     with pytest.raises(HookRLError, match=r"save it as a \.csv"):
         hookrl.read_dataset(tmp_path / "log.xlsx")
 
