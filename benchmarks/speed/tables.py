@@ -13,7 +13,7 @@ from gymnasium import spaces
 import hookrl
 from hookrl.core.policy.policy import internals_of
 
-ROWS, EPISODE_STEPS, ROUNDS = 1_000_000, 200, 5
+ROWS, EPISODE_STEPS, ROUNDS = 1_000_000, 200, 9
 DIALECTS = {"commas": {}, "semicolons, decimal commas": {"sep": ";", "decimal": ","}}
 
 

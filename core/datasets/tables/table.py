@@ -165,12 +165,14 @@ def table_of(cells: Cells, wanted: Wanted, path: Path | None) -> Table:
     if not len(cells):
         raise DataError(f"There are no rows in {cells.label}.")
     order = order_of(cells, headings, wanted)
+    is_in_order = (order.places[1:] > order.places[:-1]).all()
 
     def column(name: str) -> Any:
         if name == "eps_id":
             return order.episodes
         if name in headings:
-            return _joined([_at(cells.numbers(x), order.places) for x in headings[name]], name)
+            values = _joined([cells.numbers(heading) for heading in headings[name]], name)
+            return values if is_in_order else _at(values, order.places)
         parts = {
             key.split("/")[name.count("/") + 1] for key in headings if key.startswith(f"{name}/")
         }
