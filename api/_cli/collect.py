@@ -26,6 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     check_destination(arguments.out)
     env, policy = reopening.saved_environment(arguments), reopening.load_policy(arguments)
     chosen = {name: getattr(arguments, name) for name in ("episodes", "out", "explore", "seed")}
+    chosen["max_episode_steps"] = reopening.episode_limit(arguments)
     rewards = hookrl.collect(policy, env, **chosen)["rewards"]
     mean = float(rewards.sum(dtype=float)) / arguments.episodes
     if arguments.json:

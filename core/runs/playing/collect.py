@@ -14,7 +14,7 @@ from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.datasets.files import check_destination, write_dataset
 from hookrl.core.policy.policy import Policy, check_policy, internals_of
-from hookrl.core.runs.playing.play import MAX_EPISODE_STEPS, play
+from hookrl.core.runs.playing.play import play
 from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.teams.roster import Roster
 from hookrl.core.teams.team import Team
@@ -28,7 +28,7 @@ def collect(
     out: str | os.PathLike[str] | None = None,
     explore: bool = False,
     seed: int | None = None,
-    max_episode_steps: int = MAX_EPISODE_STEPS,
+    max_episode_steps: int | None = None,
 ) -> dict[str, Any]:
     """Play episodes, and return their steps as a dataset. The other arguments are `evaluate`'s.
 
