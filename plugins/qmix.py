@@ -147,11 +147,10 @@ class QMIX(Extension):
 
             def values(rows: SampleBatch) -> Any:
                 v_tm1 = self.mix(self.mixer, of_each_agent(policy, rows, best_value), rows)
-                q_tm1 = self.mix(self.mixer, of_each_agent(policy, rows, taken_value), rows)
                 r_t, discounts, v_t = self.transition(policy, rows)
-                # Without the next value, the step's own estimate stands for its return.
+                # The loss leaves such a step out, and earlier returns bootstrap from its start.
                 is_open = tf.reduce_any(of_each_agent(policy, rows, may_join, joining=True) > 0, 1)
-                return v_tm1, tf.where(is_open, q_tm1, r_t), tf.where(is_open, 0.0, discounts), v_t
+                return v_tm1, tf.where(is_open, v_tm1, r_t), tf.where(is_open, 0.0, discounts), v_t
 
             v_tm1, r_t, discounts, v_t = fragment.map_rows(values)
             ends = fragment["terminateds"] | fragment["truncateds"]

@@ -43,10 +43,10 @@ def test_a_teams_target_has_the_values_of_those_that_are_there_next(env, expecte
 
 
 @pytest.mark.slow
-def test_a_fragment_that_ends_before_an_agent_joins_has_its_own_estimate_as_its_target():
-    config = {"lambda_": 0.0, "num_envs": 1, "num_epochs": 1, "rollout_fragment_length": 4}
+def test_a_fragment_that_ends_before_an_agent_joins_bootstraps_a_step_earlier():
+    config = {"lambda_": 1.0, "num_envs": 1, "num_epochs": 1, "rollout_fragment_length": 4}
     targets = team_targets(Shifts(a=range(2), b=range(2, 4)), config, "pqn")
-    assert targets == [{5}, {5, 8}, {5}, {1}]
+    assert targets == [{1 + 5 / 2, 1 + 8 / 2}, {1 + 8 / 2}, {1.5}, {1}]
 
 
 def test_a_game_that_has_no_state_after_its_end_trains_a_central_critic():
