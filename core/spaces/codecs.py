@@ -48,5 +48,6 @@ class Codecs(NamedTuple):
 
     def restore_statistics(self, saved: Mapping[str, Any]) -> None:
         for name, data in saved.items():
-            self.statistics[name] = each = RunningMeanStd(data["count"])
+            each = RunningMeanStd(data["count"])  # type: ignore[no-untyped-call]
             each.mean, each.var = (np.array(data[key], data["dtype"]) for key in ("mean", "var"))
+            self.statistics[name] = each
