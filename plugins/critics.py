@@ -40,7 +40,6 @@ class CriticConfig(ReplayConfig, TargetConfig):
 class CriticHooks(TDHooks):
     """The hooks that an algorithm with critics adds."""
 
-    later_hooks: tuple[str, ...] = ("make_critic", "critic_loss")
     plain_hooks = ("make_critic",)
 
     @hookspec
@@ -49,6 +48,8 @@ class CriticHooks(TDHooks):
 
         Make it with `policy.build_model(heads, with_actions=..., role="critic")`. It takes `Box`
         actions, and a critic is then `[rows, 1]`. With discrete ones a critic is `[rows, actions]`.
+        A Keras model of your own gets a dict of `"obs"` and `"actions"` if its attribute
+        `view_requirements` is `{"actions": hookrl.ViewRequirement("actions")}`.
         Default: `"q1"`, and with `twin_q` also `"q2"`.
         """
 
@@ -66,11 +67,23 @@ class CriticHooks(TDHooks):
         target."""
 
 
+def _is_recurrent(model: Any) -> bool:
+    return hasattr(model, "get_initial_state") and len(model.get_initial_state()) > 0
+
+
+def _lacks_memory(policy: Policy, critic: Any) -> bool:
+    """Of a critic from the catalog. One that sees the whole state needs none."""
+    if not _is_recurrent(policy.model) or _is_recurrent(critic) or policy.config.model.use_lstm:
+        return False
+    return hasattr(critic, "heads") and "global_state" not in getattr(critic, "column_specs", ())
+
+
 class ActorCritic(Algorithm):
     """The primary objective is `"critic"`. A subclass adds the actor's, and `td_target`."""
 
     source = Replay
     hookspecs: ClassVar[type] = CriticHooks
+    _has_checked_critic = False
     search_space: ClassVar = {
         "lr": "log:1e-4..3e-3",
         "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
@@ -93,9 +106,38 @@ class ActorCritic(Algorithm):
         critic, target = policy.hook.make_critic(), policy.hook.make_critic()
         if not isinstance(critic, keras.Model) or target is critic:
             raise HookRLError(f"make_critic must return a new Keras model each time: {critic!r}.")
+        # The state that is stored with each step is the actor's.
+        critic.starts_afresh = target.starts_afresh = True
         self.critic = policy.track("critic", critic)
         self.target_critic = policy.track("target_critic", target, target_of=critic)
         policy.add_objective("critic", critic, lr=policy.config.critic_lr)
+
+    @hookimpl(specname="stats_fn")
+    def check_critic(self, policy: Policy, train_batch: SampleBatch) -> None:
+        """Only its first call does anything, and that is in the trial run."""
+        if self._has_checked_critic or (critic := policy.tracked.get("critic")) is None:
+            return
+        if _lacks_memory(policy, critic):
+            policy.refuse(
+                "The actor is recurrent, and its critics have no memory, so they cannot tell apart "
+                "the states that it acts on. Set model.use_lstm=true, which gives each critic an "
+                "LSTM, or make them in a make_critic hook from Keras layers of your own."
+            )
+        if isinstance(policy.action_space, spaces.Box):
+            actions = tf.identity(train_batch["actions"])
+            with tf.GradientTape() as tape:
+                tape.watch(actions)
+                own = train_batch.replace(actions=actions)
+                values = policy.hook.critic_values(train_batch=own, critic=critic)
+            if tape.gradient(values, actions) is None:
+                policy.refuse(
+                    "The critic from make_critic does not depend on the actions, so the actor "
+                    "would learn nothing from it. Make it with policy.build_model(heads, "
+                    'with_actions=True, role="critic"). Or give your Keras model the attribute '
+                    'view_requirements = {"actions": hookrl.ViewRequirement("actions")}, and it '
+                    'gets a dict of "obs" and "actions".'
+                )
+        self._has_checked_critic = True
 
     @hookimpl
     def make_critic(self, policy: Policy) -> Any:

@@ -37,8 +37,6 @@ class SACConfig(CriticConfig):
 class SoftHooks(CriticHooks):
     """The hook that a soft actor-critic adds."""
 
-    later_hooks = ("soft_value",)
-
     @hookspec
     def soft_value(self, train_batch: SampleBatch, critic: Any) -> Any:
         """Return each row's `(value, entropy)`, which the actor raises and `td_target` uses.

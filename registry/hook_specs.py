@@ -31,14 +31,6 @@ if TYPE_CHECKING:  # Listing plugins must not import TensorFlow.
 class EngineHooks:
     """An implementation names only the arguments that it wants. Each call has its own `seed`."""
 
-    later_hooks = (
-        "make_encoder",
-        "make_source",
-        "relabel",
-        "transform_observation",
-        "on_evaluation",
-    )
-
     @spec_with("all", traced=False)
     def validate_spaces(
         self,

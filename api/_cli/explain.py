@@ -25,14 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import_tensorflow()
+    from hookrl.core.agent.build import excusing
+
     if arguments.env is None and arguments.dataset is None:
-        import_tensorflow()
         from gymnasium.spaces import Discrete
 
         accepted = hookrl.get_policy(arguments.algorithm).algorithm.action_spaces
         discrete = not accepted or issubclass(Discrete, accepted)
         arguments.env, arguments.no_preset = "CartPole-v1" if discrete else "Pendulum-v1", True
-    built = building.build(arguments)
+    with excusing(faults=True):  # What would be refused is what there is to explain.
+        built = building.build(arguments)
     report = {"env": arguments.env, "preset": built.preset and built.preset.name}
     execution = _execution(built)
     reports = {name: report | execution | _describe(x) for name, x in built.policies.items()}
@@ -94,6 +97,7 @@ def _describe(policy: Any) -> dict[str, Any]:
         "models": {name: _size(variables_of(x)) for name, x in models.items() if x is not None},
         "untrained": findings.untrained,
         "problems": findings.problems,
+        "refused": findings.faults,
         "config": {key: {"value": value, "doc": option.doc} for key, value, option in config},
     }
 
@@ -108,7 +112,8 @@ def _show(report: dict[str, Any]) -> None:
     print(f"execution: {report['execution']} ({report['execution_reason']})")
     print(f"trainable, but never trained: {', '.join(report['untrained']) or 'nothing'}")
     for problem in report["problems"]:
-        print(f"problem: {problem}")
+        refused = " (hookrl train refuses this)" if problem in report["refused"] else ""
+        print(f"problem: {problem}{refused}")
     sections = {
         "hooks, in the order of their calls": [
             (name, ", ".join(f"{label} ({role})" for label, role in roles))

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import hookrl
+from hookrl.core.agent.build import excusing
 from hookrl.core.config.options import merge, nest_dotted
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.testing._task import (
@@ -93,7 +94,8 @@ class Conformance:
         config = {**merge(quick, nest_dotted(cls.config)), "execution": execution}
         hooks = [*cls._hooks(), *more]
         try:
-            return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
+            with excusing(quick):
+                return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
         except hookrl.HookRLError as error:
             error.add_note(
                 f"The action space was {env.action_space}. If the plugin is not meant for it, list "

@@ -1,6 +1,7 @@
 """Wires a policy's parts, and then lets its hooks fill them."""
 
 import contextlib
+import contextvars
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,8 +10,9 @@ import keras
 
 from hookrl.core.agent.actor import Actor
 from hookrl.core.agent.audit.dummy_pass import run_dummy_pass
+from hookrl.core.agent.audit.idle_keys import needless_keys, replaced_keys
 from hookrl.core.agent.counters import Counters, RandomStreams
-from hookrl.core.agent.defaults import DefaultEncoder, Defaults, DefaultSource
+from hookrl.core.agent.defaults import Defaults
 from hookrl.core.agent.history import History
 from hookrl.core.agent.hook_caller import HookCaller
 from hookrl.core.agent.learner import Learner
@@ -37,7 +39,23 @@ from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.callbacks.python_calls import PythonCalls
 from hookrl.core.xla.faults import Faults
-from hookrl.core.xla.variables import variables_of
+from hookrl.core.xla.side_effects import seeded_draws
+
+_INHERITED = contextvars.ContextVar[Mapping[str, Any] | None]("inherited", default=None)
+_ONLY_WARNS = contextvars.ContextVar("only_warns", default=False)
+
+
+@contextlib.contextmanager
+def excusing(keys: Mapping[str, Any] | None = None, faults: bool = False) -> Iterator[None]:
+    """For building a policy that is not all its user's choice, as one from a checkpoint is.
+
+    A hook may leave these values of `keys` unread, though no others. With `faults`, whatever else
+    would be refused gives a warning.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.callback(_INHERITED.reset, _INHERITED.set(keys or _INHERITED.get()))
+        stack.callback(_ONLY_WARNS.reset, _ONLY_WARNS.set(faults or _ONLY_WARNS.get()))
+        yield
 
 
 def build(
@@ -63,9 +81,7 @@ def build(
     hooks = HookManager(specs, caller, observer, policy)
     networks = Networks(hooks, scopes, schema, codecs, algorithm.continuous_distribution)
     exploration = Exploration(config.exploration_config, codecs.actions.policy_space)
-    later = {"make_encoder": DefaultEncoder(), "make_source": DefaultSource()}
-    defaults = [plugin for hook, plugin in later.items() if specs[hook].is_engines]
-    plugins = [Defaults(networks, exploration), *defaults, algorithm, *extensions]
+    plugins = [Defaults(networks, exploration), algorithm, *extensions]
     hooks.add_plugins(plugins, plugin_label(algorithm), tenancies)
 
     normalizer = BatchNormalizer.of(schema, codecs.observation_space, config)
@@ -92,27 +108,49 @@ def build(
         python_calls=PythonCalls(faults),
         teammates=Teammates(agents, scopes),
         actor=Actor(hooks, scopes, faults, networks, history, codecs.actions),
-        learner=Learner(hooks, scopes, counters, networks, objectives, shards),
+        learner=Learner(hooks, scopes, counters, networks, objectives, shards, faults),
     )
 
 
 def set_up(agent: Agent, existing_model: Any = None) -> None:
-    """Call the plain hooks in order, then the dummy pass."""
-    hooks, state, networks = agent.hooks, agent.state, agent.networks
-    objectives = agent.learner.objectives
+    """Call the plain hooks in order, then the dummy pass; and refuse what it finds to be wrong."""
     given = {
         "observation_space": agent.codecs.observation_space,
         "action_space": agent.codecs.action_space,
         "config": agent.config,
     }
-    hooks.call("validate_spaces", **given)
+    agent.hooks.call("validate_spaces", **given)
     agent.exploration.check_fit()
+    with agent.networks.key_reads.watching(agent.config):
+        _fill(agent, existing_model, given)
+        run_dummy_pass(agent)
+    agent.schema.drop_unread_agent_columns()
+    findings = agent.findings
+    for sentence in list(needless_keys(agent)):
+        findings.note(sentence, is_certain=False)
+    inherited, only_warns = _INHERITED.get(), _ONLY_WARNS.get()
+    for sentence, is_traced in replaced_keys(agent, inherited or {}):
+        is_certain = findings.saw_every_path or not is_traced
+        findings.note(sentence, is_certain)
+        if inherited and is_certain:
+            only_warns = False
+    findings.is_open = False
+    if findings.faults and not only_warns:
+        raise HookError("\n".join(findings.faults))
+    for problem in findings.problems:
+        warn(problem)
+
+
+def _fill(agent: Agent, existing_model: Any, given: dict[str, Any]) -> None:
+    hooks, state, networks = agent.hooks, agent.state, agent.networks
+    objectives = agent.learner.objectives
     state.in_setup = True
-    with _seeded_initializers(agent.config.seed):
+    with _seeded_initializers(agent.config.seed), seeded_draws(agent.config.seed):
         _make_models(agent, existing_model, given)
         hooks.call("setup")
         objectives.ensure_primary(networks.model)
-        objectives.make_optimizers()
+        with networks.key_reads.paused():
+            objectives.make_optimizers()
     state.in_setup = False
     state.add("observation_filter", agent.normalizer.observations.variables)
     state.add("reward_filter", agent.normalizer.rewards.variables)
@@ -125,11 +163,6 @@ def set_up(agent: Agent, existing_model: Any = None) -> None:
     agent.learner.divisibility = hooks.call("get_batch_divisibility_req")
     if networks.initial_state():
         networks.sequence_length = agent.config.model.max_seq_len
-    agent.findings = run_dummy_pass(agent)
-    agent.schema.drop_unread_agent_columns()
-    agent.findings.problems += _idle_keys(agent)
-    for problem in agent.findings.problems:
-        warn(problem)
 
 
 def add_target(agent: Agent, online: Any, target: Any, tau: float | None = None) -> None:
@@ -155,26 +188,6 @@ def _make_models(agent: Agent, existing: Any, given: dict[str, Any]) -> None:
         networks.prepare(networks.target_model)
         agent.state.add("target_model", networks.target_model)
         add_target(agent, model, networks.target_model)
-
-
-def _idle_keys(agent: Agent) -> Iterator[str]:
-    """A sentence for each key that this model or these observations leave without effect."""
-    config = agent.config
-    defaults = type(config)()
-    is_recurrent = bool(agent.networks.initial_state())
-    if not is_recurrent and config.model.max_seq_len != defaults.model.max_seq_len:
-        yield "model.max_seq_len has no effect without a recurrent model."
-    if config.model.share_encoder and not variables_of(agent.networks.shared_encoder):
-        yield (
-            "model.share_encoder has no effect without critics, and an encoder that has weights, "
-            "as that of an image has. A value function shares its layers by vf_share_layers."
-        )
-    is_asked = config.observation_filter not in ("NoFilter", defaults.observation_filter)
-    if is_asked and not (agent.normalizer.observations.variables or agent.findings.problems):
-        yield (
-            f"observation_filter has no effect on {agent.codecs.observation_space}: it "
-            "standardises a Box that is not uint8, and reaches beyond [0, 1]."
-        )
 
 
 def _clone(model: Any) -> Any:

@@ -15,22 +15,6 @@ from hookrl.core.ops.transforms import zero_logps_from_actions
 from hookrl.core.xla.faster_ops.adam import Adam
 
 
-class DefaultEncoder:
-    """A plugin of its own, as an algorithm may have another hook of this name."""
-
-    @hookimpl
-    def make_encoder(self, observation_space: Any, config: Any) -> Any:
-        return default_encoder(observation_space, config)
-
-
-class DefaultSource:
-    """A plugin of its own, for the same reason."""
-
-    @hookimpl
-    def make_source(self, policy: Any, config: Any, num_envs: int, sequence_length: int) -> Any:
-        return policy.algorithm.source(config, num_envs, sequence_length)
-
-
 class Defaults:
     """What happens where neither the user nor the algorithm says otherwise."""
 
@@ -40,6 +24,14 @@ class Defaults:
     @hookimpl
     def make_model(self, policy: Any) -> Any:
         return policy.build_model()
+
+    @hookimpl
+    def make_encoder(self, observation_space: Any, config: Any) -> Any:
+        return default_encoder(observation_space, config)
+
+    @hookimpl
+    def make_source(self, policy: Any, config: Any, num_envs: int, sequence_length: int) -> Any:
+        return policy.algorithm.source(config, num_envs, sequence_length)
 
     @hookimpl
     def optimizer(self, config: Any) -> Any:

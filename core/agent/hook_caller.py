@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from hookrl.core.agent.counters import RandomStreams
 from hookrl.core.agent.scopes import Scopes
-from hookrl.core.base.errors import HookError, HookRLError, warn
+from hookrl.core.base.errors import HookError, HookRLError
 from hookrl.core.hooks.implementation import Implementation
 from hookrl.core.xla.autograph import Rewritten
 from hookrl.core.xla.hook_names import ops_of_hook
@@ -21,10 +21,6 @@ _IS_LOCATED = "_located"
 
 class NeedsAutoGraphError(Exception):
     """A hook used a tensor in Python control flow; tracing must start again with it rewritten."""
-
-
-class NoSuchOutputError(KeyError):
-    """A hook read the outputs of an update whose gradients were computed elsewhere."""
 
 
 class HookCaller:
@@ -85,13 +81,6 @@ class HookCaller:
         except NeedsAutoGraphError:
             raise
         except Exception as error:
-            if isinstance(error, NoSuchOutputError) and not implementation.wrapper:
-                warn(
-                    f"{implementation.label} is cut short in apply_gradients, as it reads "
-                    f"outputs[{error}], and these gradients were computed elsewhere. Look with "
-                    "`in` first."
-                )
-                return
             # AutoGraph is slow to run, so only a hook that turns out to need it is rewritten.
             if isinstance(error, TypeError) and self._rewrite(implementation):
                 raise NeedsAutoGraphError from error

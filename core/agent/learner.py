@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from hookrl.core.agent.audit.ledger import Ledger
 from hookrl.core.agent.counters import Counters
-from hookrl.core.agent.hook_caller import NoSuchOutputError
 from hookrl.core.agent.networks import Networks
-from hookrl.core.agent.objectives import Gradients, Objective, Objectives
+from hookrl.core.agent.objectives import Gradients, Objective, Objectives, ScalingTape, unscaled
 from hookrl.core.agent.scopes import Scope, Scopes
 from hookrl.core.agent.shards import ShardedBatch, Shards
 from hookrl.core.base.errors import DataError, HookError
@@ -21,6 +20,7 @@ from hookrl.core.batch.transforms import shaped_as_given, transform_observations
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.ops.weights import global_norm
 from hookrl.core.replay.timeline import Timeline
+from hookrl.core.xla.faults import Faults
 
 
 class Update(NamedTuple):
@@ -42,7 +42,10 @@ class Update(NamedTuple):
 
 class _EarlierOutputs(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
-        raise NoSuchOutputError(name)
+        raise HookError(
+            f"There is no outputs[{name!r}] in apply_gradients, as these gradients were computed "
+            f"elsewhere. Look with `if {name!r} in outputs` first."
+        )
 
 
 class Learner:
@@ -51,6 +54,7 @@ class Learner:
     Attributes:
         divisibility: what the hooks need a batch's size to be a multiple of.
         adds_model_losses: false once a hook is found to add `model.losses` itself.
+        checks_order: whether the sampled rows must still come first after `prepare_batch`.
         ledger: during the dummy pass, where to note what each loss reaches.
     """
 
@@ -62,11 +66,14 @@ class Learner:
         networks: Networks,
         objectives: Objectives,
         shards: Shards,
+        faults: Faults,
     ) -> None:
+        self._faults = faults
         self._hooks, self._scopes, self._counters = hooks, scopes, counters
         self._networks, self.objectives, self.shards = networks, objectives, shards
         self.divisibility = 1
         self.adds_model_losses = True
+        self.checks_order = False
         self.ledger: Ledger | None = None
 
     def check_divides(self, rows: int, sequence_length: int, what: str) -> None:
@@ -145,6 +152,8 @@ class Learner:
             if any(objective.make_source for objective in self.objectives):
                 unprepared = snapshot(batch)
             self._hooks.call("prepare_batch", train_batch=batch)
+            if self.checks_order:
+                self._check_order(unprepared, batch)
             batch = self._transformed(batch, "transform")
             sharded = ShardedBatch(self.shards, batch) if spread and self.shards.count > 1 else None
             for objective in self.objectives:
@@ -179,6 +188,17 @@ class Learner:
         stats = {name: _scalar(value, f"The stat {name!r}") for name, value in stats.items()}
         rows = max(contents_of(batch).known_lengths(), default=0)
         return Update(shown, stats, fetches, outputs, skipped, rows, own_errors)
+
+    def _check_order(self, sampled: SampleBatch, prepared: SampleBatch) -> None:
+        before, after = contents_of(sampled).columns, contents_of(prepared).columns
+        for name in sorted({"t", "eps_id"} & before.keys() & after.keys()):
+            padded = tf.concat([tf.cast(after[name], tf.int32), -1 - before[name]], 0)
+            self._faults.check(
+                padded[: tf.shape(before[name])[0]] == before[name],
+                "A prepare_batch hook rearranges or drops rows, and prioritised replay takes the "
+                'priorities from the first rows of outputs["td_error"]. Keep the sampled steps '
+                "first and in their order, or turn prioritized_replay off.",
+            )
 
     def _lag(self, batch: SampleBatch) -> dict[str, Any]:
         """The stat of how many updates ago the batch's actions were chosen, if it says so."""
@@ -229,12 +249,16 @@ class Learner:
         scope = self._scope(name, is_training=True)
         if self.adds_model_losses:
             scope.model_losses = self.objectives.model_losses(objective)
+        scale = objective.loss_scale()
+        tape = ScalingTape(None if objective.is_scaled_by_hooks else scale)
         with self._scopes.entered(scope):
-            with tf.GradientTape(persistent=True) as tape:
+            with tape:
                 scope.passes.tape = tape
                 loss = self._loss(objective, batch, outputs)
                 if scope.model_losses:
                     loss = sum(scope.model_losses.terms(), loss)
+                    if self.ledger is not None:
+                        self.ledger.lost_terms += scope.model_losses.lost
             scope.passes.tape = scope.model_losses = None
             pairs = self._hooks.call(
                 "compute_gradients_fn",
@@ -245,7 +269,10 @@ class Learner:
                 objective=objective.name,
             )
         grads = self._in_order(objective, pairs)
+        if objective.is_scaled_by_hooks and scale is not None:
+            grads = [unscaled(gradient, scale) for gradient in grads]
         if self.ledger is not None:
+            self.ledger.loss_reads |= contents_of(batch).reads
             pairs = list(zip(grads, objective.variables, strict=True))
             self.ledger.note_objective(objective.name, tape, loss, pairs)
         return [loss, *grads]

@@ -1,7 +1,7 @@
 """A policy's models, and the passes through them that its hooks share."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,17 +12,33 @@ from hookrl.core.agent.scopes import Scopes
 from hookrl.core.base.errors import ConfigError, HookError
 from hookrl.core.batch.sample_batch import SampleBatch, contents_of
 from hookrl.core.batch.schema import Schema
-from hookrl.core.config.engine_keys import AlgorithmConfig
+from hookrl.core.config import limits
+from hookrl.core.config.engine_keys import AlgorithmConfig, with_model
+from hookrl.core.config.reads import KeyReads
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, Recipe, Role, column_specs
 from hookrl.core.models.distributions import DiagGaussian, Distribution
-from hookrl.core.models.encoder import default_encoder
-from hookrl.core.models.forward import initial_state, model_inputs, run_encoder, run_model
+from hookrl.core.models.forward import (
+    first_pass,
+    initial_state,
+    model_inputs,
+    run_encoder,
+    run_model,
+)
 from hookrl.core.models.space_distributions import distribution_for
 from hookrl.core.ops.nests import row_specs, zeros
 from hookrl.core.ops.weights import update_target_network
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.variables import variables_of
+
+ENCODER_KEYS = ("model.conv_filters", "model.conv_padding")
+_MEMORY_KEYS = {
+    "framestack",
+    "use_lstm",
+    "lstm_cell_size",
+    "lstm_use_prev_action",
+    "lstm_use_prev_reward",
+}
 
 
 class Targets:
@@ -91,6 +107,7 @@ class Networks:
         output_names: the names of the outputs of `model`.
         sequence_length: the steps in a training sequence; 1 unless `model` is recurrent.
         asks_for_other_models: whether a hook has wanted the distribution of another than `model`.
+        key_reads: the config keys that have had an effect while the policy was built.
     """
 
     def __init__(
@@ -112,6 +129,7 @@ class Networks:
         self.output_names: tuple[str, ...] = ()
         self.sequence_length = 1
         self.asks_for_other_models = False
+        self.key_reads = KeyReads()
 
     def initial_state(self) -> list[tf.Tensor]:
         """The recurrent state of `model` at an episode's start; empty if it has none."""
@@ -121,7 +139,7 @@ class Networks:
         """Take on a model's views, and call it so that it is built. Returns its outputs' names."""
         for name, view in getattr(model, "view_requirements", {}).items():
             self.schema.add_view(name, view)
-        outputs = run_model(model, self.zero_batch(model, rows=1), False)
+        outputs = first_pass(model, lambda: self.zero_batch(model, rows=1))
         return tuple(name for name in outputs if name != "state_out")
 
     def zero_batch(self, model: Any, rows: int) -> SampleBatch:
@@ -130,6 +148,24 @@ class Networks:
         specs |= column_specs(model)
         state = zeros(row_specs(initial_state(model), 0), rows)
         return SampleBatch(zeros(specs, rows), state_in=state)
+
+    def model_config(
+        self, config: AlgorithmConfig, changes: Mapping[str, Any] | None, recurrent: bool
+    ) -> AlgorithmConfig:
+        """The config of one model from the catalog. The keys that it keeps count as read."""
+        changes = dict(changes or {})
+        with self.key_reads.paused():
+            model = config.model.replace(changes)
+            limits.check_config({"model": model})
+            kept = {key: value for key, value in model.items() if recurrent or "lstm" not in key}
+            config = with_model(config, type(model)(kept))
+        unread = set(changes)
+        # Whoever asks for memory means that of the policy, and not only of a critic.
+        has_memory = self.initial_state() or getattr(self.model, "view_requirements", None)
+        if self.model is not None and not has_memory:
+            unread |= _MEMORY_KEYS
+        self.key_reads.keys |= {f"model.{key}" for key in kept.keys() - unread} - {*ENCODER_KEYS}
+        return config
 
     def from_catalog(
         self,
@@ -156,9 +192,10 @@ class Networks:
         if role == "critic" and config.model.share_encoder:
             return self._share_encoder()
         given = {"role": role, "observation_space": self._codecs.observation_space}
-        if not self._hooks.is_used("make_encoder"):
-            return default_encoder(self._codecs.observation_space, config)
-        encoder = self._hooks.call("make_encoder", config=config, **given)
+        reads = KeyReads()
+        with reads.watching(config):
+            encoder = self._hooks.call("make_encoder", config=config, **given)
+        self.key_reads.keys |= reads.keys & {*ENCODER_KEYS}
         if not isinstance(encoder, keras.Layer):
             who = self._hooks.blame("make_encoder")
             raise HookError(f"{who} must return a Keras layer, not {encoder!r}.")
@@ -183,7 +220,19 @@ class Networks:
 
     def features(self, batch: SampleBatch, model: Any) -> Any:
         contents_of(batch).refuse_fragment("policy.features")
-        return run_encoder(model, batch, self._is_training(batch, model))
+        training = self._is_training(batch, model)
+        gather = self._loss_gatherer(training)
+        features = run_encoder(model, batch, training)
+        gather()
+        return features
+
+    def _loss_gatherer(self, training: bool) -> Callable[[], None]:
+        """Call it before a pass, and its result after each part, to get the `add_loss` terms."""
+        losses = self._scopes.current.model_losses
+        if losses is None:
+            return lambda: None
+        losses.after_pass(training=True)  # Of a hook's own call before this.
+        return lambda: losses.after_pass(training)
 
     def forward(self, batch: SampleBatch, model: Any, training: bool | None) -> dict[str, Any]:
         """`run_model`. Hooks share a pass, unless they ask for one in training mode by name."""
@@ -193,11 +242,9 @@ class Networks:
         in_training = self._is_training(batch, model) if training is None else training
 
         def run() -> dict[str, Any]:
-            if scope.model_losses:
-                scope.model_losses.after_pass(training=True)  # Of a hook's own call before this.
-            outputs = run_model(model, batch, in_training)
-            if scope.model_losses:
-                scope.model_losses.after_pass(in_training)
+            gather = self._loss_gatherer(in_training)
+            outputs = run_model(model, batch, in_training, after_encode=gather)
+            gather()
             return outputs
 
         if training:

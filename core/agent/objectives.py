@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+import tree
 
 from hookrl.core.agent.counters import Counters
 from hookrl.core.agent.state import State
@@ -45,6 +46,36 @@ class Objective:
     optimizer: Any = None
     schedule: Schedule | None = None
     is_scaled_by_hooks: bool = False
+
+    def loss_scale(self) -> tf.Tensor | None:
+        """What its optimizer divides the gradients by, if it has a loss scale."""
+        if _has_dynamic_scale(self.optimizer) or self.optimizer.loss_scale_factor is not None:
+            return self.optimizer.scale_loss(tf.constant(1.0))
+        return None
+
+
+class ScalingTape(tf.GradientTape):
+    """Gives true gradients, from a backward pass that is scaled so that half floats keep them."""
+
+    def __init__(self, scale: tf.Tensor | None) -> None:
+        super().__init__(persistent=True)
+        self._scale = scale
+
+    def gradient(
+        self, target: Any, sources: Any, output_gradients: Any = None, *more: Any, **options: Any
+    ) -> Any:
+        scale = self._scale
+        if scale is None or output_gradients is not None:
+            return super().gradient(target, sources, output_gradients, *more, **options)
+        scales = tree.map_structure(lambda x: tf.ones_like(x) * tf.cast(scale, x.dtype), target)
+        gradients = super().gradient(target, sources, scales, *more, **options)
+        return tree.map_structure(lambda gradient: unscaled(gradient, scale), gradients)
+
+
+def unscaled(gradient: Any, scale: tf.Tensor) -> tf.Tensor | None:
+    if gradient is None:
+        return None
+    return tf.convert_to_tensor(gradient) / tf.cast(scale, gradient.dtype)
 
 
 class Objectives:
@@ -162,14 +193,17 @@ class Objectives:
             self._hooks.call(
                 "apply_gradients_fn",
                 optimizer=objective.optimizer,
-                grads=_scaled(objective, pairs),
+                # An optimizer with a loss scale divides by it.
+                grads=[(objective.optimizer.scale_loss(g), v) for g, v in pairs],
                 objective=objective.name,
             )
 
-        due = tf.math.is_finite(norm) & self._faults.are_none()
+        is_finite, is_turn = tf.math.is_finite(norm), self._faults.are_none()
         if objective.every > 1:
-            due &= (self._counters.num_grad_updates + 1) % objective.every == 0
-        when(due, apply)
+            is_turn &= (self._counters.num_grad_updates + 1) % objective.every == 0
+        when(is_finite & is_turn, apply)
+        if _has_dynamic_scale(objective.optimizer):
+            when(~is_finite & is_turn, lambda: _lower_scale(objective.optimizer))
 
 
 def _follows_schedule(objective: Objective, optimizer: Any, config: Any, who: str) -> bool:
@@ -191,8 +225,11 @@ def _follows_schedule(objective: Objective, optimizer: Any, config: Any, who: st
     return True
 
 
-def _scaled(objective: Objective, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """An optimizer with a loss scale divides by it. Without one, this changes nothing."""
-    if objective.is_scaled_by_hooks:
-        return pairs
-    return [(objective.optimizer.scale_loss(gradient), variable) for gradient, variable in pairs]
+def _has_dynamic_scale(optimizer: Any) -> bool:
+    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+
+
+def _lower_scale(optimizer: Any) -> None:
+    """The optimizer would do so after an overflow, but it is not shown such gradients."""
+    optimizer.dynamic_scale.assign(tf.maximum(optimizer.dynamic_scale / 2, 1.0))
+    optimizer.step_counter.assign(0)

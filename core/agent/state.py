@@ -1,5 +1,6 @@
 """Every variable that belongs to a policy, under a name that is the same in every process."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from hookrl.core.base.errors import HookError
-from hookrl.core.ops.values import under
+from hookrl.core.ops.values import read_values, under
 from hookrl.core.xla.variables import is_seed_state, role_of, variables_of
 
 
@@ -28,17 +29,26 @@ class State:
     Attributes:
         things: whatever holds weights, by name.
         in_setup: whether hooks may add to it now.
+        optional: the names of the things and groups that saved values may lack.
     """
 
     def __init__(self) -> None:
         self.things: dict[str, Any] = {}
         self._others: dict[str, Mapping[str, Any]] = {}
         self.in_setup = False
+        self.optional: set[str] = set()
 
     def add(self, name: str, thing: Any) -> None:
         if name in self.things:
             raise HookError(f"Something is already tracked as {name!r}. Choose another name.")
         self.things[name] = thing
+
+    def adopt(self, name: str, variables: list[Any]) -> None:
+        """Save a plugin's variables that it has not tracked, under a name that is free."""
+        names = (f"attributes/{name}{number or ''}" for number in itertools.count())
+        name = next(each for each in names if each not in self.things)
+        self.add(name, variables)
+        self.optional.add(name)
 
     def add_others(self, group: str, variables: Mapping[str, Any]) -> None:
         """Variables that are saved, but are not weights."""
@@ -73,6 +83,12 @@ class State:
         for group in self.others().values():
             named |= group
         return named
+
+    def completed(self, values: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Saved values, and the present ones of the optional `variables` that they lack."""
+        prefixes = tuple(f"{name}/" for name in self.optional)
+        lacking = {n: x for n, x in variables.items() if n.startswith(prefixes) and n not in values}
+        return {**values, **read_values(lacking)}
 
     def weights(self) -> dict[str, Any]:
         """`variables`, less optimizers, counters and random-seed state."""

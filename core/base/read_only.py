@@ -1,33 +1,27 @@
-"""A dict that is handed out as a copy, and says so when it is changed."""
+"""A dict that is handed out as a copy, and so refuses to be changed."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NoReturn
 
-from hookrl.core.base.errors import warn
+from hookrl.core.base.errors import HookRLError
+
+
+class ReadOnlyError(HookRLError, TypeError):
+    """Something that can only be read was changed."""
 
 
 class ReadOnlyCopy(dict[str, Any]):
-    """A change works on the copy, as it does on any dict, and gives a warning."""
+    """`name` is what the user calls it, and `advice` says what to do in place of a change."""
 
     def __init__(self, items: Mapping[str, Any], name: str, advice: str) -> None:
         super().__init__(items)
-        self._message = f"Changing {name} has no effect, as it is a copy. {advice}"
+        self._message = f"{name} cannot be changed. {advice}"
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        warn(self._message)
-        super().__setitem__(key, value)
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise ReadOnlyError(self._message)
 
-    def __delitem__(self, key: str) -> None:
-        warn(self._message)
-        super().__delitem__(key)
-
-    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
-        self.update(other)
-        return self
-
-    def update(self, *others: Any, **more: Any) -> None:
-        warn(self._message)
-        super().update(*others, **more)
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    update = setdefault = pop = popitem = clear = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)

@@ -2,30 +2,24 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hookrl.core.base.errors import HookError, PluginError, did_you_mean, warn
+from hookrl.core.base.errors import HookError, PluginError, did_you_mean
 from hookrl.core.hooks.marks import HOOK_API_VERSION, PROJECT, Rules
 from hookrl.core.hooks.plugins import Algorithm, Extension
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """A hook's rules and every argument that it offers.
-
-    `is_later` is true for the names in `later_hooks` of its class. A plugin may have used such a
-    name for a plain method before the hook existed. A call may leave out the `defaults`.
-    """
+    """A hook's rules and every argument that it offers. A call may leave out the `defaults`."""
 
     rules: Rules
     arguments: tuple[str, ...]
     doc: str
-    is_later: bool
     defaults: Mapping[str, Any]
-    is_engines: bool = False
 
 
 def read_specs(namespace: type) -> dict[str, Spec]:
@@ -45,7 +39,6 @@ def read_specs(namespace: type) -> dict[str, Spec]:
                     rules,
                     arguments,
                     inspect.getdoc(function) or "",
-                    name in vars(base).get("later_hooks", ()),
                     {n: p.default for n, p in parameters.items() if p.default is not p.empty},
                 )
     return specs
@@ -53,10 +46,13 @@ def read_specs(namespace: type) -> dict[str, Spec]:
 
 def specs_for(engine_hooks: type, algorithm: type[Algorithm]) -> dict[str, Spec]:
     """The hooks that an algorithm adds, and the engine's."""
-    own = read_specs(algorithm.hookspecs or object)
-    # An algorithm that had a hook of some name before the engine did keeps it.
-    engines = {n: x for n, x in read_specs(engine_hooks).items() if not (x.is_later and n in own)}
-    return {**own, **{n: dataclasses.replace(x, is_engines=True) for n, x in engines.items()}}
+    own, engines = read_specs(algorithm.hookspecs or object), read_specs(engine_hooks)
+    for name in own.keys() & engines.keys():
+        raise HookError(
+            f"{algorithm.__name__}.hookspecs declares {name}, which is one of hookrl's own hooks. "
+            "Give it another name."
+        )
+    return own | engines
 
 
 def plugin_label(plugin: object) -> str:
@@ -91,7 +87,7 @@ def check_plugin(plugin: object, specs: Mapping[str, Spec], algorithm: str) -> N
         member = getattr(member, "__func__", member) if not _is_tf_function(member) else member
         where = f"{label}.{name}"
         options = _options(member)
-        if _is_tf_function(member) and (options or (name in specs and not specs[name].is_later)):
+        if _is_tf_function(member) and (options or name in specs):
             raise HookError(
                 f"{where} is a tf.function. Remove that decorator and keep @hookimpl: "
                 "the engine traces and compiles hooks itself."
@@ -107,26 +103,12 @@ def check_plugin(plugin: object, specs: Mapping[str, Spec], algorithm: str) -> N
             _check_signature(where, getattr(plugin, name), hook, specs[hook])
             found = True
         elif name in specs and inspect.isfunction(member) and _is_own(plugin, member):
-            message = (
+            raise HookError(
                 f"{where} has the name of a hook but would never be called. "
                 "Put @hookimpl above it (an override needs it again), or rename it."
             )
-            if not specs[name].is_later:
-                raise HookError(message)
-            warn(message)
     if not found:
         raise HookError(f"{label} has no hooks. Put @hookimpl above each method that is one.")
-
-
-def hidden_hooks(plugin: object, specs: Mapping[str, Spec]) -> dict[str, Any]:
-    """The bound implementations of later hooks that a subclass's member of that name hides."""
-    found = {}
-    for name in [name for name, spec in specs.items() if spec.is_later]:
-        members = [vars(base)[name] for base in type(plugin).__mro__ if name in vars(base)]
-        marked = [member for member in members if _options(member) is not None]
-        if marked and marked[0] is not members[0]:
-            found[name] = marked[0].__get__(plugin)
-    return found
 
 
 def is_callback(plugin: object, specs: Mapping[str, Spec]) -> bool:
@@ -140,8 +122,8 @@ def is_callback(plugin: object, specs: Mapping[str, Spec]) -> bool:
     return hooks <= callbacks and not isinstance(plugin, Extension)
 
 
-def ignored_attributes(plugin: object) -> list[str]:
-    """A sentence for each setting of an algorithm that a plugin has, which is not the algorithm."""
+def ignored_attributes(plugin: object, used: Container[str]) -> list[str]:
+    """A sentence for each setting of an algorithm on another plugin, unless that has `used` it."""
     kinds: dict[str, Any] = {
         "source": type,
         "needs_dataset": bool,
@@ -157,6 +139,7 @@ def ignored_attributes(plugin: object) -> list[str]:
         for name, kind in kinds.items()
         if isinstance(value := inspect.getattr_static(plugin, name, None), kind)
         and value is not getattr(Algorithm, name)
+        and name not in used
     ]
 
 

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import math
 import operator
-import types
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import pluggy
 
 from hookrl.core.base.errors import HookError, WarnOnce, did_you_mean
-from hookrl.core.hooks.checks import Spec, check_plugin, hidden_hooks, plugin_label
+from hookrl.core.hooks.checks import Spec, check_plugin, plugin_label
 from hookrl.core.hooks.implementation import Caller, Implementation, ResultObserver
 from hookrl.core.hooks.marks import PROJECT
 from hookrl.core.hooks.tenancy import Tenancy
@@ -75,21 +74,30 @@ class HookManager:
         return self._policy()
 
     def is_used(self, hook: str) -> bool:
-        """Whether one of the engine's hooks has an implementation."""
-        return self.specs[hook].is_engines and bool(self._implementations[hook])
+        """Whether a hook has an implementation."""
+        return bool(self._implementations[hook])
+
+    def shadowed(self, hook: str) -> list[Implementation]:
+        """Those that have never been asked, because one before them has answered."""
+        plain = [each for each in self._implementations[hook] if not each.wrapper]
+        return [
+            each
+            for place, each in enumerate(plain)
+            if each not in self._asked and self._answered & set(plain[:place])
+        ]
 
     def roles(self, hook: str) -> list[tuple[str, str]]:
         """Each implementation's label and part, in the order of the calls."""
         results, found = self.specs[hook].rules.results, self._implementations[hook]
         roles = [(each.label, "wraps") for each in found if each.wrapper]
         plain = [each for each in found if not each.wrapper]
-        for place, each in enumerate(plain[::-1] if hook == "setup" else plain):
+        for each in plain[::-1] if hook == "setup" else plain:
             role = {"all": "runs", "lcm": "combined"}.get(results, results)
             if results == "first":
                 if each in self._asked:
                     role = "answers" if each in self._answered else "passes"
                 else:
-                    role = "shadowed" if self._answered & set(plain[:place]) else "not called"
+                    role = "shadowed" if each in self.shadowed(hook) else "not called"
             roles.append((each.label, role))
         return roles
 
@@ -121,9 +129,6 @@ class HookManager:
     def _find(self, plugin: object) -> list[Implementation]:
         reader = pluggy.PluginManager(PROJECT)
         reader.register(plugin)
-        hidden = types.SimpleNamespace(**hidden_hooks(plugin, self.specs))
-        reader.register(hidden, "hidden")
-        callers = [*(reader.get_hookcallers(plugin) or []), *(reader.get_hookcallers(hidden) or [])]
         return [
             Implementation(
                 caller.name,
@@ -134,7 +139,7 @@ class HookManager:
                 found.wrapper,
                 self.specs[caller.name].rules.traced,
             )
-            for caller in dict.fromkeys(callers)
+            for caller in dict.fromkeys(reader.get_hookcallers(plugin) or [])
             for found in caller.get_hookimpls()
         ]
 
@@ -247,11 +252,11 @@ class HookManager:
         """Other libraries log a callback's dict, and stop at its `False`."""
         label, is_given = implementation.label, any(result is value for value in call.values())
         if result is False:
-            self._warn_once(
+            raise HookError(
                 f"{label} returned False, which has no effect. To end training, call "
                 "policy.request_stop(); to refuse something, raise hookrl.HookRLError."
             )
-        elif isinstance(result, Mapping) and not is_given:
+        if isinstance(result, Mapping) and not is_given:
             if self.specs[implementation.hook].rules.extends_result:
                 call["result"].update(result)
             else:

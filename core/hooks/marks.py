@@ -63,8 +63,7 @@ def hookspec(function: _Function) -> _Function:
     The hook is traced, its first result other than `None` counts, and the algorithm calls it as
     `policy.hook.name(argument=...)`. Like every traced hook it offers `policy` and `seed`.
 
-    The class may list names in two attributes. Its `plain_hooks` are not traced, so they can make
-    models. Its `later_hooks` were added after a release, so a plugin that has an undecorated method
-    of such a name gets a warning, and not an error.
+    The hooks that the class names in its attribute `plain_hooks` are not traced, so they can make
+    models.
     """
     return spec_with("first")(function)

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, cast
 
-from hookrl.core.base.errors import warn
+from hookrl.core.base.errors import HookError
 from hookrl.core.config import options as configs
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.config.options import nest_dotted, updated
@@ -41,7 +41,7 @@ class Algorithm:
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        _warn_of_lower_case_config(cls)
+        _refuse_lower_case_config(cls)
 
 
 class Extension:
@@ -67,16 +67,16 @@ class Extension:
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        _warn_of_lower_case_config(cls)
+        _refuse_lower_case_config(cls)
 
     def __init__(self, **config: Any) -> None:
         self.config = self.Config(config)
 
 
-def _warn_of_lower_case_config(plugin: type) -> None:
+def _refuse_lower_case_config(plugin: "type[Algorithm | Extension]") -> None:
     given = vars(plugin).get("config")
-    if isinstance(given, type) and issubclass(given, configs.Config):
-        warn(f"{plugin.__name__}.config has no effect. Write Config = {given.__name__}.")
+    if isinstance(given, type) and issubclass(given, configs.Config) and given is not plugin.Config:
+        raise HookError(f"{plugin.__name__}.config has no effect. Write Config = {given.__name__}.")
 
 
 # The attribute that keeps an extension's config before and after a policy's keys were laid over it.

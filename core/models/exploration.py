@@ -21,11 +21,16 @@ _NOISES = ("GaussianNoise", "OrnsteinUhlenbeckNoise")
 
 
 class Exploration:
-    """Chooses actions, and gives the log-probability with which it chose them."""
+    """Chooses actions, and gives the log-probability with which it chose them.
+
+    Attributes:
+        is_used: false if a hook chooses all the actions in its place.
+    """
 
     def __init__(self, config: ExplorationConfig, structure: Any) -> None:
         self._config, self._structure = config, structure
         self._leaves = tree.flatten(structure)
+        self.is_used = False
         self._uniform_class, self._uniform_size = uniform_for(structure)
         remembers = config.type == "OrnsteinUhlenbeckNoise"
         self.state_specs = [tf.TensorSpec(leaf.shape) for leaf in self._leaves if remembers]
@@ -54,7 +59,7 @@ class Exploration:
         state: list[tf.Tensor],
     ) -> tuple[Any, tf.Tensor, list[tf.Tensor]]:
         """The actions, their log-probabilities, and the noise to remember."""
-        config = self._config
+        config, self.is_used = self._config, True
         match config.type:
             case "EpsilonGreedy":
                 return *self._epsilon_greedy(dist, timestep, seed), state
@@ -88,7 +93,7 @@ class Exploration:
 
     def metrics(self, timestep: tf.Tensor) -> dict[str, float]:
         """What a report says of exploration."""
-        if self._config.type != "EpsilonGreedy":
+        if self._config.type != "EpsilonGreedy" or not self.is_used:
             return {}
         return {"cur_epsilon": float(self._epsilon(timestep))}
 

@@ -1,37 +1,71 @@
 """Calls a model on a batch: gathers its inputs, and unrolls it if it is recurrent."""
 
+import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import keras
 import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError
 from hookrl.core.batch.sample_batch import SampleBatch, contents_of
+from hookrl.core.batch.views import ViewRequirement
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, column_specs
 from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
 from hookrl.core.ops.transforms import dimensions
 
+# The models that start from whole numbers or bools, as in `[0, 0]`, and go on with floats.
+_WITH_FLOAT_STATE: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
 
 def initial_state(model: Any) -> list[tf.Tensor]:
     """A recurrent model's state at an episode's start, without a batch axis; else empty."""
-    state = model.get_initial_state() if hasattr(model, "get_initial_state") else []
-    return [tf.cast(part, tf.float32) for part in state]
+    given = model.get_initial_state() if hasattr(model, "get_initial_state") else []
+    return [
+        tf.cast(part, tf.float32) if part.dtype.is_floating or model in _WITH_FLOAT_STATE else part
+        for part in map(tf.convert_to_tensor, given)
+    ]
+
+
+def first_pass(model: Any, zero_batch: Callable[[], SampleBatch]) -> dict[str, Any]:
+    """`run_model`, to build a model and to settle the dtypes of its state."""
+    if all(part.dtype.is_floating for part in initial_state(model)):
+        return run_model(model, zero_batch(), False)
+    try:
+        return run_model(model, zero_batch(), False)
+    except Exception as error:  # TensorFlow has many errors for operands of two dtypes.
+        _WITH_FLOAT_STATE.add(model)
+        try:
+            return run_model(model, zero_batch(), False)
+        except Exception:
+            _WITH_FLOAT_STATE.discard(model)
+            raise error from None
 
 
 def model_inputs(model: Any, read: Callable[[str], Any]) -> Any:
     """The observation, or a dict of it and the other columns that the model asks for."""
-    names = [*(getattr(model, "view_requirements", None) or ()), *column_specs(model)]
-    return {name: read(name) for name in ("obs", *names)} if names else read("obs")
+    views = getattr(model, "view_requirements", None) or {}
+    columns = {name: name for name in ("obs", *views, *column_specs(model))}
+    # A critic values the actions that a hook has put in the batch, whatever it calls them.
+    columns |= {name: "actions" for name in views if views[name] == ViewRequirement("actions")}
+    if not (views or column_specs(model)):
+        return read("obs")
+    return {name: read(column) for name, column in columns.items()}
 
 
-def run_model(model: Any, batch: SampleBatch, training: bool) -> dict[str, Any]:
+def run_model(
+    model: Any, batch: SampleBatch, training: bool, after_encode: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
     """The model's outputs by name, one row for each of the batch's, and its `state_out`."""
     inputs, state = model_inputs(model, contents_of(batch).read), []
     if initial_state(model):
-        features = _encode(model, inputs, training)
+        features = _one_call()(run=lambda: _encode(model, inputs, training))
+        after_encode()
         before = _states_before(model, batch, features, training)
         outputs, state = model(features, before, training=training)
+        _check_dtypes(model, before, _full_precision(list(state)))
     else:
         outputs = model(inputs, training=training)
     if not (isinstance(outputs, Mapping) or tf.is_tensor(outputs)):
@@ -41,6 +75,15 @@ def run_model(model: Any, batch: SampleBatch, training: bool) -> dict[str, Any]:
         )
     named = outputs if isinstance(outputs, Mapping) else {DIST_INPUTS: outputs}
     return {**_full_precision(dict(named)), "state_out": _full_precision(list(state))}
+
+
+def _check_dtypes(model: Any, before: list[Any], after: list[Any]) -> None:
+    given, returned = ([part.dtype.name for part in tree.flatten(x)] for x in (before, after))
+    if given != returned:
+        raise HookError(
+            f"The model {type(model).__name__} gets a state of {given}, as its get_initial_state "
+            f"says, and returns one of {returned}. Return the same parts in the same dtypes."
+        )
 
 
 def run_encoder(model: Any, batch: SampleBatch, training: bool) -> Any:
@@ -64,6 +107,16 @@ def _full_precision(outputs: Any) -> Any:
         return tf.cast(x, tf.float32) if is_half else x
 
     return tree.map_structure(widen, outputs)
+
+
+class _OneCall(keras.layers.Layer):
+    """Keras drops a layer's `add_loss` terms whenever it is called outside any other layer."""
+
+    def call(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+
+_one_call = functools.cache(_OneCall)
 
 
 def _encode(model: Any, inputs: Any, training: bool) -> Any:
@@ -100,8 +153,13 @@ def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool
     after = _unroll(model, timeline, state, False)[1]
     if "lookahead" in steps.columns:
         last = tf.range(length) + tf.reshape(steps.read("n_steps"), [sequences, length]) - 1
-        after = [tf.gather(part, last, batch_dims=1) for part in after]
-    return list(reshape_head(after, 2, [sequences * length]))
+        after = [tf.gather(part, tf.maximum(last, 0), batch_dims=1) for part in after]
+    after = list(reshape_head(after, 2, [sequences * length]))
+    if "n_steps" not in steps.columns:
+        return after
+    # A row of no steps leads to the first observation of an agent that joins a game.
+    fresh = [part[None] for part in initial_state(model)]
+    return list(where_rows(steps.columns["n_steps"] == 0, fresh, after))
 
 
 def _context(model: Any, columns: dict[str, Any]) -> tuple[Any, tf.Tensor]:

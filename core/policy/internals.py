@@ -59,7 +59,7 @@ class Internals:
         state = [np.array(part) for part in agent.networks.initial_state()]
         # A run of the first release must find the same episodes again.
         strict = config.defaults_version == 1
-        self.datasets = DatasetReader(schema, codecs, state, strict, agent.warn_once)
+        self.datasets = DatasetReader(schema, codecs, state, strict)
 
     def idle(self) -> Self:
         """Refuses a caller that is an environment inside this policy's own program."""

@@ -37,6 +37,10 @@ from hookrl.core.xla.compiling import BatchFunction
 from hookrl.core.xla.faults import Faults
 
 
+def _is_numeric(nest: Any) -> bool:
+    return all(tf.is_tensor(x) or isinstance(x, int | float) for x in tree.flatten(nest))
+
+
 class NumpyLearner:
     """`learn_on_batch` and its relatives."""
 
@@ -107,7 +111,7 @@ class NumpyLearner:
 
     def _traced_gradients(self, columns: dict[str, Any], length: int) -> Any:
         info, update = self._traced(columns, length, apply=False)
-        outputs = {name: value for name, value in update.outputs.items() if tf.is_tensor(value)}
+        outputs = {name: value for name, value in update.outputs.items() if _is_numeric(value)}
         return info, update.grads, outputs
 
     def _info(self, info: Any, valid: Any) -> dict[str, Any]:

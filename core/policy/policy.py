@@ -15,16 +15,14 @@ from hookrl.core.agent.audit.dummy_pass import refuse_kept_tensors
 from hookrl.core.agent.build import add_target, build, set_up
 from hookrl.core.agent.objectives import Objective
 from hookrl.core.agent.parts import Agent
-from hookrl.core.base.errors import DataError, HookError, HookRLError, warn
+from hookrl.core.base.errors import DataError, HookError, HookRLError
 from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.base.run_layout import refuse_run
 from hookrl.core.base.starting import keras_settings
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.batch.schema import InfoColumn
 from hookrl.core.batch.views import ViewRequirement
-from hookrl.core.config import limits
 from hookrl.core.config.coerce import coerce, whole_number
-from hookrl.core.config.engine_keys import with_model
 from hookrl.core.config.options import Option
 from hookrl.core.config.schedules import Schedule
 from hookrl.core.hooks.checks import specs_for
@@ -82,14 +80,11 @@ class Policy:
             if base is Policy:
                 continue
             for name in vars(base).keys() & hooks.keys():
-                message = (
+                raise HookError(
                     f"{base.__name__}.{name} would never be called: a Policy is not customised by "
                     f"subclassing. Write a class with `@hookimpl def {name}(self, ...)`, and pass "
                     "an instance of it as hooks=[...]."
                 )
-                if not hooks[name].is_later:
-                    raise HookError(message)
-                warn(message)
 
     def __init__(
         self,
@@ -215,15 +210,10 @@ class Policy:
                 `"critic"` with actions, and else `"policy"`. A model that is given `"critic"` can
                 have an LSTM of its own, which starts each sequence from its initial state.
         """
-        agent = self._in_setup("build_model")
-        model = self.config.model.replace(config)
-        limits.check_config({"model": model})
-        if not recurrent:
-            model = type(model)({key: value for key, value in model.items() if "lstm" not in key})
+        networks = self._in_setup("build_model").networks
+        own = networks.model_config(self.config, config, recurrent)
         role = coerce(role, Role | None, "role")
-        return agent.networks.from_catalog(
-            heads, with_model(self.config, model), shared, with_actions, role
-        )
+        return networks.from_catalog(heads, own, shared, with_actions, role)
 
     def track(
         self, name: str, thing: _Thing, *, target_of: Any = None, tau: float | None = None
@@ -327,6 +317,15 @@ class Policy:
     def offer_column(self, name: str) -> None:
         """Say that a hook sets this column only for others, so that nothing has to read it."""
         self._in_setup("offer_column").schema.offered.add(name)
+
+    def refuse(self, message: str) -> None:
+        """Keep the policy from being built, from any hook that runs while it is.
+
+        Unlike an exception, this lets a checkpoint of such a policy open, with a warning.
+        """
+        if not self._agent.findings.is_open:
+            raise HookError(message)
+        self._agent.findings.note(message)
 
     @_plain_python
     def forward(
@@ -570,7 +569,7 @@ class Policy:
                 raise DataError(f"Weights are a dict by name, or one array of {ends[-1]} numbers.")
             parts = zip(variables.items(), np.split(weights, ends[:-1]), strict=True)
             weights = {name: part.reshape(variable.shape) for (name, variable), part in parts}
-        assign_values(variables, weights)
+        assign_values(variables, self._agent.state.completed(weights, variables))
 
     def warm_start(self, other: "Policy") -> tuple[list[str], list[str]]:
         """Copy the weights that fit from another policy, which may be of another algorithm.

@@ -17,6 +17,9 @@ class ModelLosses:
     """The terms that belong to one objective, gathered while its loss is computed.
 
     Keras keeps only those of a model's latest call, so `after_pass` follows each one.
+
+    Attributes:
+        lost: the kinds of layer whose terms were made in a branch or loop, and so can't be had.
     """
 
     def __init__(self, things: Any, variables: list[Any]) -> None:
@@ -27,6 +30,8 @@ class ModelLosses:
         ]
         self._seen: dict[int, Any] = {}
         self._terms: list[Any] = []
+        self._graph = tf.compat.v1.get_default_graph()
+        self.lost: list[str] = []
         self.after_pass(training=False)
 
     def after_pass(self, training: bool) -> None:
@@ -36,16 +41,16 @@ class ModelLosses:
             regularised = sum(w.regularizer is not None for w in layer.trainable_weights)
             for term in losses[: len(losses) - regularised]:
                 if training and id(term) not in self._seen:
-                    self._terms.append(term)
+                    if tf.is_symbolic_tensor(term) and term.graph is not self._graph:
+                        self.lost.append(type(layer).__name__)
+                    else:
+                        self._terms.append(term)
                 self._seen[id(term)] = term
 
     def terms(self) -> list[tf.Tensor]:
         self.after_pass(training=True)  # For a model that a hook has called by itself.
         regularised = [v for v in self._variables if getattr(v, "regularizer", None)]
-        # One from inside a hook's branch or loop doesn't exist out here.
-        graph = tf.compat.v1.get_default_graph()
-        terms = [x for x in self._terms if not tf.is_symbolic_tensor(x) or x.graph is graph]
-        terms += [variable.regularizer(variable) for variable in regularised]
+        terms = self._terms + [variable.regularizer(variable) for variable in regularised]
         return [tf.reduce_sum(tf.cast(term, tf.float32)) for term in terms]
 
 

@@ -14,8 +14,8 @@ from support import slow
 
 class OnlyScalarActions:
     @hookimpl
-    def extra_loss(self, train_batch):
-        return tf.ensure_shape(tf.cast(train_batch["actions"][0], tf.float32), [])
+    def stats_fn(self, train_batch):
+        return {"first": tf.ensure_shape(tf.cast(train_batch["actions"][0], tf.float32), [])}
 
 
 class OneBased:
@@ -35,8 +35,8 @@ class CountsInPython:
 
 class NeedsTheBatchSize:
     @hookimpl
-    def extra_loss(self, train_batch):
-        return tf.reduce_sum(train_batch["rewards"]) / train_batch["rewards"].shape[0]
+    def stats_fn(self, train_batch):
+        return {"mean": tf.reduce_sum(train_batch["rewards"]) / train_batch["rewards"].shape[0]}
 
 
 class SpareLayer:
@@ -52,13 +52,12 @@ class SetsAColumnInVain:
 
 
 class ForgetsToTrack:
-    @hookimpl
-    def setup(self):
-        self.total = tf.Variable(0.0)
+    total = 0
 
     @hookimpl
     def stats_fn(self):
-        return {"total": self.total.assign_add(1.0)}
+        self.total += 1
+        return {"total": self.total}
 
 
 class OwnRandomness:
@@ -77,7 +76,7 @@ class Contrary:
 
 
 FAULTS = {
-    "test_builds_on_its_spaces": (OnlyScalarActions, "OnlyScalarActions.extra_loss failed"),
+    "test_builds_on_its_spaces": (OnlyScalarActions, "OnlyScalarActions.stats_fn failed"),
     "test_actions_lie_in_the_space": (OneBased, "index that the action space doesn't have"),
     "test_compiled_equals_eager": (CountsInPython, "differs between compiled and eager"),
     "test_no_retrace": (NeedsTheBatchSize, "traced again"),

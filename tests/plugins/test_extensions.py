@@ -17,8 +17,6 @@ from support import (
     plugin,
     random_batch,
     slow,
-    told,
-    with_toy_losses,
 )
 from support.envs import Counter
 
@@ -34,6 +32,7 @@ REFUSED = {
     ("droq", "crossq"): "droq replaces plain dense critics",
     ("drq", "a2c impala ppo"): "drq would make a policy gradient wrong",
     ("her", "a2c bc impala iql ppo pqn"): "her needs an algorithm that replays",
+    ("rnd", "bc"): "sets 'rewards', which nothing reads",
     ("lagrangian", "bc iql"): "lagrangian needs to see the cost",
 }
 
@@ -59,9 +58,7 @@ def test_every_pair_trains_or_is_refused_with_the_reason(extension, algorithm):
             with pytest.raises(HookRLError, match=reason):
                 make(config, [extension], algorithm=algorithm, env=env)
             return
-    ignores_the_bonus = (extension, algorithm) == ("rnd", "bc")
-    with told("sets 'rewards', which nothing reads") if ignores_the_bonus else told():
-        policy = make(config, [extension], algorithm=algorithm, env=env)
+    policy = make(config, [extension], algorithm=algorithm, env=env)
     lessons = (demonstrations(*task), 1) if policy.algorithm.needs_dataset else (env, 2)
     stats = hookrl.train(policy, *lessons).metrics[-1]
     assert (stats["num_grad_updates"], stats["skipped_updates"]) == (1, 0)
@@ -230,9 +227,12 @@ def test_cql_against_numpy():
     close(penalised - plain, np.log(1 + np.e**2) - 2 * 2 / 6)
 
 
-@with_toy_losses
 def test_cql_on_a_box_counts_its_samples():
-    flat = plugin(critic_values=lambda train_batch: train_batch["actions"] * 0 + [[3.0, 4.0]])
+    def critic_values(policy, train_batch, critic):
+        values = policy.forward(train_batch, critic)
+        return 0 * (values["q1"] + values["q2"]) + [[3.0, 4.0]]
+
+    flat = plugin(critic_values=critic_values)
     policy = make(hooks=["cql", flat], algorithm="sac", actions=spaces.Box(0, 1, (1,)))
     # Two critics that value all 1 + 2 · 4 actions alike.
     close(policy.learn_on_batch(random_batch(policy))["learner_stats"]["cql_gap"], 2 * np.log(9))

@@ -93,5 +93,5 @@ def test_the_usual_slips_in_writing_an_algorithm_are_named():
     with pytest.raises(HookRLError, match="learning_rate, write lr"):
         type("Keys", (keys,), {"learning_rate": 1e-4})
     for base in (policy_class.algorithm, hookrl.Extension):
-        with pytest.warns(hookrl.HookRLWarning, match="Mine.config has no effect. Write Config ="):
+        with pytest.raises(hookrl.HookRLError, match=r"config has no effect.*Write Config ="):
             type("Mine", (base,), {"config": keys})

@@ -12,6 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
+from hookrl.core.agent.build import excusing
 
 ROOT = Path(__file__).parents[2]
 BUILT_IN = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
@@ -28,7 +29,7 @@ AT_ONCE = {"num_steps_sampled_before_learning_starts": 0, "rollout_fragment_leng
 
 # Marks for tests that do on purpose what hookrl warns of.
 without_updates = pytest.mark.filterwarnings("ignore:There has been no update yet")
-with_toy_losses = pytest.mark.filterwarnings("ignore:.*(reaches no variable|get no gradient)")
+with_toy_losses = pytest.mark.filterwarnings("ignore:.*get no gradient")
 
 
 def slow(*values):
@@ -44,7 +45,8 @@ def make(config=None, hooks=(), obs=BOX, actions=TWO, algorithm="simple_q", env=
     if env is not None:
         obs, actions = env.observation_space, env.action_space
     config = {**SMALL, **(config or {})}
-    return hookrl.get_policy(algorithm)(obs, actions, config, hooks=hooks, **more)
+    with excusing(SMALL):
+        return hookrl.get_policy(algorithm)(obs, actions, config, hooks=hooks, **more)
 
 
 def random_batch(policy, rows=6, seed=0):
@@ -83,6 +85,17 @@ def told(*patterns):
         assert any(re.search(pattern, each) for each in messages), (pattern, messages)
     for message in messages:
         assert any(re.search(pattern, message) for pattern in patterns), message
+
+
+def refused(pattern):
+    return pytest.raises(hookrl.HookRLError, match=pattern)
+
+
+def toy_loss(model, value):
+    """A term of that value, which reaches every weight and moves none."""
+    import tensorflow as tf
+
+    return value + 0 * tf.add_n([tf.reduce_sum(weight) for weight in model.trainable_weights])
 
 
 def constant_outputs(values):

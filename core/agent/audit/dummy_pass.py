@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
+import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
 import keras
+import numpy as np
 import tensorflow as tf
 import tree
 
 from hookrl.core.agent.audit.conclusions import Inventory, conclude
-from hookrl.core.agent.audit.findings import Findings, routes
+from hookrl.core.agent.audit.findings import DRAW_FROM_SEED, Findings, routes
 from hookrl.core.agent.audit.ledger import Ledger
 from hookrl.core.agent.audit.stand_ins import StandIns
 from hookrl.core.agent.hook_caller import NeedsAutoGraphError
@@ -22,6 +24,7 @@ from hookrl.core.batch.contents import PER_SEQUENCE, Contents
 from hookrl.core.batch.sample_batch import SampleBatch, as_fragment, as_sequences, contents_of
 from hookrl.core.batch.schema import DERIVED
 from hookrl.core.hooks.checks import plugin_label
+from hookrl.core.hooks.code import names_in
 from hookrl.core.ops.nests import row_specs, zeros
 from hookrl.core.ops.transforms import dimensions
 from hookrl.core.ops.values import preserved
@@ -29,44 +32,45 @@ from hookrl.core.replay.store import Span
 from hookrl.core.replay.timeline import timeline_at
 from hookrl.core.xla import model_losses
 from hookrl.core.xla.faster_ops.convolutions import convolutions_in
+from hookrl.core.xla.side_effects import watching_ops
 from hookrl.core.xla.variables import layers_of
-from hookrl.core.xla.writes import write_marks
 
 _ENVS, _STEPS = 3, 5
 # A minibatch has a multiple of this many rows, which few other axes have by chance.
 _ODD_SIZE = 22
 
 
-def run_dummy_pass(agent: Agent) -> Findings:
-    """Fills in the schema, and settles which objectives each loss term serves."""
+def run_dummy_pass(agent: Agent) -> None:
+    """Fills in the schema and the findings, and settles which objectives each loss term serves."""
     objectives, targets = agent.learner.objectives, agent.networks.targets
     inventory = Inventory(agent.state, agent.hooks.plugins, objectives, targets)
-    ledger, findings = _first_attempt(agent, inventory)
+    ledger = _first_attempt(agent, inventory)
     if better := routes(ledger, inventory.objectives):
         agent.caller.routes = better
         try:
-            ledger, findings = _attempt(agent, inventory, findings.problems)
-        except HookError:  # Another hook needs the term's outputs sooner. A warning says so.
+            ledger = _attempt(agent, inventory)
+        except HookError:  # Another hook needs the term's outputs sooner, which is a finding.
             agent.caller.routes = {}
-            ledger, findings = _attempt(agent, inventory, findings.problems)
-    conclude(agent, inventory, ledger, findings)
-    return findings
+            ledger = _attempt(agent, inventory)
+    with agent.networks.key_reads.paused():
+        conclude(agent, inventory, ledger)
 
 
-def _first_attempt(agent: Agent, inventory: Inventory) -> tuple[Ledger, Findings]:
+def _first_attempt(agent: Agent, inventory: Inventory) -> Ledger:
     """Integers are standardised unless the model or a hook turns out to use them as indices."""
     if not agent.normalizer.observations.changes_integers:
-        return _attempt(agent, inventory, [])
+        return _attempt(agent, inventory)
     layers = [inner for each in layers_of(agent.state.things) for inner in _nested_layers(each)]
     if not any(isinstance(layer, keras.layers.Embedding) for layer in layers):
         with contextlib.suppress(HookError):
-            return _attempt(agent, inventory, [])
+            return _attempt(agent, inventory)
     agent.normalizer.observations.spare_integers()
-    problem = (
+    agent.findings.note(
         "observation_filter leaves the integer observations as they are, since the model or a hook "
-        "needs them as integers. Declare indices as Discrete or MultiDiscrete."
+        "needs them as integers. Declare indices as Discrete or MultiDiscrete.",
+        is_certain=False,
     )
-    return _attempt(agent, inventory, [problem])
+    return _attempt(agent, inventory)
 
 
 def _nested_layers(layer: Any) -> Iterator[Any]:
@@ -75,39 +79,70 @@ def _nested_layers(layer: Any) -> Iterator[Any]:
         yield from _nested_layers(inner)
 
 
-def _attempt(agent: Agent, inventory: Inventory, problems: list[str]) -> tuple[Ledger, Findings]:
+def _attempt(agent: Agent, inventory: Inventory) -> Ledger:
     """The hooks are traced and not run, but in eager mode, where their effects are undone."""
-    findings = Findings(problems=problems)
+    findings = agent.findings
     ledgers: list[Ledger] = []
 
     def visit() -> None:
         ledger = inventory.new_ledger()
         agent.observer.ledger = agent.learner.ledger = ledger
         ledgers.append(ledger)
-        before = write_marks(inventory.watched)
-        _visit_acting(agent)
-        specs, fragment = _visit_postprocessing(agent)
-        _visit_learning(agent, specs, ledger, findings)
+        with _noting_side_effects(agent, ledger):
+            _visit_acting(agent)
+            specs, fragment = _visit_postprocessing(agent)
+            _visit_learning(agent, specs, ledger, findings)
         _credit_postprocessing(agent, fragment)
-        marks = zip(inventory.watched, before, write_marks(inventory.watched), strict=True)
-        ledger.written = {id(variable) for variable, old, new in marks if old != new}
 
     agent.python_calls.is_dry = True
     agent.teammates.stand_in = StandIns(agent).policy
     try:
         with _noting_what_hooks_do_themselves(agent):
             if agent.config.execution == "eager":
-                with preserved({**agent.state.variables(), "fault": agent.faults.code}):
+                others = [each for *_, own in inventory.untracked for each in own]
+                others = [*agent.state.variables().values(), agent.faults.code, *others]
+                with preserved({str(i): each for i, each in enumerate(others)}):
                     visit()
             else:
-                graph = _trace(agent, visit).graph
+                with _noting_frozen_draws(agent):
+                    graph = _trace(agent, visit).graph
                 findings.convolutions = convolutions_in(graph)
                 refuse_kept_tensors(agent.hooks.plugins)
     finally:
         agent.python_calls.is_dry = False
         agent.teammates.stand_in = None
         agent.observer.ledger = agent.learner.ledger = None
-    return ledgers[-1], findings
+    return ledgers[-1]
+
+
+def _noting_side_effects(agent: Agent, ledger: Ledger) -> contextlib.AbstractContextManager[None]:
+    def note_write(handle: Any) -> None:
+        if hook := agent.caller.current:
+            ledger.writers.setdefault(id(handle), (hook, handle))
+
+    def note_draw() -> None:
+        if hook := agent.caller.current:
+            ledger.drawers.append(hook)
+
+    return watching_ops(note_write, note_draw)
+
+
+@contextlib.contextmanager
+def _noting_frozen_draws(agent: Agent) -> Iterator[None]:
+    def states() -> Any:
+        return random.getstate(), [np.asarray(x).tobytes() for x in np.random.get_state()]
+
+    before = states()
+    yield
+    if states() == before:
+        return
+    for name, spec in agent.hooks.specs.items():
+        for hook in agent.hooks.implementations(name) if spec.rules.traced else ():
+            if "random" in (names := names_in(hook)) and "call_python" not in names:
+                agent.findings.note(
+                    f"{hook.label} draws from NumPy's or Python's random numbers while it is "
+                    f"traced, so every step would get the same unseeded draw. {DRAW_FROM_SEED}"
+                )
 
 
 @contextlib.contextmanager
@@ -277,7 +312,7 @@ def _axes_in_use(agent: Agent, specs: dict[str, Any]) -> set[Any]:
 
 def _credit_postprocessing(agent: Agent, fragment: SampleBatch) -> None:
     """A column of the fragment also has its effect if learning reads it from the store."""
-    for name in {*agent.schema.train_reads, "valid"} - {"n_steps"}:
+    for name in {*agent.schema.train_reads, *agent.schema.relabel_reads, "valid"} - {"n_steps"}:
         contents_of(fragment).note_read(name)
 
 

@@ -1,7 +1,7 @@
 """Draws conclusions from a dummy pass: whom each loss term serves, and what has no effect."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from hookrl.core.agent.audit.ledger import Ledger, Term
 from hookrl.core.batch.sample_batch import NEXT
@@ -11,7 +11,13 @@ from hookrl.core.xla.faster_ops.convolutions import Convolutions
 
 # The ids of each objective's variables, by its name. The primary objective comes first.
 VariableIds = Mapping[str, set[int]]
+# A sentence on something that lacks its effect, and whether that is wrong for certain.
+Problems = Iterator[tuple[str, bool]]
 _NAMES_SHOWN = 4
+DRAW_FROM_SEED = (
+    "Ask for the argument `seed`, and pass it to hookrl.ops.random_normal or random_uniform. A "
+    "Keras layer draws with keras.random, from a SeedGenerator of its own."
+)
 
 
 @dataclasses.dataclass
@@ -25,8 +31,10 @@ class Findings:
         columns_set: the columns that the data hooks set.
         untrained: the trainable variables that nothing changes.
         used_untrained: those of them that a loss term reaches.
-        unsaved: the attributes of plugins that change in training, and are not tracked.
-        problems: a sentence for each thing that doesn't have the effect that its author expects.
+        faults: a sentence for each thing that would train something else than was written.
+        doubts: one for each thing that has no effect, where that may well be meant.
+        saw_every_path: false if a hook that runs eagerly may do other things at later steps.
+        is_open: whether the policy is still being built.
     """
 
     stats: list[str] = dataclasses.field(default_factory=list)
@@ -36,7 +44,18 @@ class Findings:
     untrained: list[str] = dataclasses.field(default_factory=list)
     used_untrained: list[str] = dataclasses.field(default_factory=list)
     unsaved: list[str] = dataclasses.field(default_factory=list)
-    problems: list[str] = dataclasses.field(default_factory=list)
+    faults: list[str] = dataclasses.field(default_factory=list)
+    doubts: list[str] = dataclasses.field(default_factory=list)
+    saw_every_path: bool = True
+    is_open: bool = True
+
+    @property
+    def problems(self) -> list[str]:
+        return self.faults + self.doubts
+
+    def note(self, sentence: str, is_certain: bool = True) -> None:
+        if sentence not in self.problems:
+            (self.faults if is_certain else self.doubts).append(sentence)
 
 
 def routes(ledger: Ledger, objectives: VariableIds) -> dict[Implementation, list[str]]:
@@ -52,8 +71,9 @@ def routes(ledger: Ledger, objectives: VariableIds) -> dict[Implementation, list
 
 
 def term_problems(
-    ledger: Ledger, objectives: VariableIds, names: Mapping[int, str]
-) -> Iterator[str]:
+    ledger: Ledger, objectives: VariableIds, names: Mapping[int, str], may_rest: set[int]
+) -> Problems:
+    """The variables in `may_rest` have a likely reason not to be trained."""
     by_hook: dict[Implementation, list[Term]] = {}
     for term in ledger.terms:
         by_hook.setdefault(term.implementation, []).append(term)
@@ -63,50 +83,71 @@ def term_problems(
         served = set().union(*(objectives[term.objective] for term in terms))
         others = [name for name, own in objectives.items() if own & reached - served]
         is_effective = any(term.reached & objectives[term.objective] for term in terms)
-        if dead := reached - trained - ledger.written:
-            yield (
+        if dead := {
+            key for key in reached - trained if not ledger.is_written(ledger.variables[key])
+        }:
+            sentence = (
                 f"{hook.label} uses {listed(names, dead)}, which no objective trains. In setup, "
                 "hand them to policy.track and policy.add_objective; or, if they are to stay as "
                 "they are, set trainable=False."
             )
+            yield sentence, not dead <= may_rest
         elif others and ("objective" not in hook.arguments or not is_effective):
-            yield (
+            sentence = (
                 f"{hook.label} serves the objective {terms[0].objective!r}, so it doesn't train "
                 f"the variables of {others[0]!r} that it uses. Ask for the argument `objective`, "
                 "and return each term for its own; or pass them through tf.stop_gradient."
             )
+            yield sentence, True
         elif hook.hook == "extra_loss" and not (hook.wrapper or is_effective):
-            yield (
+            sentence = (
                 f"{hook.label} returns a term that reaches no variable of an objective, so it "
                 "changes no weight. Compute it from policy.distribution, policy.forward or this "
                 "objective's outputs, without tf.stop_gradient; to only log it, use stats_fn."
             )
+            yield sentence, True
 
 
 def gradient_problems(
     ledger: Ledger, objectives: VariableIds, names: Mapping[int, str]
-) -> Iterator[str]:
+) -> Problems:
+    """A spare head does no harm. An objective whose loss is a constant 0 is switched off."""
     for name, own in objectives.items():
-        if missing := own - ledger.with_gradient:
-            hooks = [t.implementation.label for t in ledger.terms if t.objective == name]
-            yield (
+        hooks = [t.implementation.label for t in ledger.terms if t.objective == name]
+        if hooks and (missing := own - ledger.with_gradient):
+            sentence = (
                 f"In the objective {name!r}, {listed(names, missing)} get no gradient from "
-                f"{' or '.join(hooks) or 'its loss'}, so they are never trained. Use them in the "
+                f"{' or '.join(hooks)}, so they are never trained. Use them in the "
                 "loss, or set trainable=False."
             )
+            yield sentence, missing == own
 
 
-def column_problems(ledger: Ledger, schema: Schema) -> Iterator[str]:
-    unread: dict[Implementation, list[str]] = {}
-    for hook, edit in ledger.edits:
-        if not (edit.is_read or edit.column in schema.offered):
-            unread.setdefault(hook, []).append(repr(edit.column))
-    for hook, columns in unread.items():
-        yield (
-            f"{hook.label} sets {' and '.join(columns)}, which nothing reads afterwards, so it has "
-            "no effect. `hookrl explain` shows the columns that are read. If it is only on offer "
-            "to other hooks, call policy.offer_column(name) in setup."
-        )
+def column_problems(
+    ledger: Ledger, schema: Schema, is_users: Callable[[Implementation], bool]
+) -> Problems:
+    """A hook that serves many algorithms may keep columns in step which this one doesn't read."""
+    for hook in filter(is_users, dict.fromkeys(hook for hook, _ in ledger.edits)):
+        edits = [edit for each, edit in ledger.edits if each is hook]
+        read = {edit.column for edit in edits if edit.is_read or edit.column in schema.offered}
+        twins = {_twin(name) for name in read}
+        unread = [each.column for each in edits if each.column not in read | twins]
+        if unread:
+            sentence = (
+                f"{hook.label} sets {' and '.join(map(repr, unread))}, which nothing reads "
+                "afterwards, so it has no effect. `hookrl explain` shows the columns that are "
+                "read. If it is only on offer to other hooks, call policy.offer_column(name) in "
+                "setup."
+            )
+            yield sentence, not read or "rewards" in unread
+
+
+def _twin(column: str) -> str:
+    return column.removeprefix(NEXT) if column.startswith(NEXT) else NEXT + column
+
+
+def slips(ledger: Ledger, schema: Schema) -> Iterator[str]:
+    """What the hooks were seen to do that is wrong, whatever they do on other paths."""
     for hook, name in ledger.left_views:
         if name in schema.fragment_reads | schema.train_reads:
             yield (
@@ -119,6 +160,11 @@ def column_problems(ledger: Ledger, schema: Schema) -> Iterator[str]:
             f"{hook.label} takes the mean of a [rows, rows] matrix, which is what shapes [rows] "
             "and [rows, 1] broadcast to. Drop the last axis of the latter, as in values[:, 0]; "
             "if the matrix is meant, reduce its second axis first."
+        )
+    for hook in ledger.drawers:
+        yield (
+            f"{hook.label}, or a model that it runs, draws from tf.random, whose state is neither "
+            f"seeded nor saved, so one seed would give two different runs. {DRAW_FROM_SEED}"
         )
 
 

@@ -1,13 +1,16 @@
 """What the hooks did in one dummy pass: the columns that they set, and what their terms reach."""
 
 import dataclasses
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from hookrl.core.batch.contents import Contents, Edit
 from hookrl.core.batch.derived import is_changed
+from hookrl.core.hooks.code import names_in
 from hookrl.core.hooks.implementation import Implementation
 
 
@@ -30,7 +33,10 @@ class Ledger:
     Attributes:
         variables: each variable that a loss could train, by its id.
         with_gradient: the ids of those that get a gradient in their own objective.
-        written: the ids of the variables that the pass assigned to.
+        writers: by the id of its handle, a hook that assigned to a variable, and that handle.
+        drawers: the hooks that drew from TensorFlow's hidden random state.
+        loss_reads: the columns that had been read when the last loss was complete.
+        lost_terms: the kinds of model whose `add_loss` terms could not be gathered.
         edits: each column that a data hook set.
         left_views: the views that did not follow a hook's change to the observations.
         rearrangers: the data hooks that replaced the rows of a minibatch as a whole.
@@ -41,7 +47,10 @@ class Ledger:
         self.variables = {id(variable): variable for variable in variables}
         self.terms: list[Term] = []
         self.with_gradient: set[int] = set()
-        self.written: set[int] = set()
+        self.writers: dict[int, tuple[Implementation, Any]] = {}
+        self.drawers: list[Implementation] = []
+        self.loss_reads: set[str] = set()
+        self.lost_terms: list[str] = []
         self.edits: list[tuple[Implementation, Edit]] = []
         self.left_views: list[tuple[Implementation, str]] = []
         self.rearrangers: list[Implementation] = []
@@ -49,10 +58,12 @@ class Ledger:
         self._outsiders = [v for key, v in self.variables.items() if key not in in_objectives]
         self._results: list[tuple[Implementation, Any, Any]] = []
 
+    def is_written(self, variable: Any) -> bool:
+        return id(variable.handle) in self.writers
+
     def note_result(self, implementation: Implementation, result: Any, inner: Any) -> None:
         is_term = implementation.hook in ("loss", "extra_loss") and result is not inner
-        # A plain 0 is how a hook says that it has nothing to add.
-        if is_term and not (isinstance(result, int | float) and result == 0):
+        if is_term and not _is_zero(result):
             self._results.append((implementation, result, inner))
 
     def note_objective(
@@ -68,7 +79,8 @@ class Ledger:
             is_whole_loss = implementation.hook == "loss" and not implementation.wrapper
             reached = _reached(tape, result, self._outsiders if is_whole_loss else everything)
             reached -= _reached(tape, inner, everything)
-            self.terms.append(Term(implementation, name, reached))
+            if reached or not _may_be_eager_zero(tape, implementation, result, everything):
+                self.terms.append(Term(implementation, name, reached))
         self._results.clear()
 
     def note_edits(
@@ -87,6 +99,23 @@ class Ledger:
             for name, edit in after.edits.items():
                 if edit.sources is None and is_changed(name, before, after):
                     self.edits.append((implementation, edit))
+
+
+def _is_zero(term: Any) -> bool:
+    """A constant 0 is how a hook says that it has nothing to add."""
+    if isinstance(term, tf.Tensor) and not tf.is_symbolic_tensor(term):
+        return False
+    value = tf.get_static_value(term) if tf.is_tensor(term) else term
+    return isinstance(value, numbers.Number | np.ndarray) and not np.any(value)
+
+
+def _may_be_eager_zero(
+    tape: tf.GradientTape, hook: Implementation, term: Any, variables: list[Any]
+) -> bool:
+    """An eager tensor doesn't say whether it is a constant, so the hook's code has to."""
+    if not (tf.executing_eagerly() and names_in(hook) & {"constant", "zeros", "zeros_like"}):
+        return False
+    return not (np.any(term) or _reached(tape, term, variables))
 
 
 def _reached(tape: tf.GradientTape, term: Any, variables: list[Any]) -> set[int]:

@@ -13,6 +13,7 @@ from support import (
     make,
     plugin,
     random_batch,
+    toy_loss,
     with_toy_losses,
 )
 from support.envs import Counter
@@ -35,9 +36,8 @@ class Chain:
 
 
 @pytest.mark.parametrize("mode", MODES)
-@with_toy_losses
 def test_objectives_step_in_order_and_see_the_earlier_steps(mode):
-    extra = plugin(extra_loss=lambda: 1000.0)
+    extra = plugin(extra_loss=lambda model: toy_loss(model, 1000.0))
     policy = make({**AT_ONCE, "execution": mode}, [SGD, Chain(), extra], env=Counter())
     stats = hookrl.train(policy, Counter(), 4).metrics[-1]
     assert (policy.tracked["a"], policy.tracked["b"], policy.num_grad_updates) == (4, 2 + 4, 4)
@@ -179,11 +179,11 @@ def test_no_call_traces_again():
     assert 0 < counts[0] == counts[2]
 
 
-@with_toy_losses
 def test_a_retrace_that_repeats_names_its_cause():
-    policy = make(
-        hooks=[plugin(extra_loss=lambda outputs: tf.reduce_sum(tf.ones(outputs["td_error"].shape)))]
-    )
+    def extra_loss(model, outputs):
+        return toy_loss(model, tf.reduce_sum(tf.ones(outputs["td_error"].shape)))
+
+    policy = make(hooks=[plugin(extra_loss=extra_loss)])
     for rows in (2, 3, 4):
         assert policy.learn_on_batch(random_batch(policy, rows))["learner_stats"]["loss"] > rows
     with pytest.warns(RuntimeWarning, match=r"learn_on_batch .*batch\['actions'\].*\(4,\).*\(5,\)"):

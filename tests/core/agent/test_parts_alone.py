@@ -97,7 +97,9 @@ def test_a_learner(given):
     objectives = Objectives(given.hooks, given.state, counters, Faults(), CONFIG)
     objectives.ensure_primary(model)
     objectives.make_optimizers()
-    learner = Learner(given.hooks, given.scopes, counters, given.networks, objectives, Shards(1))
+    learner = Learner(
+        given.hooks, given.scopes, counters, given.networks, objectives, Shards(1), Faults()
+    )
     update = learner.update(hookrl.SampleBatch(obs=tf.constant([[1.0, 2.0]])))
     # The outputs are (1, 2), so the kernel's gradient is their outer product with the inputs.
     close(model.get_weights()[0], np.eye(2) - 0.1 * np.array([[1, 2], [2, 4]]))

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import hookrl
 from hookrl import hookimpl
-from support import AT_ONCE, EAGER, close, make, plugin, random_batch, told
+from support import AT_ONCE, EAGER, close, make, plugin, random_batch, refused, told
 from support.envs import Counter
 
 
@@ -58,17 +58,9 @@ def test_numbers_that_a_hook_adds_or_returns_are_logged(tmp_path):
 @pytest.mark.parametrize(
     ("functions", "message"),
     [
-        ({"on_train_result": lambda: False}, "Mine.on_train_result returned False.*request_stop"),
-        ({"validate_spaces": lambda: False}, "Mine.validate_spaces returned False"),
         ({"on_train_end": lambda: {"score": 1}}, "Mine.on_train_end returned a dict"),
         ({"on_train_result": lambda: {"note": "hi"}}, "'note' is not logged"),
         ({"on_train_result": lambda: {"timestep": 0}}, "cannot change the metric timestep"),
-        ({"stats_fn": lambda: {"episodes": 7.0}}, "'episodes', from .*Mine.stats_fn.*not logged"),
-        ({"setup": lambda policy: policy.tracked.update(critic=1)}, "policy.tracked has no effect"),
-        (
-            {"setup": lambda policy: policy.view_requirements.__setitem__("x", 1)},
-            "policy.view_requirements has no effect.*add_view",
-        ),
     ],
 )
 def test_what_has_no_effect_is_told_once(tmp_path, functions, message):
@@ -77,8 +69,27 @@ def test_what_has_no_effect_is_told_once(tmp_path, functions, message):
     assert len(caught) == 1 and [row["timestep"] for row in rows] == ["1", "2"]
 
 
-def test_a_setting_of_algorithms_on_an_extension_is_told():
-    with told("Sourced.source has no effect"):
+@pytest.mark.parametrize(
+    ("functions", "message"),
+    [
+        ({"on_train_result": lambda: False}, "Mine.on_train_result returned False.*request_stop"),
+        ({"validate_spaces": lambda: False}, "Mine.validate_spaces returned False"),
+        ({"stats_fn": lambda: {"episodes": 7.0}}, "'episodes', from .*Mine.stats_fn.*not logged"),
+        ({"setup": lambda policy: policy.tracked.update(critic=1)}, "tracked cannot be changed"),
+        ({"setup": lambda policy: policy.tracked.pop("critic")}, "tracked cannot be changed"),
+        (
+            {"setup": lambda policy: policy.view_requirements.__setitem__("x", 1)},
+            "policy.view_requirements cannot be changed.*add_view",
+        ),
+    ],
+)
+def test_what_would_not_be_obeyed_is_refused(tmp_path, functions, message):
+    with refused(message):
+        logged(tmp_path, plugin(**functions))
+
+
+def test_a_setting_of_algorithms_on_an_extension_is_refused():
+    with refused("Sourced.source has no effect"):
         make(EAGER, [type("Sourced", (Weighted,), {"source": hookrl.Rollouts})()])
     make(EAGER, [type("Named", (Weighted,), {"source": "a paper"})()])
 

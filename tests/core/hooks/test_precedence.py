@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import hookrl
 from hookrl import hookimpl, ops
-from support import close, make, plugin, random_batch, with_toy_losses
+from support import close, make, plugin, random_batch, toy_loss
 
 
 def stats(*hooks, config=None):
@@ -13,14 +13,15 @@ def stats(*hooks, config=None):
     return policy.learn_on_batch(random_batch(policy))["learner_stats"]
 
 
-@with_toy_losses
+def worth(value):
+    return lambda model: toy_loss(model, value)
+
+
 def test_the_last_hook_wins_and_none_passes_on():
-    one, two, passes = plugin(loss=lambda: 1.0), plugin(loss=lambda: 2.0), plugin(loss=lambda: None)
-    hooks = [one, two, passes, plugin(compute_gradients_fn=lambda: [])]
+    hooks = [plugin(loss=worth(1.0)), plugin(loss=worth(2.0)), plugin(loss=lambda: None)]
     assert stats(*hooks)["loss"] == 2
 
 
-@with_toy_losses
 def test_wrappers_see_the_combined_result():
     def tripled():
         return 3 * (yield)
@@ -31,8 +32,8 @@ def test_wrappers_see_the_combined_result():
 
     result = stats(
         plugin(wrapper=True, extra_loss=tripled, stats_fn=with_total),
-        plugin(loss=lambda: 1.0, extra_loss=lambda: 2.0, stats_fn=lambda: {"a": 1, "b": 1}),
-        plugin(extra_loss=lambda: 5.0, stats_fn=lambda: {"b": 10}, compute_gradients_fn=lambda: []),
+        plugin(loss=worth(1.0), extra_loss=worth(2.0), stats_fn=lambda: {"a": 1, "b": 1}),
+        plugin(extra_loss=worth(5.0), stats_fn=lambda: {"b": 10}),
     )
     assert (result["loss"], result["total"]) == (1 + 3 * (2 + 5), 11)
 
@@ -57,9 +58,8 @@ def test_setup_runs_in_the_order_given_and_a_module_is_a_plugin():
     assert order == ["module", "object"]
 
 
-@with_toy_losses
 def test_policies_share_no_hooks():
-    with_hook = stats(plugin(extra_loss=lambda: 100.0))
+    with_hook = stats(plugin(extra_loss=worth(100.0)))
     close(with_hook["loss"] - stats()["loss"], 100)
 
 

@@ -38,6 +38,11 @@ class Watch:
         return Leaky()
 
     @hookimpl
+    def setup(self, policy):
+        policy.offer_column("now")
+        policy.offer_column("then")
+
+    @hookimpl
     def prepare_batch(self, policy, train_batch):
         train_batch["now"] = policy.distribution(train_batch).inputs[:, 0]
         train_batch["then"] = policy.distribution(train_batch, next=True).inputs[:, 0]
@@ -85,7 +90,6 @@ def test_rollouts_are_cut_into_padded_sequences(mode):
     close(result.metrics[-1]["loss"], np.log(2) * (np.mean(steps) + 1))
 
 
-@pytest.mark.filterwarnings("ignore:Watch.prepare_batch sets")
 def test_a_users_batch_is_cut_at_episode_ends_and_padding_changes_nothing():
     t = np.array([0, 1, 2, 3, 4, 0, 1])
     obs = np.stack([t * 0, t], 1)

@@ -3,7 +3,6 @@
 import csv
 import math
 
-import gymnasium as gym
 import numpy as np
 import optuna
 import pytest
@@ -11,7 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import hookrl
 from hookrl import HookRLError, hookimpl
-from support import AT_ONCE, EAGER, MODES, TWO, close, make, plugin, told, without_updates
+from support import AT_ONCE, EAGER, MODES, close, make, plugin, told, without_updates
 from support.agent_envs import SIGHT, THREE, Drifters
 from support.envs import Counter
 
@@ -177,16 +176,3 @@ def test_optuna_prunes_a_run_which_ends_with_a_checkpoint(mode, tmp_path):
     study.optimize(objective, n_trials=1)
     assert study.trials[0].state is optuna.trial.TrialState.PRUNED
     assert hookrl.load(tmp_path).global_timestep == 30
-
-
-def test_a_method_that_had_the_new_hooks_name_only_warns():
-    class Released:
-        def on_evaluation(self):
-            raise AssertionError
-
-        @hookimpl
-        def on_train_start(self): ...
-
-    with told("Released.on_evaluation has the name of a hook"):
-        policy = make(EAGER, [Released()], gym.spaces.Box(-1e4, 1e4, (2,)), TWO)
-    assert hookrl.train(policy, Shop, 2, eval_every=1).steps == 2

@@ -1,4 +1,4 @@
-"""A loss term, a regulariser or an optimizer has its effect, or the user is told."""
+"""A loss term, a regulariser or an optimizer has its effect, or is refused."""
 
 import keras
 import numpy as np
@@ -9,7 +9,7 @@ from gymnasium import spaces
 from hookrl import HookRLError, hookimpl
 from hookrl.distributions import Categorical
 from hookrl.testing import Conformance
-from support import EAGER, assert_same_weights, close, make, plugin, random_batch, told
+from support import EAGER, assert_same_weights, close, make, plugin, random_batch, refused, told
 
 TORQUE = spaces.Box(-1, 1, (1,))
 BOTH_WAYS = pytest.mark.parametrize("way", [EAGER, {}], ids=["eager", "traced"])
@@ -38,25 +38,25 @@ def test_a_term_serves_the_objective_whose_variables_it_reaches(algorithm, way):
     assert info["learner_stats"]["loss"] == plain_info["learner_stats"]["loss"]
 
 
-def test_a_term_that_another_hook_needs_sooner_stays_where_it_was():
+def test_a_term_that_another_hook_needs_sooner_cannot_move_to_its_objective():
     needs = plugin("Needs", extra_loss=lambda outputs: 0 * outputs["size"] + outputs["td_error"][0])
-    with told("SmallLogits.extra_loss serves the objective 'critic'.*'actor'", "Needs"):
+    with refused("SmallLogits.extra_loss serves the objective 'critic'.*'actor'"):
         make(EAGER, [needs, SmallLogits()], actions=TORQUE, algorithm="sac")
 
 
-def test_a_wrapper_of_the_loss_that_reaches_another_objective_is_told():
+def test_a_wrapper_of_the_loss_that_reaches_another_objective_is_refused():
     def loss(policy, train_batch):
         return (yield) + train_batch.mean(policy.distribution(train_batch).inputs)
 
-    with told("Mine.loss serves the objective 'critic'.*'actor'"):
+    with refused("Mine.loss serves the objective 'critic'.*'actor'"):
         make(EAGER, [plugin(wrapper=True, loss=loss)], actions=TORQUE, algorithm="td3")
 
 
-def test_a_hook_whose_caller_was_replaced_is_told():
+def test_a_hook_whose_caller_was_replaced_is_refused():
     def loss(policy, train_batch):
         return train_batch.mean(policy.distribution(train_batch).inputs)
 
-    with told("Munchausen.td_target is never called"):
+    with refused("Munchausen.td_target is never called"):
         make(EAGER, ["munchausen", plugin(loss=loss)])
 
 
@@ -100,20 +100,20 @@ DEAD = [
 
 @BOTH_WAYS
 @pytest.mark.parametrize(("hook", "message"), [*DEAD, (lambda: Head(False), "uses Head.head, ")])
-def test_what_is_never_trained_is_told(hook, message, way):
-    with told(message):
+def test_what_is_never_trained_is_refused(hook, message, way):
+    with refused(message):
         make(way, [hook()])
 
 
 @pytest.mark.parametrize(("hook", "message"), DEAD)
 def test_the_kit_fails_what_is_never_trained(hook, message):
     kit = type("Faulty", (Conformance,), {"algorithm": "simple_q", "hooks": [hook]})()
-    with told(message), pytest.raises(AssertionError, match=message):
+    with refused(message):
         kit.test_every_hook_has_an_effect()
 
 
 @BOTH_WAYS
-def test_what_is_frozen_or_moved_by_hand_is_not_told(way):
+def test_what_is_frozen_or_moved_by_hand_is_not_refused(way):
     class Multiplier(Head):
         @hookimpl(specname="setup")
         def more(self, policy):
@@ -286,8 +286,8 @@ def test_two_passes_in_training_mode_have_two_masks_and_plain_ones_share_one(way
 @pytest.mark.parametrize(
     "layer", [keras.layers.BatchNormalization, lambda: keras.layers.Dropout(0.1)]
 )
-def test_a_model_that_trains_otherwise_than_it_acts_is_told_where_ratios_need_both(layer):
-    with told("Model.make_model gives other outputs in training than in acting"):
+def test_a_model_that_trains_otherwise_than_it_acts_is_refused_where_ratios_need_both(layer):
+    with refused("Model.make_model gives other outputs in training than in acting"):
         make({**EAGER, "lr": 0}, [dense_model(layer())], algorithm="ppo")
     make(EAGER, [dense_model(layer())], algorithm="a2c")
 
@@ -301,32 +301,32 @@ def test_the_gradients_of_another_policy_are_applied():
     assert server.num_grad_updates == 1
 
     server = make(EAGER, ["rnd", plugin(after_update=lambda outputs: outputs["td_error"])])
-    with told(r"Mine.after_update is cut short in apply_gradients.*td_error"):
+    with refused(r"(?s)Mine.after_update failed.*no outputs..td_error.*computed elsewhere"):
         server.apply_gradients(grads)
-    close(server.model.get_weights()[0], worker.model.get_weights()[0], atol=0)
 
 
-def test_a_distribution_that_ignores_the_target_network_is_told():
+def test_a_distribution_that_ignores_the_target_network_is_refused():
     def action_distribution_fn(policy, input_dict):
         return policy.forward(input_dict)["action_dist_inputs"], Categorical, []
 
     hook = plugin(action_distribution_fn=action_distribution_fn)
-    with told("Mine.action_distribution_fn is also asked about another model"):
+    with refused("Mine.action_distribution_fn is also asked about another model"):
         make(EAGER, [hook])
     with told():
         make(EAGER, [hook], algorithm="a2c")
 
 
-def test_a_loss_that_leaves_out_the_weights_of_prioritised_replay_is_told():
+def test_a_loss_that_leaves_out_the_weights_of_prioritised_replay_is_refused():
     def loss(policy, train_batch, outputs):
         outputs["q_values"] = policy.distribution(train_batch).inputs
         outputs["td_error"] = outputs["q_values"][:, 0] - train_batch["rewards"]
         return train_batch.mean(tf.square(outputs["td_error"]))
 
-    with told('Mine.loss does not read train_batch."weights"'):
+    with refused('Mine.loss does not read train_batch."weights"'):
         make({**EAGER, "replay_buffer_config.prioritized_replay": True}, [plugin(loss=loss)])
-    with told():
-        make(EAGER, [plugin(loss=loss)])
+    replay = {"prioritized_replay": True, "prioritized_replay_beta": 0}
+    for config in ({}, {"replay_buffer_config": replay}):
+        make({**EAGER, **config}, [plugin(loss=loss)])
 
 
 def test_a_model_without_the_output_to_act_on_is_refused():

@@ -1,4 +1,4 @@
-"""A column that a hook sets has its effect, with what derives from it, or the user is told."""
+"""A column that a hook sets has its effect, with what derives from it, or is refused."""
 
 import re
 
@@ -20,6 +20,7 @@ from support import (
     make,
     plugin,
     random_batch,
+    refused,
     slow,
     told,
 )
@@ -78,12 +79,12 @@ def test_frames_follow_in_a_users_batch_through_an_op_that_forgets_its_shape():
     close(policy.learn_on_batch(batch)["frames"], -batch["frames"])
 
 
-def test_frames_that_cannot_follow_are_told():
+def test_frames_that_cannot_follow_are_refused():
     def postprocess_trajectory(sample_batch):
         sample_batch["obs"] *= 2
 
     hooks = [plugin(postprocess_trajectory=postprocess_trajectory)]
-    with told("Mine.postprocess_trajectory changes the observations, but their view 'frames'"):
+    with refused("Mine.postprocess_trajectory changes the observations, but their view 'frames'"):
         make({**EAGER, "model.framestack": 2}, hooks)
 
 
@@ -107,8 +108,8 @@ def doubling(hook, column):
         ("ppo", "postprocess_trajectory", "advantages"),  # The algorithm's own replace them.
     ],
 )
-def test_a_column_that_nothing_reads_is_told_unless_it_is_on_offer(algorithm, hook, column):
-    with told(f"Mine.{hook} sets '{column}', which nothing reads"):
+def test_a_column_that_nothing_reads_is_refused_unless_it_is_on_offer(algorithm, hook, column):
+    with refused(f"Mine.{hook} sets '{column}', which nothing reads"):
         make(EAGER, [doubling(hook, column)], algorithm=algorithm)
     offer = plugin(setup=lambda policy: policy.offer_column(column))
     make(EAGER, [doubling(hook, column), offer], algorithm=algorithm)
@@ -159,14 +160,13 @@ def test_added_rows_leave_the_real_steps_their_priorities():
 
     replay = {"prioritized_replay": True, "prioritized_replay_alpha": 1}
     hook = plugin(prepare_batch=prepare_batch, extra_learn_fetches_fn=extra_learn_fetches_fn)
-    with told("Mine.prepare_batch adds or rearranges rows"):
-        policy = make({**AT_ONCE, **EAGER, "replay_buffer_config": replay}, [hook], env=Counter())
+    policy = make({**AT_ONCE, **EAGER, "replay_buffer_config": replay}, [hook], env=Counter())
     hookrl.train(policy, Counter((9,)), 3)
     close(session_of(policy).groups["main"].experience.source.variables["tree/0"][0, :3], [1, 2, 3])
 
 
 @pytest.mark.parametrize("way", [EAGER, {}], ids=["eager", "traced"])
-def test_the_mean_of_a_broadcast_matrix_is_told(way):
+def test_the_mean_of_a_broadcast_matrix_is_refused(way):
     def value_loss(values):
         def extra_loss(policy, train_batch):
             errors = train_batch["value_targets"] - values(policy, train_batch)
@@ -174,7 +174,7 @@ def test_the_mean_of_a_broadcast_matrix_is_told(way):
 
         return [plugin(extra_loss=extra_loss)]
 
-    with told(r"Mine.extra_loss takes the mean of a \[rows, rows\] matrix"):
+    with refused(r"Mine.extra_loss takes the mean of a \[rows, rows\] matrix"):
         make(
             way, value_loss(lambda policy, batch: policy.forward(batch)["values"]), algorithm="a2c"
         )
