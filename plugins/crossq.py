@@ -100,7 +100,8 @@ class CrossQ(SAC):
         a_t, logp_t = policy.distribution(train_batch, next=True).sample_with_logp(seed)
         ends = train_batch, train_batch.next().replace(actions=tf.stop_gradient(a_t))
         critic = policy.tracked["critic"]
-        names = ("obs", *critic.view_requirements, *critic.column_specs)
+        views, columns = (getattr(critic, x, ()) for x in ("view_requirements", "column_specs"))
+        names = ("obs", "actions", *views, *columns)
         inputs = [{name: end[name] for name in names} for end in ends]
         both = SampleBatch(tree.map_structure(lambda *x: tf.concat(x, 0), *inputs))
         q_tm1, q_t = tf.split(q_values(policy, both, critic, training=True), 2)

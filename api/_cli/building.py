@@ -102,6 +102,8 @@ def build(
     with _located(file, flags):
         limits.check_config(laid_over(file.values if file else {}, flags))
     import_tensorflow()
+    from hookrl.core.agent.build import excusing
+
     dataset = common.open_dataset(arguments)
     hooks = [*more_hooks, *hook_files.load_hooks(arguments.hook)]
     policy_class = hookrl.get_policy(arguments.algorithm)
@@ -124,9 +126,10 @@ def build(
     config = preset.stretched(steps, algorithm.Config) if preset else {}
     if source := _source(arguments):
         config = laid_over(config, warm_starts.keys_of(source))
+    inherited = laid_over(config, foreign.file.values) if foreign else config
     given = laid_over(file.values if file else {}, flags)
     config = laid_over(config, given)
-    with _located(file, flags):
+    with _located(file, flags), excusing(inherited if source or foreign else None):
         if isinstance(spaces, teams.Lineup):
             policy = teams.build(policy_class, spaces, config, hooks, arguments.policies == "each")
         else:

@@ -253,6 +253,18 @@ def test_the_flags_that_are_asked_for_apply_the_entrys_wrappers(file, tmp_path):
     assert np.argwhere(env.step(2)[0]).tolist() == [[0, 2]]  # Two cells to the right.
 
 
+def test_a_model_of_ones_own_replaces_the_files_layers_but_not_a_flags(file, tmp_path):
+    (hooks := tmp_path / "own_model.py").write_text(
+        "import hookrl, keras\n"
+        "@hookrl.hookimpl\n"
+        "def make_model(): return keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])"
+    )
+    path = file("policy: MlpPolicy\npolicy_kwargs: dict(net_arch=[9])")
+    assert len(built("dqn", "CartPole-v1", path, f"--hook={hooks}").policy.model.weights) == 2
+    with pytest.raises(hookrl.HookRLError, match="fcnet_hiddens has no effect"):
+        built("dqn", "CartPole-v1", path, f"--hook={hooks}", "--set=model.fcnet_hiddens=[7]")
+
+
 def test_a_buffer_for_hindsight_becomes_the_extension(file):
     path = file("""
         policy: MultiInputPolicy
