@@ -47,7 +47,7 @@ def _branches(code: CodeType) -> bool:
 
 def _code_of(hook: Implementation) -> list[CodeType]:
     """That of the hook, and of the functions, methods and objects that it reaches by name."""
-    holders = [vars(base) for base in type(hook.plugin).__mro__]
+    holders: list[Any] = [vars(base) for base in type(hook.plugin).__mro__]
     holders.append(getattr(hook.plugin, "__dict__", {}))
     found: list[CodeType] = []
     waiting, seen = [hook.function], {id(hook.plugin): hook.plugin}

@@ -125,9 +125,10 @@ def _adopt_changing_variables(agent: Agent, inventory: Inventory, ledger: Ledger
         or (each.traced and may_assign(each) and may_branch(each))
     ]
     for plugin, attribute, variables in inventory.untracked:
-        is_named = any(each.plugin is plugin and attribute in names_in(each) for each in assigners)
-        is_model = bool(layers_of(getattr(plugin, attribute)))
-        if any(map(ledger.is_written, variables)) or (is_named and not is_model):
+        naming = [x for x in assigners if x.plugin is plugin and attribute in names_in(x)]
+        if layers_of(getattr(plugin, attribute)):  # The other hooks name a model to run it.
+            naming = [each for each in naming if each.hook == "after_update" or not each.traced]
+        if naming or any(map(ledger.is_written, variables)):
             agent.state.adopt(f"{plugin_label(plugin)}.{attribute}", variables)
 
 
@@ -152,10 +153,12 @@ def _is_users(agent: Agent, hook: Implementation) -> bool:
 def _faults(agent: Agent, ledger: Ledger) -> Iterator[str]:
     yield from slips(ledger, agent.schema)
     yield from _ignored_models(agent)
-    known = {id(each.handle) for each in (*agent.state.variables().values(), agent.faults.code)}
+    metrics = [each for layer in layers_of(agent.state.things) for each in layer.metrics_variables]
+    known = [*agent.state.variables().values(), agent.faults.code, *metrics]
+    handles = {id(each.handle) for each in known}
     for key, (hook, handle) in ledger.writers.items():
-        # A variable that is made while tracing, or a table, has no eager handle.
-        if key not in known and not tf.is_symbolic_tensor(handle):
+        # A symbolic handle is an argument of a function, and stands for no variable of its own.
+        if key not in handles and not tf.is_symbolic_tensor(handle):
             yield (
                 f"{hook.label} changes a variable that would not be saved with the policy. Hand it "
                 "to policy.track in setup. If it is the state of a random generator, use none: "

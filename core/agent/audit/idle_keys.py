@@ -65,7 +65,7 @@ def _asks_for_something(config: Config, key: str) -> bool:
 
 def _replacing_hooks(agent: Agent) -> dict[str, str]:
     """By key, the hook that has taken the place of the code which is there to read it."""
-    config, hooks, found = agent.config, agent.hooks, {}
+    config, hooks, found = agent.config, agent.hooks, dict[str, str]()
     engines = {*ReplayConfig(), *RolloutConfig(), *TargetConfig()}
     # `hookrl tune` sets its keys whatever the hooks are.
     own = set(config) - engines - set(agent.algorithm.search_space)
@@ -103,12 +103,10 @@ def _is_from(base: Mapping[str, Any], config: Config, key: str) -> bool:
     value = _value(config, key)
     if isinstance(value, Schedule):  # It may have been stretched, or written as a table.
         return any(f"{name}.".startswith(f"{key}.") for name in base)
+    if key not in base or value is None:
+        return False
     try:
-        return (
-            key in base
-            and value is not None
-            and _option(config, key).parse(base[key], key) == value
-        )
+        return bool(_option(config, key).parse(base[key], key) == value)
     except ConfigError:
         return False
 

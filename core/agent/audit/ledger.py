@@ -1,7 +1,6 @@
 """What the hooks did in one dummy pass: the columns that they set, and what their terms reach."""
 
 import dataclasses
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -106,7 +105,7 @@ def _is_zero(term: Any) -> bool:
     if isinstance(term, tf.Tensor) and not tf.is_symbolic_tensor(term):
         return False
     value = tf.get_static_value(term) if tf.is_tensor(term) else term
-    return isinstance(value, numbers.Number | np.ndarray) and not np.any(value)
+    return isinstance(value, int | float | np.number | np.ndarray) and not np.any(value)
 
 
 def _may_be_eager_zero(

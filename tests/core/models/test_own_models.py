@@ -119,9 +119,10 @@ def test_a_loss_scale_keeps_small_gradients_and_is_not_clipped(is_dynamic, gradi
     close(policy.model.weights[1], [-1, 0], atol=0.01)
 
 
-def test_a_loss_scale_that_overflows_comes_down():
+@BOTH_WAYS
+def test_a_loss_scale_that_overflows_comes_down(way):
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0), 2.0**17)
-    policy = in_half_floats(optimizer, 1.0, **EAGER)
+    policy = in_half_floats(optimizer, 1.0, **way)
     batch = {**random_batch(policy, 1), "obs": np.zeros((1, 2))}
     skipped = [policy.learn_on_batch(batch)["learner_stats"]["skipped_updates"] for _ in range(3)]
     assert skipped == [1, 1, 0]  # The greatest half float is just below 2¹⁶.

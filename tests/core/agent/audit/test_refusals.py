@@ -90,6 +90,29 @@ def test_a_variable_that_changes_is_saved_without_being_tracked(kind, way, tmp_p
     assert not [name for name in policy.get_weights() if "fixed" in name]
 
 
+def test_a_model_that_a_callback_sets_is_saved_and_a_teacher_is_not(tmp_path):
+    class Keeper:
+        @hookimpl
+        def setup(self, policy):
+            self.best, self.teacher = policy.build_model(), policy.build_model()
+
+        @hookimpl
+        def stats_fn(self, policy, train_batch):
+            policy.forward(train_batch, self.teacher)
+
+        @hookimpl
+        def on_train_end(self):
+            self.best.set_weights([0 * each + 21 for each in self.best.get_weights()])
+
+    hook, again = Keeper(), Keeper()
+    policy = make(EAGER, [hook])
+    hook.on_train_end()
+    policy.save(tmp_path)
+    hookrl.load(tmp_path, [again])
+    close(again.best.weights[0], 21)
+    assert not [name for name in policy.get_weights() if "teacher" in name]
+
+
 @BOTH_WAYS
 def test_a_changing_variable_that_has_no_name_to_be_saved_under_is_refused(way):
     total = tf.Variable(0.0)
@@ -161,8 +184,6 @@ def test_a_constant_zero_switches_a_term_or_an_objective_off(way):
 
 def test_a_coefficient_that_a_callback_sets_is_not_refused():
     class Annealed:
-        coef = None
-
         @hookimpl
         def setup(self, policy):
             self.coef = policy.track("coef", tf.Variable(1.0))
