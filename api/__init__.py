@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hookrl._presets import preset as preset
     from hookrl.core.base.errors import HookRLError as HookRLError
     from hookrl.core.base.errors import HookRLWarning as HookRLWarning
+    from hookrl.core.base.redacting import without_secrets as without_secrets
     from hookrl.core.batch.sample_batch import SampleBatch as SampleBatch
     from hookrl.core.batch.views import ViewRequirement as ViewRequirement
     from hookrl.core.config.engine_keys import AlgorithmConfig as AlgorithmConfig
@@ -69,6 +70,7 @@ _NAMES_BY_MODULE = {
     "_presets": ["preset"],
     "core.config.options": ["Config", "option"],
     "core.base.errors": ["HookRLError", "HookRLWarning"],
+    "core.base.redacting": ["without_secrets"],
     "core.config.engine_keys": [
         "AlgorithmConfig",
         "ExplorationConfig",

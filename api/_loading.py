@@ -25,7 +25,8 @@ def load(
     Installed extensions come back by name. Any other hook must be passed again, since no code is
     ever taken from the folder. So must an `existing_model` that no policy made, which then gets the
     saved weights. For a team, `hooks` may also be a dict of lists by policy, and `existing_model`
-    is a dict of models. A callback, which has only `on_*` hooks, may be left out.
+    is a dict of models. A callback, which has only `on_*` hooks, may be left out. A tracker,
+    such as `mlflow`, comes back only if `hooks` or `config` names it.
 
     `config` has keys to change, under which the policy keeps its weights. A key that would change
     a shape is refused. In a team, `"lr"` is changed in every policy, and `"scout.lr"` only in the
@@ -44,6 +45,8 @@ def resume(
     *,
     env: Any = None,
     eval_env: Any = None,
+    eval_every: int | None = None,
+    change_env: bool = False,
     hooks: Sequence[Any] | Mapping[str, Sequence[Any]] = (),
     progress: bool = False,
     existing_model: Any = None,
@@ -53,17 +56,30 @@ def resume(
 
     Args:
         path: the run folder.
-        steps: the total to reach. Default: what the run was started for.
+        steps: the total to reach. Default: what the run was started for. A learning rate that
+            would fall to 0 before then is stretched, with any schedule that falls to 0 with it.
         env: the environment or dataset, unless the run had a registered id or a dataset's path.
         eval_env: the run's `eval_env`, unless that was a registered id.
-        hooks: the run's hooks that are not installed extensions.
+        eval_every: steps between evaluations from here on, or 0 for none. Default: the run's.
+        change_env: whether `env` may be another environment than the run was trained in.
+        hooks: the run's hooks that are not installed extensions, and its trackers.
         progress: as in `train`.
         existing_model: as in `load`.
         config: keys to change from here on, as in `load`. One that would change the shape of the
             stored steps, such as `num_envs`, is refused too.
     """
 
-    def load_policy(folder: Path) -> Any:
-        return load_checkpoint(folder, hooks, Resolver(), existing_model, config)
+    def load_policy(folder: Path, changes: Mapping[str, Any] | None) -> Any:
+        return load_checkpoint(folder, hooks, Resolver(), existing_model, changes)
 
-    return resume_run(Path(path), steps, env, eval_env, progress, load_policy, config)
+    return resume_run(
+        Path(path),
+        load_policy,
+        config,
+        steps=steps,
+        env=env,
+        eval_env=eval_env,
+        eval_every=eval_every,
+        change_env=change_env,
+        progress=progress,
+    )

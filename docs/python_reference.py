@@ -17,6 +17,7 @@ _SECTIONS = {
     "Datasets": "collect read_dataset fitted_q_evaluation",
     "Many agents": "Team describe_agents",
     "Errors and warnings": "HookRLError HookRLWarning",
+    "Secrets": "without_secrets",
 }
 _WIDTH = 88
 

@@ -1,20 +1,28 @@
 """Logs a run's config and metrics to MLflow, or to Weights & Biases."""
 
+import contextlib
 import importlib
 import math
+import os
 import re
+import sys
+import tempfile
 import time
-import uuid
 import weakref
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
+from unittest import mock
 
+import filelock
 import numpy as np
 import tensorflow as tf
 
-from hookrl import Config, Extension, HookRLError, Policy, hookimpl, option
+from hookrl import Config, Extension, HookRLError, Policy, hookimpl, option, without_secrets
 
-_ID_LENGTH = 32
+# A run's id is kept as the bytes of this many whole numbers, among which zeros don't count.
+_ID_WORDS, _WORD = 32, np.dtype("<i8")
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -31,9 +39,10 @@ class Tracker(Extension):
     """A policy has one run there, whose id is saved with it, so that `resume` goes on in that."""
 
     package: ClassVar[str]
+    sends_data = True
 
     def start(self, library: Any, run_id: str | None, config: dict[str, Any]) -> str:
-        """Open the run of that id, or else a new one. Returns its id, of 32 characters."""
+        """Open the run of that id, or else a new one. Returns its id."""
         raise NotImplementedError
 
     def log(self, metrics: dict[str, float], timestep: int) -> None:
@@ -45,7 +54,7 @@ class Tracker(Extension):
 
     @hookimpl
     def setup(self, policy: Policy) -> None:
-        self.saved_id = policy.track(self.name, tf.Variable(np.zeros(_ID_LENGTH, np.int64), False))
+        self.saved_id = policy.track(self.name, tf.Variable(np.zeros(_ID_WORDS, np.int64), False))
         self.on_failure: Any = None
 
     @hookimpl
@@ -59,9 +68,10 @@ class Tracker(Extension):
             ) from error
         if self.on_failure is not None:
             self.on_failure()
-        known = bytes(self.saved_id.numpy().tolist()).strip(b"\0").decode()
+        known = self.saved_id.numpy().astype(_WORD).tobytes().replace(b"\0", b"").decode()
         config = {"algorithm": policy.algorithm.__name__, **flattened(policy.config.to_dict())}
-        self.saved_id.assign(list(self.start(library, known or None, config).encode()))
+        run_id = self.start(library, known or None, without_secrets(config)).encode()
+        self.saved_id.assign(np.frombuffer(run_id.ljust(_ID_WORDS * _WORD.itemsize, b"\0"), _WORD))
         # No hook is called after an error, so the run is then ended with the policy, or at exit.
         self.on_failure = weakref.finalize(policy, self.closer(), False)
 
@@ -85,7 +95,9 @@ class MLflowConfig(Config):
     """The config of `mlflow`."""
 
     tracking_uri: str | None = option(None, "The store or server. None: MLflow's own setting.")
-    experiment: str = option("hookrl", "The experiment, which is made if it is new.")
+    experiment: str | None = option(
+        None, "The experiment, which is made if it is new. None: MLflow's own setting, or hookrl."
+    )
     run_name: str | None = option(None, "The run's name. None: MLflow makes one up.")
 
 
@@ -96,29 +108,60 @@ class MLflow(Tracker):
     Config = MLflowConfig
 
     def start(self, library: Any, run_id: str | None, config: dict[str, Any]) -> str:
-        self.entities = library.entities
-        self.client = client = library.MlflowClient(self.config.tracking_uri)
+        self.library, self.entities = library, library.entities
         params = {self.allowed(key): str(value) for key, value in config.items()}
-        run = self.reopened(library, run_id)
-        if run is None:
-            experiment = client.get_experiment_by_name(self.config.experiment)
-            place = experiment.experiment_id if experiment else None
-            place = place or client.create_experiment(self.config.experiment)
-            run = client.create_run(place, run_name=self.config.run_name)
-        self.run_id, known = str(run.info.run_id), run.data.params
-        # A parameter cannot change in MLflow, so a key that has been changed becomes a tag.
-        new = [self.entities.Param(key, x) for key, x in params.items() if key not in known]
-        tags = [self.entities.RunTag(key, x) for key, x in params.items() if known.get(key, x) != x]
-        client.log_batch(self.run_id, params=new, tags=tags)
+        with self.discreet(), self.store_lock():
+            self.client = library.MlflowClient(self.config.tracking_uri)
+            # MLflow too gives this variable's run to the first that starts, and to no other.
+            if named := os.environ.pop("MLFLOW_RUN_ID", None):
+                run_id = self.client.get_run(named).info.run_id
+            run = self.reopened(run_id) or self.client.create_run(
+                self.experiment_id(), run_name=self.config.run_name
+            )
+            self.run_id, known = str(run.info.run_id), run.data.params
+            # A parameter cannot change in MLflow, so a key that has been changed becomes a tag.
+            new = [self.entities.Param(key, x) for key, x in params.items() if key not in known]
+            tags = [self.entities.RunTag(k, x) for k, x in params.items() if known.get(k, x) != x]
+            self.client.log_batch(self.run_id, params=new, tags=tags)
         return self.run_id
 
-    def reopened(self, library: Any, run_id: str | None) -> Any:
+    @contextlib.contextmanager
+    def discreet(self) -> Iterator[None]:
+        """MLflow's errors may repeat the store's address, password and all."""
+        try:
+            yield
+        except self.library.exceptions.MlflowException as error:
+            raise HookRLError(f"MLflow failed: {without_secrets(str(error))}") from None
+
+    def store_lock(self) -> filelock.BaseFileLock:
+        """Two processes that set up a new store at once would leave it broken for good."""
+        # Its last part is the same for all spellings of an address, and has no password.
+        store = re.split(r"[/@]", self.config.tracking_uri or self.library.get_tracking_uri())[-1]
+        name = zlib.crc32(f"{Path.home()} {store.partition('?')[0]}".encode())
+        return filelock.FileLock(Path(tempfile.gettempdir(), f"hookrl-mlflow-{name:08x}.lock"))
+
+    def experiment_id(self) -> str:
+        name, number = self.config.experiment, None
+        if name is None:
+            name, number = map(os.getenv, ("MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"))
+        if number and not name:
+            return str(self.client.get_experiment(number).experiment_id)
+        name = name or "hookrl"
+        found = self.client.get_experiment_by_name(name)
+        if found and number not in (None, "", found.experiment_id):
+            raise HookRLError(
+                f"MLFLOW_EXPERIMENT_ID is {number}, and MLFLOW_EXPERIMENT_NAME names the "
+                f"experiment {found.experiment_id}. Unset one of them."
+            )
+        return str(found.experiment_id if found else self.client.create_experiment(name))
+
+    def reopened(self, run_id: str | None) -> Any:
         """`None` also if the policy has come from another store."""
         if run_id is None:
             return None
         try:
             self.client.update_run(run_id, "RUNNING")
-        except library.exceptions.MlflowException as error:
+        except self.library.exceptions.MlflowException as error:
             if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                 return None
             raise
@@ -131,7 +174,8 @@ class MLflow(Tracker):
     def log(self, metrics: dict[str, float], timestep: int) -> None:
         now = int(1000 * time.time())
         rows = [self.entities.Metric(self.allowed(n), x, now, timestep) for n, x in metrics.items()]
-        self.client.log_batch(self.run_id, metrics=rows)
+        with self.discreet():
+            self.client.log_batch(self.run_id, metrics=rows)
 
     def closer(self) -> Callable[[bool], None]:
         client, run_id = self.client, self.run_id
@@ -152,19 +196,21 @@ class WandB(Tracker):
     Config = WandBConfig
 
     def start(self, library: Any, run_id: str | None, config: dict[str, Any]) -> str:
-        run_id = run_id or uuid.uuid4().hex
-        self.run = library.init(
-            id=run_id,
-            project=self.config.project,
-            name=self.config.run_name,
-            config=config,
-            resume="allow",
-            allow_val_change=True,
-            reinit="create_new",
-        )
+        wanted = os.getenv("WANDB_RUN_ID") or run_id
+        # The library would record the command line, with any secrets on it.
+        with mock.patch.object(sys, "argv", sys.argv[:1]):
+            self.run = library.init(
+                id=wanted,
+                project=self.config.project,
+                name=self.config.run_name,
+                config=config,
+                resume="allow" if run_id else os.getenv("WANDB_RESUME", "allow"),
+                allow_val_change=True,
+                reinit="create_new",
+            )
         # Its own step may never go back, as the timestep does when a killed run is resumed.
         self.run.define_metric("*", step_metric="timestep")
-        return run_id
+        return str(self.run.id)
 
     def log(self, metrics: dict[str, float], timestep: int) -> None:
         self.run.log({**metrics, "timestep": timestep})

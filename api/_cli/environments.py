@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hookrl._cli.common import add_repeatable, parse_settings, parse_value
 from hookrl.core.base.errors import ConfigError, HookRLError
+from hookrl.core.base.redacting import hidden_keys
 
 if TYPE_CHECKING:  # Importing gymnasium would slow down --help.
     from hookrl.core.base.env_ids.ids import EnvId
@@ -78,7 +79,11 @@ def saved_eval_env(arguments: argparse.Namespace, run: Mapping[str, Any]) -> "En
     if record is None:
         changes_env = arguments.eval_env_kwargs and arguments.eval_env is None
         return new_eval_env(arguments, saved_env(arguments, run) if changes_env else None)
-    keywords = parse_keywords(arguments.eval_env_kwargs, "--eval-env-kwargs")
+    env_id = run["env"].get("id") if isinstance(run.get("env"), dict) else None
+    # It may have had its secrets from --env-kwargs.
+    shared = parse_keywords(arguments.env_kwargs) if record["id"] == env_id else {}
+    keywords = {key: shared[key] for key in hidden_keys(record["keywords"]) if key in shared}
+    keywords |= parse_keywords(arguments.eval_env_kwargs, "--eval-env-kwargs")
     return _changed(arguments, run, record, arguments.eval_env, keywords)
 
 
@@ -97,7 +102,7 @@ def _changed(
     given_id: str | None,
     keywords: dict[str, Any],
 ) -> "EnvId":
-    """Keywords stay with their id. Whatever would import code must be given again."""
+    """Keywords stay with their id. Secrets, and whatever would import code, must come again."""
     from hookrl.core.base.env_ids.ids import (
         EnvId,
         imports_unknown_code,
@@ -111,10 +116,11 @@ def _changed(
         return EnvId(env_id, keywords, wrappers)
     lacks_id = given_id is None and imports_unknown_code(record["id"])
     left_out = set(map(_name, record.get("wrappers", ()))) - set(map(_name, wrappers))
-    if lacks_id or (left_out and not arguments.drop_wrappers):
-        raise _asking_for_flags(arguments, run)
     env_id = given_id or record["id"]
     kept = record["keywords"] if _name(env_id) == _name(record["id"]) else {}
+    lacks_secret = set(hidden_keys(kept)) - keywords.keys()
+    if lacks_id or lacks_secret or (left_out and not arguments.drop_wrappers):
+        raise _asking_for_flags(arguments, run)
     return EnvId(env_id, {**kept, **keywords}, wrappers)
 
 
@@ -126,9 +132,9 @@ def _name(text: str) -> str:
 
 
 def _asking_for_flags(arguments: argparse.Namespace, run: Mapping[str, Any]) -> HookRLError:
-    from hookrl.core.base.env_ids.ids import code_refused, flags_for, is_env_record
+    from hookrl.core.base.env_ids.ids import asking_again, flags_for, is_env_record
 
     flags = flags_for(run["env"]) if is_env_record(run.get("env")) else []
     if record := _eval_record(arguments, run):
         flags += flags_for({**record, "wrappers": ()}, "--eval-env")
-    return code_refused(arguments.folder, flags)
+    return asking_again(arguments.folder, flags)

@@ -23,6 +23,7 @@ from hookrl._cli import (
     tune,
 )
 from hookrl.core.base.errors import HookRLError, did_you_mean
+from hookrl.core.base.redacting import without_secrets
 
 _COMMANDS = {
     "train": train,
@@ -101,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 sys.path.append(os.getcwd())  # module:Env-v0 may name a file here.
             return int(_COMMANDS[arguments.command].run(arguments) or 0)
     except HookRLError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {without_secrets(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -18,7 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "--set", "KEY=VALUE", "a config key to change from here on, such as lr=1e-4"
     )
     environments.add_saved_flags(parser)
+    parser.add_argument(
+        "--change-env", action="store_true", help="go on in another environment than the run's"
+    )
     environments.add_eval_flags(parser)
+    every = "steps between evaluations from here on; 0 for none (default: the run's)"
+    common.add_count(parser, "--eval-every", 0, every)
     parser.add_argument(
         "--dataset", metavar="PATH", help="the run's dataset, if its copy is damaged"
     )
@@ -32,6 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     from hookrl.core.base.run_layout import open_checkpoint, policies_in, read_run
 
     saved, env = read_run(arguments.folder), None
+    if arguments.eval_every is not None:
+        saved["eval_every"] = arguments.eval_every
     if arguments.dataset and not saved.get("dataset"):
         raise hookrl.HookRLError(
             f"{arguments.folder} was trained on an environment, not a dataset."
@@ -39,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     if saved.get("env") or arguments.env or not saved.get("dataset"):
         env = environments.saved_env(arguments, saved)
     eval_env = environments.saved_eval_env(arguments, saved)
-    keys = common.parse_settings(arguments.set)
+    keys = common.parse_settings(arguments.set, parse=common.parse_setting)
     with warnings.catch_warnings(action="ignore"):  # `resume` names a damaged one.
         configs = [
             each["config"] for each in policies_in(open_checkpoint(arguments.folder, read_manifest))
@@ -57,6 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.steps,
         env=env,
         eval_env=eval_env,
+        eval_every=arguments.eval_every,
+        change_env=arguments.change_env or arguments.drop_wrappers,
         hooks=hooks,
         progress=shown,
         config=keys,

@@ -85,8 +85,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def search_space(arguments: argparse.Namespace, built: building.Built) -> spaces.Space:
-    policy, pinned = next(iter(built.policies.values())), common.parse_settings(arguments.set)
-    given = common.parse_settings(arguments.search, "--search")
+    policy = next(iter(built.policies.values()))
+    pinned = common.parse_settings(arguments.set, parse=common.parse_setting)
+    given = common.parse_settings(arguments.search, "--search", common.parse_setting)
     if "seed" in pinned:
         raise ConfigError("Each trial has a seed of its own. Use --seed to shift them all.")
     for key in given.keys() & pinned.keys():
@@ -99,17 +100,18 @@ def search_space(arguments: argparse.Namespace, built: building.Built) -> spaces
 
 def _settings(arguments: argparse.Namespace, built: building.Built, space: Any) -> dict[str, Any]:
     """All that must stay the same for the trials' scores to be compared."""
-    from hookrl.core.base.env_ids.names import name_env
+    from hookrl.core.base.env_ids.names import identify
 
     envs = {"env": built.env, "eval_env": training.eval_env_of(arguments, built)}
     same = ("algorithm", "steps", "metric", "minimize", "eval_episodes", "policies", "seed")
     paths = {name: getattr(arguments, name) for name in ("dataset", "init_from")}
     return {
         **{name: getattr(arguments, name) for name in same},
-        **{name: env and name_env(env) for name, env in envs.items()},
+        **{name: env and identify(env).name for name, env in envs.items()},
         **{name: path and str(Path(path).resolve()) for name, path in paths.items()},
         "hooks": [Path(hook).name for hook in arguments.hook],
         "columns": arguments.column,
+        **({"eval_max_episode_steps": x} if (x := arguments.eval_max_episode_steps) else {}),
         "preset": built.preset and built.preset.name,
         "config": built.given,
         "search space": space,

@@ -9,6 +9,7 @@ import numpy as np
 
 from hookrl.core.base.errors import HookRLError, did_you_mean
 from hookrl.core.base.metrics_file import heading, read_metrics
+from hookrl.core.base.redacting import without_secrets
 from hookrl.core.base.run_layout import is_run, policies_in, read_run
 
 
@@ -116,5 +117,5 @@ def _setting(folder: Path) -> Setting:
             "or of the wrong type."
         ) from error
     rest = [run.get(key) for key in ("observation_space", "dataset", "eval_env_name", "team")]
-    same = json.dumps([config, rest, label], sort_keys=True)
+    same = json.dumps([without_secrets(config), rest, label], sort_keys=True)
     return Setting(str(env or "unnamed environment"), label, same)

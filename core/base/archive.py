@@ -19,7 +19,7 @@ from hookrl.core.base.npz_files import Rows, open_rows, write_arrays
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
-_ARRAYS_FILE = re.compile(r"[a-z]+-[0-9a-f]{16}\.npz")
+_ARRAYS_FILE = re.compile(r"(policy|session|dataset)-[0-9a-f]{16}\.npz")
 
 
 @contextlib.contextmanager
@@ -90,6 +90,7 @@ def write_archive(
     folder: Path, manifest: Mapping[str, Any], groups: Mapping[str, Mapping[str, Any]]
 ) -> None:
     """Write each group of arrays under a new name, and then the manifest that points at them."""
+    _refuse_other_manifest(folder)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, Any] = {}
@@ -108,6 +109,19 @@ def write_archive(
     for path in array_files(folder):
         if path.name not in current:
             path.unlink()
+
+
+def _refuse_other_manifest(folder: Path) -> None:
+    """One of ours may be damaged, and then still has its arrays beside it."""
+    path = folder / MANIFEST
+    if not path.exists() or array_files(folder):
+        return
+    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+        if {"format_version", "arrays", "sha256"} <= set(json.loads(path.read_bytes())):
+            return
+    raise CheckpointError(
+        f"{path} is not hookrl's, and saving would replace it. Choose another folder."
+    )
 
 
 def refuse_newer(folder: Path, version: int, newest: int = FORMAT_VERSION) -> None:

@@ -36,9 +36,14 @@ def refuse_used(folder: Path) -> None:
 
 
 def refuse_run(folder: Path) -> None:
-    """A single checkpoint must not be saved into a run folder."""
-    if is_run(folder):
-        raise HookRLError(f"{folder} is a run folder, which keeps its own checkpoints.")
+    """A single checkpoint must not be saved into a run folder, or over one of that run's own."""
+    full = folder.resolve()
+    is_best = full.name == BEST and is_run(full.parent)
+    if is_run(folder) or is_best or (full.parent.name == CHECKPOINTS and is_run(full.parents[1])):
+        raise HookRLError(
+            f"{folder} {'is' if is_run(folder) else 'belongs to'} a run folder, which keeps its "
+            "own checkpoints. Choose another folder."
+        )
 
 
 def read_run(folder: Path) -> dict[str, Any]:

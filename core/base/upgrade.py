@@ -1,7 +1,7 @@
 """Reads checkpoints and runs of format 1 as format 2. No other module knows of format 1.
 
-Each function hands back what it is given if that is of format 2 already. Format 1 went by position,
-so its arrays can be named only once the policy is built, from the order of what that has.
+Each function takes what is of format 2 already as well. Format 1 went by position, so its arrays
+can be named only once the policy is built, from the order of what that has.
 """
 
 import collections
@@ -54,13 +54,19 @@ def _is_current(content: Mapping[str, Any]) -> bool:
 
 def run(content: dict[str, Any]) -> dict[str, Any]:
     """A `run.json`, which may have been edited, and so may lack anything."""
-    if _is_current(content):
+    if not _is_current(content):
+        content = dict.fromkeys(("dataset", "env_name", "eval_env", "eval_env_name")) | content
+        if isinstance(content.get("config"), dict):
+            content["config"] = {"defaults_version": 1, **content["config"]}
+    if "env_traits" in content:
         return content
-    upgraded = dict.fromkeys(("dataset", "env_name", "eval_env", "eval_env_name")) | content
-    upgraded["env_name"] = upgraded["env_name"] or _name_of(content.get("env"))
-    if isinstance(content.get("config"), dict):
-        upgraded["config"] = {"defaults_version": 1, **content["config"]}
-    return upgraded
+    # Names that come without traits may spell out secrets.
+    names = {
+        f"{key}_name": _name_of(content.get(key), content[f"{key}_name"])
+        for key in ("env", "eval_env")
+        if f"{key}_name" in content
+    }
+    return content | names
 
 
 def manifest(content: dict[str, Any]) -> dict[str, Any]:
@@ -77,19 +83,17 @@ def manifest(content: dict[str, Any]) -> dict[str, Any]:
         fingerprint = content["session"].get("dataset")
         dataset = fingerprint and {"fingerprint": fingerprint, "steps": None}
         upgraded["session"] = {**content["session"], "dataset": dataset}
-    if "eval_return_mean" in content and "evaluated_in" not in content:
-        name = _name_of(content.get("env"))
-        upgraded["evaluated_in"] = name and name.removeprefix("tensor/")
     return upgraded
 
 
-def _name_of(env: Any) -> str | None:
-    """An environment had only its id and keywords, if those."""
+def _name_of(env: Any, name: Any) -> Any:
     # Here, as importing gymnasium would slow down the start of every command.
-    from hookrl.core.base.env_ids.ids import is_env_record
-    from hookrl.core.base.env_ids.names import name_record
+    from hookrl.core.base.env_ids.ids import is_env_record, storable
+    from hookrl.core.base.env_ids.names import name_record, without_values
 
-    return name_record(env) if is_env_record(env) else None
+    if is_env_record(env):
+        return name_record(storable(env) or env)
+    return without_values(name) if isinstance(name, str) else name
 
 
 def policy_arrays(

@@ -9,7 +9,7 @@ import tree
 
 from hookrl.core.agent.networks import Networks
 from hookrl.core.agent.parts import Agent
-from hookrl.core.base.errors import warn
+from hookrl.core.base.errors import ConfigError
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.models.forward import run_model
@@ -18,7 +18,8 @@ from hookrl.core.policy.assembly import extension_key
 from hookrl.core.policy.provenance import Provenance, describe_policy
 
 _ORIGINS: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
-_FILTERED: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# The variables of the observation filter in the first policy that had each model.
+_FILTERS: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
 _OUTPUTS_KEPT = 16
 
 
@@ -27,14 +28,24 @@ def note_model(agent: Agent, provenance: Provenance) -> None:
     model = agent.networks.model
     if not provenance.shares_model:
         _ORIGINS.setdefault(model, _maker(agent, provenance))
-    elif model in _FILTERED:
-        warn(
-            "existing_model comes from a policy with observation_filter, whose statistics stay "
-            "behind, so the model gets other inputs here. Give this policy the filter too, and "
-            "copy the weights named observation_filter/... with get_weights and set_weights."
+    own = agent.normalizer.observations.variables
+    first = _FILTERS.setdefault(model, own)
+    if first is own or not first:
+        return
+    if [each.shape for each in own] != [each.shape for each in first]:
+        raise ConfigError(
+            "existing_model comes from a policy with observation_filter, so it would get other "
+            "inputs here. Set observation_filter to MeanStdFilter for this policy too, which then "
+            "starts from the other's statistics.",
+            "observation_filter",
         )
-    if agent.normalizer.observations.variables:
-        _FILTERED.add(model)
+    for ours, theirs in zip(own, first, strict=True):
+        ours.assign(theirs)
+
+
+def note_filter(model: Any, variables: list[Any]) -> None:
+    """For a saved policy, whose own statistics go with the weights that it gives the model."""
+    _FILTERS[model] = variables
 
 
 def model_makers(agent: Agent) -> list[object]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hookrl.core.agent.parts import Agent
 from hookrl.core.base.pickling import Pickled
+from hookrl.core.base.redacting import without_secrets
 from hookrl.core.spaces.agents import agents_to_json
 from hookrl.core.spaces.as_json import space_to_json
 
@@ -42,14 +43,15 @@ class Provenance:
 
 
 def describe_policy(agent: Agent, provenance: Provenance) -> dict[str, Any]:
-    """All that it takes to build the policy again, but for its variables, as JSON."""
+    """All that it takes to build the policy again, but for its variables and secrets, as JSON."""
     packages = ("hookrl", "tensorflow", "keras", "gymnasium", "numpy")
     agents = agent.teammates.agents
+    config = without_secrets(agent.config.to_dict())
     return {
         **({} if agents is None else {"agents": agents_to_json(agents)}),
         "algorithm": {"name": provenance.algorithm, "distribution": provenance.distribution},
         "hooks": [dataclasses.asdict(record) for record in provenance.hooks],
-        "config": agent.config.to_dict(),
+        "config": config,
         "observation_space": space_to_json(agent.codecs.observation_space),
         "action_space": space_to_json(agent.codecs.action_space),
         "versions": {package: _version(package) for package in packages},

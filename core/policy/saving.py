@@ -10,8 +10,6 @@ from hookrl.core.ops.values import read_values
 from hookrl.core.policy.model_origins import model_makers, origin_of_shared_model, sample_outputs
 from hookrl.core.policy.provenance import Provenance, describe_policy
 
-PASS_MODEL_AGAIN = "Pass it again: hookrl.load(path, existing_model=model), or the same to resume."
-
 
 def save_checkpoint(
     agent: Agent,
@@ -24,25 +22,13 @@ def save_checkpoint(
     manifest = describe_checkpoint(agent, provenance)
     arrays = {"policy": read_values(agent.state.variables()), **(more_arrays or {})}
     write_archive(folder, {**manifest, **(more or {})}, arrays)
-    warn_of_what_is_left_out(agent, provenance, manifest)
 
 
 def describe_checkpoint(agent: Agent, provenance: Provenance) -> dict[str, Any]:
-    return describe_policy(agent, provenance) | _describe_model(agent, provenance)
-
-
-def warn_of_what_is_left_out(
-    agent: Agent, provenance: Provenance, manifest: Mapping[str, Any]
-) -> None:
-    if provenance.shares_model and manifest["existing_model"] is None:
-        agent.warn_once(
-            "A checkpoint holds the weights of existing_model, but not the code that makes it. "
-            + PASS_MODEL_AGAIN
-        )
-    for name in agent.findings.unsaved:
-        agent.warn_once(
-            f"{name} changes in training, and is not saved. Hand it to policy.track in setup."
-        )
+    manifest = describe_policy(agent, provenance) | _describe_model(agent, provenance)
+    if statistics := agent.codecs.statistics_to_json():
+        manifest["wrapper_statistics"] = statistics
+    return manifest
 
 
 def _describe_model(agent: Agent, provenance: Provenance) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """How a run goes, and reading that back from a `run.json` that may have been edited."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, is_env_record, record_env
-from hookrl.core.base.env_ids.names import name_env
-from hookrl.core.base.errors import CheckpointError, ConfigError, warn
+from hookrl.core.base.env_ids.ids import is_env_record, record_env, storable
+from hookrl.core.base.env_ids.names import Traits, identify, traits_of_record
+from hookrl.core.base.errors import CheckpointError, ConfigError
+from hookrl.core.base.redacting import without_secrets
 from hookrl.core.config.coerce import coerce, whole_number
 
 # What a checkpoint decides, whatever `run.json` says.
@@ -20,8 +21,8 @@ class Plan:
     """How a run goes, as `run.json` keeps it. `until` is the timestep at which it is complete.
 
     `env` and `eval_env` are ids with keywords, where the environments came from such; the names
-    are there for any environment. A run on a dataset has its `path` under `dataset`, and as `env`
-    where it is evaluated.
+    and traits are there for any environment. A run on a dataset has its `path` under `dataset`, and
+    as `env` where it is evaluated.
     """
 
     until: int
@@ -34,16 +35,24 @@ class Plan:
     env_name: str | None = None
     eval_env: dict[str, Any] | None = None
     eval_env_name: str | None = None
+    eval_max_episode_steps: int | None = None
     info_keys: tuple[str, ...] = ()
+    env_traits: Traits | None = None
+    eval_env_traits: Traits | None = None
 
     def in_environments(self, env: Any, eval_env: Any, made: Any) -> "Plan":
-        """With the names of those that the run has now. `made` is a copy of `env`, if any."""
-        plan = self
+        """With those that the run has now. `made` is a copy of `env`, if any."""
+        record, (name, traits) = self.eval_env, (self.eval_env_name, self.eval_env_traits)
         if eval_env is not None:
-            record, name = record_env(eval_env), name_env(eval_env)
-            plan = dataclasses.replace(plan, eval_env=record, eval_env_name=name)
-        env_name = plan.eval_env_name if plan.dataset else name_env(env, made)
-        return dataclasses.replace(plan, env_name=env_name)
+            record, (name, traits) = record_env(eval_env), identify(eval_env)
+        plan = dataclasses.replace(
+            self, eval_env=storable(record), eval_env_name=name, eval_env_traits=traits
+        )
+        if plan.dataset is None:
+            record, (name, traits) = record_env(env) or plan.env, identify(env, made)
+        elif eval_env is None:
+            record = record or plan.env
+        return dataclasses.replace(plan, env=storable(record), env_name=name, env_traits=traits)
 
     def reports_at(self, timestep: int, num_envs: int) -> bool:
         """Whether a report is due after the step of all copies that leads to a timestep."""
@@ -51,69 +60,75 @@ class Plan:
         return timestep >= self.until or any(timestep % period < num_envs for period in periods)
 
     @property
-    def evaluated_in(self) -> str | None:
-        name = self.eval_env_name or self.env_name
-        return name and name.removeprefix(TENSOR_PREFIX)
+    def trained_in(self) -> Traits:
+        return _traits(self.env_traits, self.env)
+
+    @property
+    def evaluated_in(self) -> Traits:
+        if self.eval_env_name is None:
+            return self.trained_in
+        return _traits(self.eval_env_traits, self.eval_env)
+
+
+def _traits(traits: Traits | None, record: Mapping[str, Any] | None) -> Traits:
+    """A stored run may have only the record, or neither."""
+    record = storable(record)
+    return traits or (traits_of_record(record) if record else {})
 
 
 def read_plan(run: Mapping[str, Any], path: Path) -> Plan:
-    """A value of the wrong type is named. The run goes on without it where it can."""
     fields = [field.name for field in dataclasses.fields(Plan)]
-    run = {"info_keys": [], **run}
+    optional = ("env_traits", "eval_env_traits", "eval_max_episode_steps")
+    run = {"info_keys": [], **dict.fromkeys(optional), **run}
     if missing := [name for name in fields if name not in run]:
         raise CheckpointError(f"{path} is damaged: it lacks {missing[0]!r}.")
-    stand_ins: dict[str, Any] = {
-        "until": 0,
-        "report_every": 10_000,
-        "eval_every": 0,
-        "eval_episodes": 5,
-        "info_keys": (),
-    }
-    values = {}
-    for name in fields:
-        try:
-            values[name] = _parse(name, run.get(name))
-        except ConfigError as error:
-            values[name] = stand_ins.get(name)
-            warn(f"In {path}: {error} It is taken to be {values[name]}.")
-    return Plan(**values)
+    try:
+        return Plan(**{name: _parse(name, run[name]) for name in fields})
+    except ConfigError as error:
+        raise CheckpointError(f"In {path}: {error} Correct it there.") from None
 
 
 def _parse(name: str, value: Any) -> Any:
     if name in ("until", "eval_every", "report_every", "eval_episodes"):
         return whole_number(value, name, minimum=0 if name in ("until", "eval_every") else 1)
+    if name == "eval_max_episode_steps":
+        return value if value is None else whole_number(value, name, minimum=1)
     if name == "checkpoint_seconds":
         return coerce(value, float | None, name)
     if name == "info_keys":
         return coerce(value, tuple[str, ...], name)
     if name.endswith("_name"):
         return coerce(value, str | None, name)
+    if name.endswith("_traits"):
+        return value and dict(coerce(value, Mapping[str, str], name))
     if name == "dataset":
         return value and {"path": coerce(value, Mapping[str, str | None], name).get("path")}
     if value is not None and not is_env_record(value):
-        raise ConfigError(f"{name} must have an id and keywords, got {value!r}.")
+        raise ConfigError(f"{name} must have an id and keywords, got {without_secrets(value)!r}.")
     return value
 
 
-def warn_of_edits(run: Mapping[str, Any], manifest: Mapping[str, Any], path: Path) -> None:
-    """The policy comes from the checkpoint, and `run.json` is then written anew."""
+def edits_of(run: Mapping[str, Any], descriptions: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A phrase for each entry of a `run.json` that is no setting, or that no description has."""
     known = {"format_version", "versions", *_DESCRIBED, *(f.name for f in dataclasses.fields(Plan))}
-    edits = [f"{name} is no setting of a run" for name in run if name not in known]
-    for name in _DESCRIBED:
-        edits += _differences(name, run.get(name), manifest.get(name))
-    if edits:
-        warn(
-            f"Changes to {path} have no effect on the policy, which comes from the checkpoint, "
-            f"and are undone: {'; '.join(edits)}. To change a key, use resume --set, or config=."
+    first, *others = (
+        dict(
+            pair
+            for name in _DESCRIBED
+            for pair in _differences(name, *without_secrets([run.get(name), each.get(name)]))
         )
+        for each in descriptions
+    )
+    edits = [f"{name} is no setting of a run" for name in run if name not in known]
+    return edits + [f"{name} {first[name]}" for name in first if all(name in x for x in others)]
 
 
-def _differences(name: str, given: Any, saved: Any) -> Iterator[str]:
+def _differences(name: str, given: Any, saved: Any) -> Iterator[tuple[str, str]]:
     if isinstance(given, dict) and isinstance(saved, dict):
         for key in given.keys() - {"versions"} if name.startswith("policies.") else given:
             if key in saved:
                 yield from _differences(f"{name}.{key}", given[key], saved[key])
             else:
-                yield f"{name}.{key} is not among the run's keys"
+                yield f"{name}.{key}", "is not among the run's keys"
     elif given != saved:
-        yield f"{name} is {given!r}, and the run has {saved!r}"
+        yield name, f"is {given!r}, and the run has {saved!r}"

@@ -2,27 +2,32 @@
 
 import contextlib
 import dataclasses
+import json
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from hookrl.core.base import run_layout as layout
-from hookrl.core.base.archive import read_arrays, read_manifest, writing
-from hookrl.core.base.env_ids.ids import code_refused, flags_for, record_env, recorded_env
+from hookrl.core.base.archive import MANIFEST, read_arrays, read_manifest, writing
+from hookrl.core.base.env_ids.ids import asking_again, flags_for, record_env, recorded_env
+from hookrl.core.base.env_ids.names import certainly_differ
 from hookrl.core.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
 from hookrl.core.config.coerce import whole_number
-from hookrl.core.config.options import dotted
+from hookrl.core.config.options import dotted, merge, nest_dotted
 from hookrl.core.datasets.files import open_dataset
 from hookrl.core.ops.values import preserved
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.policy.restoring.loading import check_same_hooks
 from hookrl.core.runs.lock import locked
 from hookrl.core.runs.open_session import open_empty_dataset_session, open_session
-from hookrl.core.runs.plans import Plan, read_plan, warn_of_edits
+from hookrl.core.runs.plans import Plan, edits_of, read_plan
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.snapshot import OtherShapesError, dataset_rows, restore_snapshot
-from hookrl.core.runs.train_call import TrainCall, TrainResult
+from hookrl.core.runs.spent_rates import refuse_spent_rates, stretched_schedules
+from hookrl.core.runs.train_call import TrainCall, TrainResult, refuse_missing_secrets
+from hookrl.core.teams.roster import Roster
+from hookrl.core.teams.saving import describe_roster
 from hookrl.core.teams.team import Team, roster_of
 
 # The engine's keys that can change the shapes of a run's stored steps.
@@ -34,38 +39,48 @@ _SHAPE_KEYS = (
 
 def resume_run(
     folder: Path,
+    load_policy: Callable[[Path, Mapping[str, Any] | None], Policy | Team],
+    changes: Mapping[str, Any] | None,
+    *,
     steps: int | None,
     env: Any,
     eval_env: Any,
+    eval_every: int | None,
+    change_env: bool,
     progress: bool,
-    load_policy: Callable[[Path], Policy | Team],
-    changes: Mapping[str, Any] | None = None,
 ) -> TrainResult:
-    """`changes` has the keys that `load_policy` changes."""
+    """`load_policy` takes a checkpoint and the keys to change."""
     run = layout.read_run(folder)
     saved = read_plan(run, folder / layout.RUN_FILE)
+    if eval_every is not None:
+        saved = dataclasses.replace(saved, eval_every=whole_number(eval_every, "eval_every", 0))
     env, eval_env = _environments(saved, folder, env, eval_env)
     until = saved.until if steps is None else whole_number(steps, "steps", 0)
 
     def load(path: Path) -> Any:
         manifest = read_manifest(path)
         arrays = read_arrays(path, manifest["arrays"]["session"])
-        return path, manifest, arrays, load_policy(path)
+        return path, manifest, arrays, load_policy(path, changes)
 
     with locked(folder):
         path, manifest, arrays, policy = layout.open_checkpoint(folder, load)
         roster, reached = roster_of(policy), manifest["session"]["timestep"]
-        internals = internals_of(roster.first)
         for each, described in zip(
             roster.policies.values(), layout.policies_in(manifest), strict=True
         ):
             check_same_hooks(each, described)
+        refuse_missing_secrets(roster)
         if steps is not None and until < reached:
             raise ConfigError(
                 f"The run is already at step {reached:,}, and steps is the total "
                 f"to reach, so it cannot be {until:,}."
             )
-        warn_of_edits(run, manifest, folder / layout.RUN_FILE)
+        _refuse_edits(run, folder, path, roster)
+        planned = manifest.get("until", saved.until)
+        if longer := stretched_schedules(roster, manifest, planned, until):
+            changes = merge(nest_dotted(changes or {}), longer)
+            roster = roster_of(policy := load_policy(path, changes))
+        internals = internals_of(roster.first)
         dataset = manifest["session"]["dataset"]
         arrays |= _kept_steps(folder, dataset, env)
         if dataset and env is None:
@@ -76,18 +91,42 @@ def resume_run(
             with preserved(internals.agent.state.variables()):  # A dataset moves the normalisers.
                 session = open_session(roster, env)
         with roster.uncounted(), _blaming(changes):
+            plan = _in_environments(saved, env, eval_env, session.example_env, change_env)
             restore_snapshot(session, manifest, arrays, internals.agent.codecs.actions.specs)
+        if until > planned:
+            refuse_spent_rates(roster, session, until)
+        if eval_env is None and plan.eval_every:
+            eval_env = env if session.makes_copies else _recorded_for_evaluations(plan, folder)
         _set_later_ones_aside(folder, path)
-        plan = _in_environments(saved, env, eval_env, session.example_env)
         plan = dataclasses.replace(plan, until=until)
         run_folder = RunFolder(folder, roster, session, plan)
         if changes:
             run_folder.save()  # Only a checkpoint keeps them.
-        if eval_env is None and (plan.eval_env_name or not session.makes_copies):
-            plan = dataclasses.replace(plan, eval_every=0)
+        if longer and progress:
+            print(f"stretched to the run's new length: {', '.join(dotted(longer))}", flush=True)
         was_due = saved.reports_at(reached, session.copies)
-        call = TrainCall(policy, session, plan, env if eval_env is None else eval_env, progress)
+        call = TrainCall(policy, session, plan, eval_env, progress)
         return call.run(run_folder.continued(), may_owe_report=was_due and int(path.name) > 0)
+
+
+def _refuse_edits(run: Mapping[str, Any], folder: Path, loaded: Path, roster: Roster) -> None:
+    """The policy comes from the checkpoint, and `run.json` is then written anew.
+
+    A kill can leave it one checkpoint behind, and damage can leave it ahead of the one loaded.
+    """
+    described, paths = [], layout.checkpoints(folder)
+    for path in reversed(paths):
+        with contextlib.suppress(DamagedCheckpointError):
+            described += [read_manifest(path)] if (path / MANIFEST).exists() else []
+    file, now = folder / layout.RUN_FILE, json.loads(json.dumps(describe_roster(roster)))
+    if loaded != paths[-1]:
+        if lost := edits_of(run, [now]):
+            warn(f"The run goes on with the keys of {loaded}. In {file}, {'; '.join(lost)}.")
+    elif edits := edits_of(run, [*described, now]):
+        raise CheckpointError(
+            f"{file} has changes that cannot apply, as the policy comes from the checkpoint: "
+            f"{'; '.join(edits)}. Undo them. To change a key, use resume --set, or config=."
+        )
 
 
 @contextlib.contextmanager
@@ -128,34 +167,42 @@ def _environments(plan: Plan, folder: Path, env: Any, eval_env: Any) -> tuple[An
     """
     if plan.dataset is None:
         if isinstance(env, str) and plan.env and plan.env.get("wrappers"):
-            raise code_refused(folder, flags_for(plan.env))  # An id cannot bring them.
+            raise asking_again(folder, flags_for(plan.env))  # An id cannot bring them.
         env = recorded_env(plan.env, folder) if env is None else env
     else:
         env = None if env is None else open_dataset(env)
-        if eval_env is None and plan.env is not None:
-            eval_env = recorded_env(plan.env, folder)
-    if eval_env is None and plan.eval_env and not flags_for(plan.eval_env):
-        eval_env = recorded_env(plan.eval_env, folder)
-    if eval_env is None and plan.eval_env_name and plan.eval_every:
-        warn(
-            f"The run was evaluated in {plan.eval_env_name}, which cannot be made from its folder, "
-            "so it goes on without evaluations, and best/ stays as it is. Pass eval_env= again."
-        )
+    if eval_env is None and plan.eval_every and (plan.eval_env_name or plan.dataset):
+        eval_env = _recorded_for_evaluations(plan, folder)
     return env, eval_env
 
 
-def _in_environments(saved: Plan, env: Any, eval_env: Any, made: Any) -> Plan:
+def _recorded_for_evaluations(plan: Plan, folder: Path) -> Any:
+    record = plan.eval_env if plan.eval_env_name else plan.env
+    if record is None:
+        raise CheckpointError(
+            f"The run is evaluated in {plan.eval_env_name or plan.env_name or 'an environment'}, "
+            "which cannot be made from its folder. Pass it again, as eval_env= or --eval-env. To "
+            "go on without evaluations, pass eval_every=0 or --eval-every 0."
+        )
+    if flags := flags_for(record, "--eval-env"):
+        raise asking_again(folder, flags, "eval_env")
+    return recorded_env(record, folder)
+
+
+def _in_environments(saved: Plan, env: Any, eval_env: Any, made: Any, may_change: bool) -> Plan:
     """The plan with the environments that the run has now."""
     plan = saved.in_environments(env, eval_env, made)
     if plan.dataset is not None:
-        dataset = plan.dataset if env is None else env.record()
-        return dataclasses.replace(plan, dataset=dataset, env=record_env(eval_env))
-    if saved.env_name not in (None, plan.env_name):
-        warn(
-            f"The run was trained in {saved.env_name}, and goes on in {plan.env_name}. If that is "
-            "another environment, its replay and its metrics now mix the two."
+        return plan if env is None else dataclasses.replace(plan, dataset=env.record())
+    if not certainly_differ(saved.trained_in, plan.trained_in):
+        return plan
+    if not may_change:
+        raise CheckpointError(
+            f"The run was trained in {saved.env_name}, and this is {plan.env_name}, so its replay "
+            "and its metrics would mix the two. Pass the environment as it was. If you want the "
+            "change, add change_env=True or --change-env."
         )
-    return dataclasses.replace(plan, env=record_env(env) or plan.env)
+    return plan if record_env(env) else dataclasses.replace(plan, env=None)
 
 
 def _set_later_ones_aside(folder: Path, loaded: Path) -> None:

@@ -12,10 +12,11 @@ from typing import Any
 
 from hookrl.core.base import run_layout as layout
 from hookrl.core.base.archive import FORMAT_VERSION, array_files, read_manifest, write_json, writing
+from hookrl.core.base.env_ids.names import Traits, certainly_differ, certainly_same
 from hookrl.core.base.errors import CheckpointError, warn
 from hookrl.core.base.run_layout import DATASET
 from hookrl.core.runs.lock import locked
-from hookrl.core.runs.plans import Plan
+from hookrl.core.runs.plans import Plan, read_plan
 from hookrl.core.runs.reporting.logs import Logs
 from hookrl.core.runs.session import Session, slot_of
 from hookrl.core.runs.snapshot import take_snapshot
@@ -35,10 +36,7 @@ class RunFolder:
         self.path, self._roster, self._session, self._plan = path, roster, session, plan
         self._next_checkpoint = 0.0
         self._saved_step = session.timestep
-        self._best, self._best_from = -float("inf"), None
-        with contextlib.suppress(CheckpointError):
-            best = read_manifest(path / layout.BEST)
-            self._best, self._best_from = best["eval_return_mean"], best["evaluated_in"]
+        self._best, self._best_is_from_elsewhere = -float("inf"), False
 
     @classmethod
     @contextlib.contextmanager
@@ -86,10 +84,21 @@ class RunFolder:
     @contextlib.contextmanager
     def continued(self) -> Iterator["RunFolder"]:
         """Go on in a folder that is locked, and whose newest checkpoint the policy is at."""
+        with contextlib.suppress(CheckpointError):
+            best = read_manifest(self.path / layout.BEST)
+            self._best = best["eval_return_mean"]
+            self._best_is_from_elsewhere = self._is_elsewhere(best.get("eval_env_traits"))
         self.write_plan()
         self._schedule_checkpoint(0.0)
         with self.logging():
             yield self
+
+    def _is_elsewhere(self, traits: Traits | None) -> bool:
+        """A best policy without traits was chosen where `run.json` says, as far as that tells."""
+        if traits is not None:
+            return not certainly_same(traits, self._plan.evaluated_in)
+        earlier = read_plan(layout.read_run(self.path), self.path / layout.RUN_FILE)
+        return certainly_differ(earlier.evaluated_in, self._plan.evaluated_in)
 
     @contextlib.contextmanager
     def logging(self) -> Iterator["RunFolder"]:
@@ -117,6 +126,7 @@ class RunFolder:
         earlier = layout.checkpoints(self.path)
         data, arrays = take_snapshot(self._session, self.path)
         more: dict[str, Any] = {"id": secrets.token_hex(8), "env": self._plan.env, "session": data}
+        more["until"] = self._plan.until
         draft, discarded = folder / ".draft", folder / ".discarded"
         try:
             shutil.rmtree(draft, ignore_errors=True)
@@ -158,11 +168,11 @@ class RunFolder:
 
     def note_evaluation(self, mean_return: float) -> None:
         """Of equally good policies, the later is kept."""
-        where = self._plan.evaluated_in
-        if self._best_from not in (None, where):
+        if self._best_is_from_elsewhere:
             self._set_best_aside()
         if mean_return >= self._best:
-            more = {"env": self._plan.env, "eval_return_mean": mean_return, "evaluated_in": where}
+            more: dict[str, Any] = {"env": self._plan.env, "eval_return_mean": mean_return}
+            more["eval_env_traits"] = self._plan.evaluated_in
             save_roster(self._roster, self.path / layout.BEST, more)
             self._best = mean_return
 
@@ -171,8 +181,9 @@ class RunFolder:
         aside = next(name for name in names if not name.exists())
         with writing(aside):
             (self.path / layout.BEST).rename(aside)
-        earlier, self._best, self._best_from = self._best_from, -float("inf"), None
+        self._best, self._best_is_from_elsewhere = -float("inf"), False
         warn(
-            f"The run is now evaluated in {self._plan.evaluated_in}, and its best policy was "
-            f"chosen in {earlier}. That one is kept as {aside}, and best/ starts anew."
+            f"The run is now evaluated in {self._plan.eval_env_name or self._plan.env_name}, and "
+            f"its best policy was chosen elsewhere. That one is kept as {aside}, and best/ starts "
+            "anew."
         )

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from hookrl.core.base import run_layout
-from hookrl.core.base.env_ids.ids import record_env
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.coerce import coerce, whole_number
 from hookrl.core.datasets.files import is_dataset, open_dataset
@@ -17,7 +16,8 @@ from hookrl.core.runs.open_session import open_session
 from hookrl.core.runs.plans import Plan
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.session import slot_of
-from hookrl.core.runs.train_call import TrainCall, TrainResult
+from hookrl.core.runs.spent_rates import refuse_spent_rates
+from hookrl.core.runs.train_call import TrainCall, TrainResult, refuse_missing_secrets
 from hookrl.core.teams.team import Team, roster_of
 
 _REPORTS, _LONGEST_REPORT, _EVALUATIONS = 50, 10_000, 10
@@ -34,6 +34,7 @@ def train(
     eval_env: Any = None,
     eval_every: int | None = None,
     eval_episodes: int = 5,
+    eval_max_episode_steps: int | None = None,
     checkpoint_seconds: float | None = None,
     info_keys: Sequence[str] = (),
 ) -> TrainResult:
@@ -58,6 +59,7 @@ def train(
         eval_every: steps between evaluations, or 0 for none. Default: a tenth of `steps` if there
             is an `out` or an `eval_env`.
         eval_episodes: episodes in each evaluation.
+        eval_max_episode_steps: `evaluate`'s `max_episode_steps`, for those episodes.
         checkpoint_seconds: seconds between checkpoints. Default: 60, or more if they are slow.
         info_keys: keys of `info` whose value at an episode's last step is logged, as
             `episode_<key>_mean` and `eval_<key>_mean`. `is_success` is logged without asking.
@@ -69,13 +71,17 @@ def train(
     checkpoint_seconds = coerce(checkpoint_seconds, float | None, "checkpoint_seconds")
     if checkpoint_seconds is not None and (out is None or checkpoint_seconds < 0):
         raise ConfigError("checkpoint_seconds must be at least 0, and needs a run folder (out).")
+    if eval_max_episode_steps is not None:
+        eval_max_episode_steps = whole_number(eval_max_episode_steps, "eval_max_episode_steps", 1)
     info_keys = coerce(info_keys, tuple[str, ...], "info_keys")
     if taken := {"return", "len"}.intersection(info_keys):
         raise ConfigError(f"info_keys has {taken.pop()!r}, whose metric is one of hookrl's own.")
     if out is not None and slot_of(roster).checkpoint_id is None:
         run_layout.refuse_used(Path(out))
+    refuse_missing_secrets(roster)
     dataset = open_dataset(env) if is_dataset(env) else None
     session = open_session(roster, dataset or env)
+    refuse_spent_rates(roster, session, session.timestep + steps)
     if eval_every is None:
         wanted = eval_env is not None or (out is not None and session.makes_copies)
         eval_every = math.ceil(steps / _EVALUATIONS) if wanted else 0
@@ -89,9 +95,10 @@ def train(
         whole_number(eval_every, "eval_every", 0),
         whole_number(eval_episodes, "eval_episodes", 1),
         checkpoint_seconds,
-        record_env(eval_env if dataset else env),
-        dataset.record() if dataset else None,
+        env=None,
+        dataset=dataset.record() if dataset else None,
         info_keys=tuple(info_keys),
+        eval_max_episode_steps=eval_max_episode_steps,
     )
     folder: Any = contextlib.nullcontext()
     if out is not None:

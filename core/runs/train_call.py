@@ -10,24 +10,31 @@ from typing import Any
 
 import numpy as np
 
-from hookrl.core.base.errors import CheckpointError
+from hookrl.core.base.errors import CheckpointError, ConfigError
 from hookrl.core.base.hanging import may_hang
+from hookrl.core.base.redacting import HIDDEN, hidden_keys
+from hookrl.core.config.options import dotted
 from hookrl.core.loop.group import Group
 from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.interrupts import Interrupts
 from hookrl.core.runs.plans import Plan
+from hookrl.core.runs.playing.episodes import EndlessEpisodeError
 from hookrl.core.runs.playing.eval_result import EvalResult
 from hookrl.core.runs.playing.evaluate import summary_of
-from hookrl.core.runs.playing.play import play
+from hookrl.core.runs.playing.play import MAX_EPISODE_STEPS, play
 from hookrl.core.runs.reporting import reports
 from hookrl.core.runs.reporting.progress import Progress
 from hookrl.core.runs.reporting.scores import mean_of_known
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.session import Session
+from hookrl.core.runs.spent_rates import warn_of_spent_rates
+from hookrl.core.teams.roster import Roster
 from hookrl.core.teams.team import Team, roster_of
 
 # What an environment has not shown in this many steps, or in a whole `train`, it will hardly show.
 _STEPS_BEFORE_DOUBTS = 10_000
+# Once an episode has proved endless, later evaluations are given up after this many steps.
+_SHORT_PATIENCE = 30_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +60,17 @@ class TrainResult:
     execution_reason: str
 
 
+def refuse_missing_secrets(roster: Roster) -> None:
+    """A config that was stored, in a checkpoint or in a study's `best.yaml`, has none."""
+    for policy in roster.policies.values():
+        for key in hidden_keys(dotted(policy.config.to_dict())):
+            raise ConfigError(
+                f"{key} has a secret, which is never stored. Pass the key again, with the secret "
+                f"in place of {HIDDEN}: --set {key}=..., or config= in Python.",
+                key,
+            )
+
+
 class TrainCall:
     """One call of `train` or `resume`, on a session that is open."""
 
@@ -70,6 +88,7 @@ class TrainCall:
         self._folder: RunFolder | None = None
         self._metrics: list[dict[str, Any]] = []
         self._seconds = 0.0
+        self._patience = MAX_EPISODE_STEPS
 
     @property
     def _stop_requested(self) -> bool:
@@ -85,8 +104,7 @@ class TrainCall:
         session.info_means.watch(self._plan.info_keys)
         for each in self._members.values():
             each.activity.stop_requested = False
-            if session.seating is None:
-                reports.warn_of_zero_rate(each.agent, self._first, self._plan.until)
+        warn_of_spent_rates(self._roster, session, self._plan.until)
         with self._interrupts, contextlib.closing(self._progress), self._roster.uncounted():
             session.feed.prepare(self._interrupts.pending)
             with folder as self._folder:
@@ -188,9 +206,8 @@ class TrainCall:
         if self._folder is not None:
             self._folder.logs.add(metrics)
         self._progress.update(metrics)
-        # How many steps agents will take is not known beforehand.
-        for name, group in self._learners.items() if session.seating else ():
-            reports.warn_of_spent_schedule(self._members[name].agent, group.num_lanes)
+        if session.seating:  # How many steps agents take is not known before they have taken some.
+            warn_of_spent_rates(self._roster, session, self._plan.until)
 
     def _warn_of_doubts(self) -> None:
         if self._session.timestep > self._first:
@@ -203,8 +220,19 @@ class TrainCall:
         due = period and (timestep // period > before // period or timestep >= self._plan.until)
         if not due or self._interrupts.pending():
             return None
-        episodes, pending = self._plan.eval_episodes, self._interrupts.pending
-        if not (played := play(self._roster, self._eval_env, episodes, should_stop=pending)):
+        try:
+            played = play(
+                self._roster,
+                self._eval_env,
+                self._plan.eval_episodes,
+                limit=self._plan.eval_max_episode_steps,
+                patience=self._patience,
+                should_stop=self._interrupts.pending,
+            )
+        except EndlessEpisodeError as error:  # An early policy may well walk in circles.
+            self._warn_once(f"{error} Training goes on, and such evaluations are left out.", "end")
+            played, self._patience = [], min(self._patience, _SHORT_PATIENCE)
+        if not played:
             return None
         result = summary_of(played)
         if self._folder is not None:

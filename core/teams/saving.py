@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hookrl.core.base.archive import write_archive
-from hookrl.core.base.errors import ConfigError, warn
+from hookrl.core.base.errors import CheckpointError, ConfigError
 from hookrl.core.ops.values import prefixed, read_values
 from hookrl.core.policy.provenance import describe_policy
-from hookrl.core.policy.saving import describe_checkpoint, save_checkpoint, warn_of_what_is_left_out
+from hookrl.core.policy.saving import describe_checkpoint, save_checkpoint
 from hookrl.core.teams.roster import Roster
 
 
@@ -24,7 +24,14 @@ def _as_team(roster: Roster, policies: Mapping[str, Any]) -> dict[str, Any]:
         for agent in policy.agents or ():
             with contextlib.suppress(ConfigError):  # That of a frozen policy's earlier game.
                 roster.mapping(agent)
-    team = {"mapping": roster.mapping.to_json(), "policies_to_train": list(roster.trained)}
+    if roster.mapping.is_unasked and len(policies) > 1:
+        raise CheckpointError(
+            "A checkpoint cannot hold the function policy_mapping_fn, only its answers, and it has "
+            "not been asked about any agent yet. Give the mapping as a dict, or build the policies "
+            "with agents=hookrl.describe_agents(env)."
+        )
+    mapping = None if roster.mapping.is_unasked else roster.mapping.to_json()
+    team = {"mapping": mapping, "policies_to_train": list(roster.trained)}
     return {"team": team, "policies": policies}
 
 
@@ -50,10 +57,3 @@ def save_roster(
         values |= prefixed(f"{place}/", read_values(each.agent.state.variables()))
     manifest = {**_as_team(roster, policies), **(more or {})}
     write_archive(folder, manifest, {"policy": values, **(more_arrays or {})})
-    for name, each in members.items():
-        warn_of_what_is_left_out(each.agent, each.provenance, policies[name])
-    if roster.mapping.is_unasked:
-        warn(
-            f"{folder} cannot hold the function policy_mapping_fn, which has not been asked about "
-            "any agent yet, so the team will load without a mapping. Give the mapping as a dict."
-        )

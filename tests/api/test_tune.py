@@ -1,6 +1,8 @@
 """`hookrl tune`."""
 
+import contextlib
 import json
+import sqlite3
 import subprocess
 import sys
 import time
@@ -85,6 +87,22 @@ def test_an_interrupted_trial_is_run_again_and_other_settings_are_refused(tmp_pa
         study.open_study(folder, {"steps": 20}, minimizes=False)
     with pytest.raises(HookRLError, match="is not empty"):
         study.make_folder(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["optuna", "other tables", "empty"])
+def test_a_users_own_study_is_left_alone(tmp_path, kind):
+    if kind == "optuna":
+        optuna.create_study(storage=f"sqlite:///{tmp_path}/study.db", study_name="mine")
+    else:
+        with contextlib.closing(sqlite3.connect(tmp_path / "study.db")) as database:
+            database.execute("SELECT 1" if kind == "empty" else "CREATE TABLE patients (name)")
+    if kind == "empty":
+        study.make_folder(tmp_path)  # A kill may leave one of ours like this.
+        (tmp_path / "best.yaml").write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(HookRLError, match="hookrl tune did not make"):
+        study.make_folder(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def flags_for(tmp_path, *more):

@@ -1,19 +1,23 @@
 """An Optuna study in a folder, which goes on after any interruption."""
 
+import contextlib
 import json
+import re
+import sqlite3
 from pathlib import Path
 from typing import Any
 
 from hookrl.core.base.archive import refuse_newer, writing
 from hookrl.core.base.errors import CheckpointError, import_extra
-from hookrl.core.base.run_layout import refuse_used
+from hookrl.core.base.redacting import HIDDEN, without_secrets
+from hookrl.core.base.run_layout import LOCK, refuse_used
 
-STUDY_FILE = "study.db"
+STUDY_FILE, _NAME = "study.db", "hookrl"
 FORMAT_VERSION = 1
 # Each trial is evaluated this many times, and may be pruned from the second on.
 STAGES = 5
 _RANDOM_TRIALS = 5
-_INTERRUPTED, TASK = "interrupted", "task"
+_INTERRUPTED, TASK, _NO_SECRETS = "interrupted", "task", "names_have_no_secrets"
 
 
 def import_optuna() -> Any:
@@ -31,26 +35,54 @@ def _storage(folder: Path) -> str:
 def make_folder(folder: Path) -> None:
     if not (folder / STUDY_FILE).is_file():
         refuse_used(folder)
+    elif not _is_own(folder):
+        raise CheckpointError(
+            f"{folder} holds a {STUDY_FILE} that hookrl tune did not make. Choose another folder."
+        )
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
 
+def _is_own(folder: Path) -> bool:
+    """Without Optuna, which would add its tables to any database that it opens."""
+    try:
+        with contextlib.closing(sqlite3.connect(folder / STUDY_FILE)) as database:
+
+            def column(query: str) -> set[str]:
+                return {row[0] for row in database.execute(query)}
+
+            tables = column("SELECT name FROM sqlite_master WHERE type = 'table'")
+            studies = column("SELECT study_name FROM studies") if "studies" in tables else set()
+            if _NAME in studies and "settings" in column("SELECT key FROM study_user_attributes"):
+                return True
+            has_trials = "trials" in tables and column("SELECT number FROM trials")
+    except sqlite3.Error as error:
+        raise CheckpointError(f"{folder / STUDY_FILE} cannot be opened: {error}.") from error
+    # A kill may have come before the study had its settings.
+    is_alone = all(path.name.startswith((STUDY_FILE, LOCK)) for path in folder.iterdir())
+    is_optunas = not tables or "studies" in tables
+    return is_alone and is_optunas and studies <= {_NAME} and not has_trials
+
+
 def open_study(folder: Path, settings: dict[str, Any], minimizes: bool) -> Any:
     """A new one, or the one with the same settings. The caller must hold the folder's lock."""
-    optuna, settings = import_optuna(), json.loads(json.dumps(settings))
+    optuna, settings = import_optuna(), json.loads(json.dumps(without_secrets(settings)))
     from sqlalchemy.exc import DatabaseError
 
     try:
         study = optuna.create_study(
             storage=_storage(folder),
-            study_name="hookrl",
+            study_name=_NAME,
             direction="minimize" if minimizes else "maximize",
             load_if_exists=True,
         )
     except DatabaseError as error:
         raise CheckpointError(f"{folder / STUDY_FILE} cannot be opened: {error.orig}.") from error
     refuse_newer(folder, study.user_attrs.get("format_version", 0), FORMAT_VERSION)
-    saved = study.user_attrs.get("settings", settings)
+    saved = without_secrets(study.user_attrs.get("settings", settings))
+    for name in ("env", "eval_env") if _NO_SECRETS not in study.user_attrs else ():
+        if _differ_by_secrets(saved.get(name) or "", settings.get(name) or ""):
+            saved[name] = settings.get(name)
     for name, value in settings.items():
         if saved.get(name) != value:
             raise CheckpointError(
@@ -59,15 +91,25 @@ def open_study(folder: Path, settings: dict[str, Any], minimizes: bool) -> Any:
             )
     study.set_user_attr("format_version", FORMAT_VERSION)
     study.set_user_attr("settings", settings)
+    study.set_user_attr(_NO_SECRETS, True)
     _repeat_interrupted(study)
     return study
+
+
+def _differ_by_secrets(stored: str, name: str) -> bool:
+    """A stored study's name for an environment may spell out secrets, which `name` leaves out."""
+    one, other = (
+        [word for word in re.findall(r"[^(), ]+", each) if HIDDEN not in word]
+        for each in (stored, name)
+    )
+    return one == other
 
 
 def join_study(folder: Path, seed: int) -> Any:
     """For one trial, in a worker."""
     optuna = import_optuna()
     return optuna.load_study(
-        study_name="hookrl",
+        study_name=_NAME,
         storage=_storage(folder),
         sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed),
         pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2),

@@ -10,6 +10,7 @@ from hookrl._cli.tuning.space import keys_of
 from hookrl._cli.tuning.trials import run_winner
 from hookrl._cli.workers import Workers
 from hookrl.core.base.archive import atomic_file
+from hookrl.core.base.redacting import without_secrets
 from hookrl.core.config.options import laid_over
 
 BEST_FILE = "best.yaml"
@@ -21,7 +22,8 @@ def write_config(folder: Path, given: dict[str, Any], trial: Any) -> dict[str, A
     """The preset stays out of it, so that `train --steps` can still stretch its schedules."""
     import yaml
 
-    config = laid_over({key: given[key] for key in given if key != "seed"}, keys_of(trial))
+    given = {key: given[key] for key in given if key != "seed"}
+    config: dict[str, Any] = without_secrets(laid_over(given, keys_of(trial)))
     with atomic_file(folder / BEST_FILE) as file:
         file.write(yaml.safe_dump(config, sort_keys=False).encode())
     return config

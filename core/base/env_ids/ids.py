@@ -3,9 +3,12 @@
 import contextlib
 import dataclasses
 import importlib
+import inspect
+import json
 import re
 import sys
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +21,7 @@ from hookrl.core.base.env_ids.pettingzoo_ids import (
     pettingzoo_ids,
 )
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, shell_word
+from hookrl.core.base.redacting import HIDDEN, hidden_keys, is_plain, is_secret, without_secrets
 from hookrl.core.base.user_code import Call, names_file, with_absolute_path
 
 # An id with this prefix trains on a tensor twin, and stands for gymnasium's own everywhere else.
@@ -40,6 +44,8 @@ class EnvId:
 
     def __call__(self, observation_space: Any = None) -> gym.Env[Any, Any]:
         """`observation_space` is that of the policy, if there is one yet."""
+        for name in hidden_keys({**self.keywords, **{each: each for each in self.wrappers}}):
+            raise HookRLError(f"In {name}, write the secret itself in place of {HIDDEN}.")
         if names_file(self.id):
             env = _checked(Call(self.id, (), self.keywords)(), self.id)
         else:
@@ -49,6 +55,9 @@ class EnvId:
         for wrapper in self.wrappers:
             env = _checked(Call.parse(wrapper)(env), wrapper)
         return minigrid_envs.without_mission(env) if is_minigrid else env
+
+    def __repr__(self) -> str:
+        return f"EnvId({storable(record_env(self))})"
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> "EnvId":
@@ -66,7 +75,7 @@ def _checked(env: Any, maker: str) -> Any:
 
 
 def record_env(env: Any) -> dict[str, Any] | None:
-    """What a run folder keeps of an environment: nothing unless it came from an id."""
+    """An environment that came from an id, as JSON. Only its `storable` form may be written."""
     env = EnvId(env, {}) if isinstance(env, str) else env
     if not isinstance(env, EnvId):
         return None
@@ -74,6 +83,40 @@ def record_env(env: Any) -> dict[str, Any] | None:
     if env.wrappers:
         record["wrappers"] = [with_absolute_path(each) for each in env.wrappers]
     return record
+
+
+def storable(record: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """A record without its secrets."""
+    if record is None:
+        return None
+    stored = {**record, "keywords": without_secrets(record["keywords"])}
+    if record.get("wrappers"):
+        stored["wrappers"] = list(map(_storable_wrapper, record["wrappers"]))
+    return stored
+
+
+def _storable_wrapper(text: str) -> str:
+    call = Call.parse(text)
+    arguments, names = list(without_secrets(call.arguments)), _parameter_names(call.target)
+    for place, value in enumerate(call.arguments):
+        if is_secret(names[place], value) if place < len(names) else not is_plain(value):
+            arguments[place] = HIDDEN
+    keywords = without_secrets(call.keywords)
+    if (tuple(arguments), keywords) == (call.arguments, call.keywords):
+        return text
+    parts = [*map(repr, arguments), *(f"{key}={value!r}" for key, value in keywords.items())]
+    return f"{call.target}({', '.join(parts)})"
+
+
+def _parameter_names(wrapper: str) -> list[str]:
+    """Those after the environment. They are known only if the user has had the code imported."""
+    place, _, name = wrapper.rpartition(":")
+    module = sys.modules.get(PurePath(place).stem if names_file(wrapper) else place)
+    try:
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+    except (AttributeError, TypeError, ValueError):
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
 
 
 def is_env_record(record: Any) -> bool:
@@ -89,28 +132,37 @@ def imports_unknown_code(env_id: str) -> bool:
 
 
 def flags_for(record: Mapping[str, Any], flag: str = "--env") -> list[str]:
-    """The flags that bring the code which a recorded environment needs, if it needs any."""
+    """The flags that bring the code and the secrets which a recorded environment needs."""
     flags = [f"{flag} {shell_word(record['id'])}"] if imports_unknown_code(record["id"]) else []
-    return flags + [f"--wrapper {shell_word(each)}" for each in record.get("wrappers", ())]
+    for key in hidden_keys(record["keywords"]):
+        value = record["keywords"][key]
+        text = value if isinstance(value, str) else json.dumps(value)
+        flags.append(f"{flag}-kwargs {shell_word(f'{key}={text}')}")
+    wrappers = map(_storable_wrapper, record.get("wrappers", ()))
+    return flags + [f"--wrapper {shell_word(each)}" for each in wrappers]
 
 
-def code_refused(folder: object, flags: list[str]) -> HookRLError:
+def asking_again(folder: object, flags: list[str], argument: str = "env") -> HookRLError:
+    cause = "code, and no module is imported on a folder's word"
+    if any(HIDDEN in flag for flag in flags):
+        cause = f"a secret in place of {HIDDEN}, and secrets are never stored"
     return HookRLError(
-        f"The environment of {folder} needs code, and no module is imported on a folder's word. "
-        f"If you trust it, pass it again, as env= in Python or with these flags:\n{' '.join(flags)}"
+        f"The environment of {folder} needs {cause}. If you trust it, pass it again, "
+        f"as {argument}= in Python or with these flags:\n{' '.join(flags)}"
     )
 
 
 def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
-    """The environment that a folder names, unless making it would import a module."""
+    """The environment that a folder names, unless it needs a module or a secret."""
     if record is None:
         raise HookRLError(f"{folder} names no environment. Give one with --env, or env=.")
     if not is_env_record(record):
         raise HookRLError(
-            f"{folder} names its environment as {record!r}, which is no id with keywords."
+            f"{folder} names its environment as {without_secrets(record)!r}, which is no id with "
+            "keywords."
         )
     if flags := flags_for(record):
-        raise code_refused(folder, flags)
+        raise asking_again(folder, flags)
     return EnvId.of(record)
 
 
@@ -159,7 +211,12 @@ def make_env(
         raise HookRLError(f"There is no environment {name!r}.{hint}") from error
     except (TypeError, ValueError, AssertionError) as error:
         if keywords:
-            raise HookRLError(f"{env_id} does not take {keywords}: {error}") from error
+            # gymnasium's own message repeats the keywords.
+            shown = without_secrets(keywords)
+            cause = without_secrets(str(error).partition(" was raised from the environment")[0])
+            raise HookRLError(f"{env_id} does not take {shown}: {cause}") from (
+                error if shown == keywords else None
+            )
         raise
     if not is_atari:
         return env

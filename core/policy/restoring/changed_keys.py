@@ -32,8 +32,11 @@ class ChangedKeys:
         with warnings.catch_warnings(action="ignore"):
             return _values_of(self._build({**changes, **self._seed}))
 
-    def overrides(self, policy: Policy) -> Values:
-        """The new policy's values that win over the saved ones: its optimizers' settings."""
+    def overrides(self, policy: Policy, saved: Values) -> Values:
+        """The new policy's values that win over the saved ones.
+
+        Those are its optimizers' settings, and single numbers that training has left as they were.
+        """
         after = _values_of(policy)
         if misfit := _misfit(self._before, after):
             keys = self._keys_that(lambda values: bool(_misfit(self._before, values)))
@@ -44,16 +47,14 @@ class ChangedKeys:
             )
         changed = _differing(self._before, after)
         settings = {name for name in changed if name.startswith("optimizers/")}
-        if changed - settings:
-            self._warn_of_first_values(changed - settings)
-        return {name: after[name] for name in settings}
-
-    def _warn_of_first_values(self, names: set[str]) -> None:
-        # A hook may draw a variable's first value without the policy's seed.
-        names -= _differing(self._before, self._first_values({}))
-        if names:
-            keys = self._keys_that(lambda values: bool(names & _differing(self._before, values)))
-            warn(f"{keys} sets the first value of {min(names)}, which keeps its saved value here.")
+        if firsts := changed - settings:
+            # A hook may draw a variable's first value without the policy's seed.
+            firsts -= _differing(self._before, self._first_values({}))
+        learnt = _differing(self._before, saved) | {name for name in after if after[name].ndim}
+        if learnt := firsts & learnt:
+            keys = self._keys_that(lambda values: bool(learnt & _differing(self._before, values)))
+            warn(f"{keys} sets the first value of {min(learnt)}, which keeps its saved value here.")
+        return {name: after[name] for name in settings | (firsts - learnt)}
 
     def _keys_that(self, is_to_blame: Callable[[Values], bool]) -> str:
         """Those that do something alone, or else all of them."""

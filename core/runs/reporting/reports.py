@@ -1,11 +1,10 @@
-"""The metrics of one report, and the warnings about a run that would learn nothing."""
+"""The metrics of one report, and the warning about a run that has made no update."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from hookrl.core.agent.parts import Agent
-from hookrl.core.config.schedules import zero_from
 from hookrl.core.loop.feeds.dataset_feed import DatasetFeed
 from hookrl.core.loop.group import Group
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
@@ -49,31 +48,6 @@ def report(
             metrics[f"agents/{agent}/episode_return_mean"] = session.scores.mean_return([agent])
             metrics[f"agents/{agent}/eval_return_mean"] = evaluated.get(agent, math.nan)
     return metrics
-
-
-def warn_of_zero_rate(agent: Agent, first: int, until: int) -> None:
-    """For the policy's own steps from `first` up to `until`."""
-    schedule = agent.config.lr_schedule
-    start = None if schedule is None else zero_from(schedule)
-    if start is not None and until > max(start, first):
-        idle = until - max(start, first)
-        agent.warn_once(
-            f"lr_schedule is 0 from step {start:,} on, so {idle:,} of the steps up to "
-            f"{until:,} will train at a learning rate of 0. Set a constant lr, or a "
-            "schedule that is as long as the run.",
-            topic="lr_schedule",
-        )
-
-
-def warn_of_spent_schedule(agent: Agent, lanes: int) -> None:
-    schedule = agent.config.lr_schedule
-    start = None if schedule is None else zero_from(schedule)
-    if start is not None and int(agent.counters.timestep) > start + lanes:
-        agent.warn_once(
-            f"lr_schedule is 0 from step {start:,} on, and the policy has passed that, so it "
-            "learns nothing more. A schedule counts the steps of all agents that share the policy.",
-            topic="lr_schedule",
-        )
 
 
 def warn_of_no_update(agent: Agent, group: Group, name: str | None) -> None:

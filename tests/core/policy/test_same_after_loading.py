@@ -1,11 +1,10 @@
-"""A saved policy opens as the same policy, or the user is told when it is saved."""
+"""A saved policy opens as the same policy, or not at all."""
 
 import tempfile
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 import tree
 from gymnasium import spaces
 from hypothesis import given, settings
@@ -54,50 +53,54 @@ def own_model(activation="tanh", width=8):
 
 
 @pytest.mark.parametrize("width", [8, 5], ids=["shaped like the config's", "another shape"])
-def test_a_model_that_cannot_be_made_again_is_told_and_can_be_passed(tmp_path, width):
+def test_a_model_that_cannot_be_made_again_must_be_passed(tmp_path, width):
     policy = make({**EAGER, **AT_ONCE}, existing_model=own_model(width=width))
     env = Bandit(TWO, float, BOX)
-    with told("not the code that makes it.*existing_model=model") as caught:
-        hookrl.train(policy, env, 2, out=tmp_path / "run")
-    assert len(caught) == 1
-    with (
-        told("another policy.*existing_model")
-        if width == 8
-        else pytest.raises(HookRLError, match="existing_model")
-    ):
+    hookrl.train(policy, env, 2, out=tmp_path / "run")
+    with pytest.raises(HookRLError, match=r"not the code that makes it.*existing_model=model"):
         hookrl.load(tmp_path / "run")
+    with pytest.raises(HookRLError, match="would be another policy"):
+        hookrl.load(tmp_path / "run", existing_model=own_model("relu", width))
     assert_same_after_loading(policy, tmp_path / "saved", existing_model=own_model(width=width))
-    with told("not the code", "New episodes start"):
+    with told("New episodes start"):
         resumed = hookrl.resume(tmp_path / "run", 3, env=env, existing_model=own_model(width=width))
     assert resumed.steps == 1
 
 
-def test_a_hook_that_now_makes_another_model_is_told(tmp_path):
+def test_a_hook_that_now_makes_another_model_is_refused(tmp_path):
     policy = make(EAGER, [plugin(make_model=lambda: own_model())])
     assert_same_after_loading(policy, tmp_path, hooks=[plugin(make_model=lambda: own_model())])
-    with told("gives other outputs than the one that was saved"):
-        hookrl.load(tmp_path, [plugin(make_model=lambda: own_model("relu"))])
+    for keys in (None, {"lr": 0.5}):
+        with pytest.raises(HookRLError, match="gives other outputs than the one that was saved"):
+            hookrl.load(tmp_path, [plugin(make_model=lambda: own_model("relu"))], config=keys)
 
 
-def test_statistics_that_stay_behind_are_told():
-    donor = make({**EAGER, "observation_filter": "MeanStdFilter"})
-    with told("existing_model comes from a policy with observation_filter"):
+def test_a_key_may_change_the_model_that_a_hook_makes(tmp_path):
+    hooks = [plugin(make_model=lambda policy: own_model(policy.config.model.fcnet_activation))]
+    make({**EAGER, "model.fcnet_activation": "tanh"}, hooks).save(tmp_path)
+    loaded = hookrl.load(tmp_path, hooks, config={"model.fcnet_activation": "relu"})
+    assert loaded.model.layers[0].activation is keras.activations.relu
+
+
+def test_a_shared_model_brings_the_statistics_of_its_inputs(tmp_path):
+    filtered = {**EAGER, **AT_ONCE, "observation_filter": "MeanStdFilter"}
+    donor, obs = make(filtered), np.float32([3, -4])
+    hookrl.train(donor, Bandit(TWO, float, BOX), 4)
+    taker = make(filtered, existing_model=donor.model)
+    close(*(each.compute_single_action(obs)[2]["action_dist_inputs"] for each in (donor, taker)))
+    with pytest.raises(HookRLError, match="Set observation_filter to MeanStdFilter"):
         make(EAGER, existing_model=donor.model)
+    make(EAGER, existing_model=make(EAGER).model).save(tmp_path)
+    assert hookrl.load(tmp_path, existing_model=donor.model).model is donor.model
 
 
-def test_state_that_is_not_tracked_is_told_when_it_is_not_saved(tmp_path):
-    class Counts:
-        @hookrl.hookimpl
-        def setup(self):
-            self.total = tf.Variable(0.0)
-
-        @hookrl.hookimpl
-        def after_update(self):
-            self.total.assign_add(1.0)
-
-    policy = make(hooks=[Counts()])
-    with told("Counts.total changes in training, and is not saved"):
-        policy.save(tmp_path)
+def test_a_team_is_not_saved_without_its_mapping(tmp_path):
+    team = hookrl.Team({"x": make(EAGER), "y": make(EAGER)}, lambda agent: "y")
+    with pytest.raises(HookRLError, match="Give the mapping as a dict"):
+        team.save(tmp_path / "two")
+    assert not (tmp_path / "two").exists()
+    hookrl.Team({"y": team.policies["y"]}, lambda agent: "y").save(tmp_path / "one")
+    assert list(hookrl.load(tmp_path / "one").compute_actions({"a": np.zeros(2)})) == ["a"]
 
 
 OBSERVATIONS = [

@@ -66,15 +66,21 @@ def test_a_key_that_would_change_a_shape_is_refused_by_name(keys, message, tmp_p
         hookrl.load(tmp_path, config=keys)
 
 
-def test_a_key_that_only_sets_a_first_value_is_told(tmp_path):
+def test_a_key_that_only_sets_a_first_value_applies_until_that_value_has_been_learnt(tmp_path):
     def setup(policy):
         policy.track("unseeded", tf.Variable(np.random.default_rng().random(), trainable=False))
 
     hooks = [plugin(setup=setup)]
-    make(EAGER, hooks, algorithm="sac").save(tmp_path)
+    policy = make(EAGER, hooks, algorithm="sac")
+    policy.save(tmp_path)
+    close(
+        hookrl.load(tmp_path, hooks, config={"initial_alpha": 0.1}).tracked["log_alpha"], -2.302585
+    )
+    policy.tracked["log_alpha"].assign(-1.0)
+    policy.save(tmp_path)
     with told("^initial_alpha sets the first value of tracked/log_alpha"):
         loaded = hookrl.load(tmp_path, hooks, config={"initial_alpha": 0.1, "tau": 0.5})
-    assert loaded.tracked["log_alpha"] == 0
+    assert loaded.tracked["log_alpha"] == -1
 
 
 def test_a_teams_keys_go_to_all_or_to_one(tmp_path):

@@ -1,4 +1,4 @@
-"""A run goes on, loses nothing and says what it ignores, whatever has happened to its folder."""
+"""A run goes on, loses nothing and ignores nothing, whatever has happened to its folder."""
 
 import csv
 import errno
@@ -22,6 +22,7 @@ from hookrl.core.base.archive import read_manifest
 from hookrl.core.base.env_ids.ids import EnvId
 from hookrl.core.base.metrics_file import read_metrics
 from support import AT_ONCE, EAGER, make, plugin, told
+from support.agent_envs import Twin, policy_for
 from support.envs import Bandit
 
 QUICK = {**AT_ONCE, **EAGER}
@@ -53,12 +54,54 @@ def run(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
 
 
-def test_steps_at_a_rate_of_zero_are_told_beforehand(tmp_path):
-    policy = cartpole({"lr_schedule": [[0, 1e-3], [4, 0]]})
+FALLING = {"lr_schedule": [[0, 1e-3], [4, 0]]}
+
+
+def test_a_longer_run_stretches_the_schedules_that_fall_to_zero_together(tmp_path):
+    keys = {**FALLING, "clip_param": [[0, 0.2], [4, 0]], "entropy_coeff": [[0, 0.1], [4, 0.05]]}
+    keys |= {"num_envs": 1, "rollout_fragment_length": 2, "num_epochs": 1, "minibatch_size": 2}
+    policy = make({**EAGER, **keys}, algorithm="ppo", env=gym.make("CartPole-v1"))
     hookrl.train(policy, "CartPole-v1", 4, out=tmp_path, **SETTINGS)
-    with pytest.raises(RuntimeWarning, match="0 from step 4 on, so 6 of the steps up to 10"):
-        hookrl.resume(tmp_path, 10)  # The tests turn warnings into errors.
-    assert timesteps(tmp_path) == [2, 4]
+    result = hookrl.resume(tmp_path, 10)
+    assert [row["cur_lr"] for row in result.metrics] == pytest.approx([4e-4, 2e-4, 0])
+    config = hookrl.load(tmp_path).config.to_dict()
+    assert (config["clip_param"], config["entropy_coeff"]) == (
+        [[0, 0.2], [10, 0]],
+        keys["entropy_coeff"],
+    )
+    config = hookrl.resume(tmp_path, 12, config={"lr": 0.01}).policy.config.to_dict()
+    assert (config["lr_schedule"], config["clip_param"]) == (None, [[0, 0.2], [12, 0]])
+
+
+def test_a_length_that_is_edited_stretches_the_schedule_too(tmp_path):
+    hookrl.train(cartpole(FALLING), "CartPole-v1", 4, out=tmp_path, **SETTINGS)
+    edit(tmp_path, ["until"], 8)
+    assert hookrl.resume(tmp_path).policy.config.to_dict()["lr_schedule"] == [[0, 1e-3], [8, 0]]
+
+
+def test_more_training_at_a_rate_of_zero_is_refused(tmp_path):
+    policy = cartpole(FALLING)
+    with told("0 from step 4 on, so 6 of the steps up to 10 will"):
+        hookrl.train(policy, "CartPole-v1", 10, out=tmp_path, **SETTINGS)
+    with pytest.raises(HookRLError, match="so 2 of the steps up to 12 would change no weight"):
+        hookrl.train(policy, "CartPole-v1", 2, out=tmp_path, **SETTINGS)
+    with pytest.raises(HookRLError, match=r"would change no weight.*--set lr="):
+        hookrl.resume(tmp_path, 12)
+    assert timesteps(tmp_path)[-1] == hookrl.load(tmp_path).global_timestep == 10
+
+
+def test_the_schedule_of_a_teams_policy_is_stretched_too(tmp_path):
+    keys = {**QUICK, "lr_schedule": [[0, 1e-3], [4, 0]]}
+    team = hookrl.Team({"one": policy_for(twin(), config=keys)})
+    hookrl.train(team, twin, 4, out=tmp_path, **SETTINGS)
+    with pytest.raises(HookRLError, match="would change no weight"):
+        hookrl.train(team, twin, 4)
+    resumed = hookrl.resume(tmp_path, 8, env=twin).policy.policies["one"]
+    assert resumed.config.to_dict()["lr_schedule"] == [[0, 1e-3], [8, 0]]
+
+
+def twin():
+    return Twin("CartPole-v1")
 
 
 def paying(reward):
@@ -83,21 +126,37 @@ def best(folder, name="best"):
 def test_best_never_mixes_two_environments(tmp_path):
     settings = {"out": tmp_path, "eval_every": 2, "eval_episodes": 1}
     hookrl.train(make(QUICK, env=Paying(1)), paying(9), 2, eval_env=paying(5), **settings)
-    with told(r"was evaluated in .*reward=5.*without evaluations"):
+    with pytest.raises(HookRLError, match=r"is evaluated in lambda.*eval_env=.*eval_every=0"):
         hookrl.resume(tmp_path, 4, env=paying(9))
+    hookrl.resume(tmp_path, 4, env=paying(9), eval_every=0)
     assert best(tmp_path) == 5
-    hookrl.resume(tmp_path, 6, env=paying(9), eval_env=paying(5))
+    hookrl.resume(tmp_path, 6, env=paying(9), eval_env=paying(5), eval_every=2)
     assert hookrl.load(tmp_path, best=True).global_timestep == 6
-    with told(r"now evaluated in .*reward=1.*kept as .*best-1"):
+    with told(r"now evaluated in lambda.*kept as .*best-1"):
         hookrl.resume(tmp_path, 8, env=paying(9), eval_env=paying(1))
     assert (best(tmp_path), best(tmp_path, "best-1")) == (1, 5)
 
 
-def test_resuming_in_another_environment_is_told_and_keeps_the_old_best(tmp_path):
+def test_resuming_in_another_environment_must_be_asked_for_and_keeps_the_old_best(tmp_path):
     hookrl.train(make(QUICK, env=Paying(1)), paying(9), 2, out=tmp_path, eval_episodes=1)
-    with told(r"trained in .*reward=9.* goes on in .*reward=2", "kept as"):
+    before = (tmp_path / "run.json").read_bytes()
+    with pytest.raises(HookRLError, match=r"would mix the two.*change_env=True"):
         hookrl.resume(tmp_path, 4, env=paying(2))
+    assert (tmp_path / "run.json").read_bytes() == before
+    with told("kept as"):
+        hookrl.resume(tmp_path, 4, env=paying(2), change_env=True)
     assert (best(tmp_path), best(tmp_path, "best-1")) == (2, 9)
+
+
+def test_another_id_or_keyword_must_be_asked_for_on_the_command_line(run, capsys):
+    flags = ["resume", str(run), "--steps", "8", "--env-kwargs", "sutton_barto_reward=true"]
+    assert main(flags) == 2 and "--change-env" in capsys.readouterr().err
+    assert main([*flags, "--change-env"]) == 0 and timesteps(run) == [2, 4, 6, 8]
+
+
+def test_an_object_in_place_of_the_id_keeps_the_evaluations(run):
+    result = hookrl.resume(run, 8, env=gym.make("CartPole-v1"), eval_every=8)
+    assert result.metrics[-1]["eval_return_mean"] > 0
 
 
 def test_an_evaluation_environment_with_an_id_comes_back(tmp_path, monkeypatch):
@@ -136,8 +195,9 @@ def resave(folder, change, encoding="utf-8"):
         lambda lines: "\n".join(
             [lines[0], *(line.replace(",", ".0,", 1) for line in lines[1:]), ""]
         ),
+        lambda lines: "\n".join(["My run", *lines]).replace(",", ";").replace(".", ","),
     ],
-    ids=["no last newline", "sorted", "floats"],
+    ids=["no last newline", "sorted", "floats", "a title and decimal commas"],
 )
 def test_metrics_that_a_spreadsheet_saved_give_the_same_plot_and_resume(run, finished, change):
     resave(run, change)
@@ -150,10 +210,8 @@ def test_metrics_that_a_spreadsheet_saved_give_the_same_plot_and_resume(run, fin
 @pytest.mark.parametrize(
     ("change", "encoding", "cause"),
     [
-        (lambda lines: "\n".join(lines).replace(",", ";"), "utf-8", "separated by semicolons"),
-        (lambda lines: "\n".join(lines), "utf-16", "UTF-16"),
-        (lambda lines: "\n".join(["My run", *lines]), "utf-8", "begins 'My run'"),
-        (lambda lines: "\n".join([*lines, "mean,1\n"]), "utf-8", "'mean' as its timestep"),
+        (lambda lines: "\n".join(lines[1:]), "utf-8", "no heading timestep"),
+        (lambda lines: "\n".join([*lines, "later,1\n"]), "utf-16", "'later' as its timestep"),
     ],
 )
 def test_metrics_that_cannot_be_read_are_named_and_kept_and_block_nothing(
@@ -178,12 +236,48 @@ def test_metrics_that_cannot_be_read_are_named_and_kept_and_block_nothing(
         (["checkpoint_seconds"], [], "checkpoint_seconds must be a number"),
     ],
 )
-def test_an_edit_to_run_json_is_told(run, keys, value, message):
+def test_an_edit_to_run_json_that_cannot_apply_is_refused(run, keys, value, message):
+    edit(run, keys, value)
+    edited = (run / "run.json").read_bytes()
+    with pytest.raises(HookRLError, match=message):
+        hookrl.resume(run, 8)
+    assert (run / "run.json").read_bytes() == edited
+
+
+def edit(run, keys, value):
     content = json.loads((run / "run.json").read_text())
     functools.reduce(dict.get, keys[:-1], content)[keys[-1]] = value
     (run / "run.json").write_text(json.dumps(content))
-    with told(message):
-        assert hookrl.resume(run, 8).policy.config.lr == 1e-3
+
+
+def test_a_run_json_that_a_kill_or_damage_left_out_of_step_is_no_edit(run):
+    first = shutil.copytree(max((run / "checkpoints").iterdir()), run.parent / "first")
+    hookrl.resume(run, config={"lr": 0.5})
+    older, newer = sorted((run / "checkpoints").iterdir())
+    shutil.rmtree(older)
+    first.rename(older)
+    damaged = shutil.copytree(run, run.parent / "damaged")
+    edit(run, ["config", "lr"], 1e-3)
+    assert hookrl.resume(run).policy.config.lr == 0.5
+    (damaged / "checkpoints" / newer.name / "checkpoint.json").write_text("{")
+    with told("Trying the one before", "config.lr is 0.5, and the run has 0.001"):
+        assert hookrl.resume(damaged).policy.config.lr == 1e-3
+
+
+def test_saving_replaces_no_file_of_the_users_or_of_a_run(run, tmp_path):
+    policy, own = cartpole(), tmp_path / "own"
+    own.mkdir()
+    (own / "checkpoint.json").write_text('{"epoch": 3}')
+    (own / "data-0123456789abcdef.npz").touch()
+    for folder in (own, run / "best", max((run / "checkpoints").iterdir())):
+        with pytest.raises(HookRLError, match="Choose another folder"):
+            policy.save(folder)
+    assert len(list(own.iterdir())) == 2 and (own / "checkpoint.json").read_text() == '{"epoch": 3}'
+    (own / "checkpoint.json").unlink()
+    policy.save(own)
+    (own / "checkpoint.json").write_text("{")  # One of ours that is damaged may be replaced.
+    policy.save(own)
+    assert (own / "data-0123456789abcdef.npz").exists() and hookrl.load(own)
 
 
 def test_names_stay_text(tmp_path):

@@ -22,7 +22,7 @@ from support import (
     plugin,
     slow,
     told,
-    with_toy_losses,
+    toy_loss,
     without_updates,
 )
 from support.envs import Counter
@@ -146,10 +146,10 @@ def test_falls_back_to_stepwise_without_the_callback(monkeypatch):
     assert "lacks the XLA callback" in result.execution_reason
 
 
-@with_toy_losses
 def test_an_op_that_xla_lacks_makes_auto_fall_back_and_name_the_hook():
-    def extra_loss():
-        return tf.ensure_shape(tf.numpy_function(lambda: np.float32(1000), [], tf.float32), [])
+    def extra_loss(model):
+        value = tf.numpy_function(lambda: np.float32(1000), [], tf.float32)
+        return toy_loss(model, tf.ensure_shape(value, []))
 
     hooks = [plugin("Numpy", extra_loss=extra_loss)]
     result = hookrl.train(make(AT_ONCE, hooks, env=Counter()), Counter(), 2)
@@ -195,12 +195,15 @@ def test_an_environment_may_reuse_its_arrays():
 
 @pytest.mark.filterwarnings("ignore:lr_schedule is 0")
 def test_weights_stop_changing_when_the_learning_rate_reaches_zero():
-    policy = cartpole({**AT_ONCE, "lr_schedule": [[0, 1e-3], [1000, 0.0]]})
-    snapshots = []
-    for steps in (990, 10, 200):
-        hookrl.train(policy, "CartPole-v1", steps)
-        snapshots.append(policy.model.get_weights()[0])
-    assert (snapshots[0] != snapshots[1]).any() and (snapshots[1] == snapshots[2]).all()
+    snapshots = {}
+
+    def on_train_result(policy, result):
+        snapshots[result["timestep"]] = policy.model.get_weights()[0]
+
+    schedule = {"lr_schedule": [[0, 1e-3], [1000, 0.0]]}
+    policy = cartpole({**AT_ONCE, **schedule}, [plugin(on_train_result=on_train_result)])
+    hookrl.train(policy, "CartPole-v1", 1200, report_every=100)
+    assert (snapshots[900] != snapshots[1000]).any() and (snapshots[1000] == snapshots[1200]).all()
 
 
 @pytest.mark.parametrize(
