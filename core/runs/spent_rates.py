@@ -51,8 +51,8 @@ def _learners(roster: Roster, session: Session, until: int) -> Iterator[_Learner
             pace = min(_pace(agent, session.timestep), len(session.seating[name])) if first else 0
             steps = round(pace * steps)
         schedule = agent.config.lr_schedule
-        zero, lanes = schedule and zero_from(schedule), session.groups[name].num_lanes
-        yield _Learner(agent, first, first + steps, zero, lanes)
+        zero = None if schedule is None else zero_from(schedule)
+        yield _Learner(agent, first, first + steps, zero, session.groups[name].num_lanes)
 
 
 def refuse_spent_rates(roster: Roster, session: Session, until: int) -> None:

@@ -20,13 +20,15 @@ import numpy as np
 
 from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, record_env, storable
 from hookrl.core.base.env_ids.pettingzoo_ids import has_agents
-from hookrl.core.base.redacting import HIDDEN, is_plain, is_secret, without_secrets
+from hookrl.core.base.redacting import HIDDEN, is_secret, without_secrets
 from hookrl.core.base.user_code import Call, names_file
 
 _DEEPEST, _LONGEST = 4, 160
 # Runs that differ only in these are in the same environment.
 _NO_SETTINGS = ("seed", "render_mode")
 _CLASS = "class"
+# Long, with letters and digits, and no environment's id.
+_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=([^A-Za-z]*[A-Za-z]){4})\S{13,}(?<!-v\d)")
 
 # A digest for each thing that is known of an environment, which depends on how it was given.
 Traits = dict[str, str]
@@ -46,6 +48,10 @@ def identify(env: Any, made: Any = None) -> Identity:
     if record := storable(record_env(env)):
         return Identity(name_record(record), traits | traits_of_record(record))
     if isinstance(made, gym.Env) and (record := storable(record_spec(made.spec))):
+        # A secret of the factory's may have become a keyword of any name.
+        keys = [x for k, x in _outside(env).items() if isinstance(x, str) and is_secret(k, x)]
+        keywords = record["keywords"].items()
+        record["keywords"] = {k: x for k, x in keywords if not any(y in str(x) for y in keys)}
         name = name_record(record)
         if made is not env and re.search("['\"]", name):  # A factory may take text from anywhere.
             name = f"{record['id']} #{_digest(name)}"
@@ -129,11 +135,11 @@ def _differing(given: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, 
 
 
 def _found_text(text: str) -> str:
-    """Text that was found in the user's code counts only if it is plainly a setting or a file."""
-    if is_plain(text):
-        return repr(text)
-    file = re.search(r"[^/\\]+\.[a-z]\w{1,7}$", without_secrets(text))
-    return repr(file[0] if file else HIDDEN)
+    """Text in the user's code may be a key under any name, and a file may move."""
+    text = without_secrets(text)
+    if file := re.search(r"[^/\\]+\.[a-z]\w{1,7}$", text):
+        return repr(file[0])
+    return repr(HIDDEN if _LIKE_A_KEY.fullmatch(text) else text)
 
 
 def _name(thing: Any, depth: int, shown: bool = False) -> str | None:
@@ -187,16 +193,23 @@ def _is_setting(name: Any, value: Any) -> bool:
     return name not in _NO_SETTINGS and not is_secret(name, value)
 
 
-def _function(function: Any, depth: int) -> str:
-    """Its name, or for a lambda its words, with the plain values that it takes from outside."""
-    code, outside = function.__code__, {}
+def _outside(function: Any) -> dict[str, Any]:
+    """The variables that a function only reads, and its defaults."""
+    if not inspect.isfunction(function):
+        return {}
+    outside: dict[str, Any] = {}
     with contextlib.suppress(ValueError):  # A variable that is not set yet.
         found = inspect.getclosurevars(function)
         outside = {**found.globals, **found.nonlocals}
-    for step in dis.get_instructions(code):
+    for step in dis.get_instructions(function):
         if step.opname in ("STORE_GLOBAL", "STORE_DEREF"):  # Such as a count of its calls.
             outside.pop(step.argval, None)
-    outside |= _defaults(function)
+    return outside | _defaults(function)
+
+
+def _function(function: Any, depth: int) -> str:
+    """Its name, or for a lambda its words, with the plain values that it takes from outside."""
+    code, outside = function.__code__, _outside(function)
     keys = [key for key in sorted(outside) if _is_setting(key, outside[key])]
     values = {key: _name(outside[key], depth) for key in keys}
     parts = [f"{name}={value}" for name, value in values.items() if value not in (None, name)]

@@ -69,8 +69,8 @@ def closure(level, account):
     return lambda: Shop(level, account)
 
 
-def registered(level, account):
-    return lambda: gym.make("Shop-v0", level=level, api={"token": account})
+def registered(level, api_key):
+    return lambda: gym.make("Shop-v0", level=level, api={"account": api_key})
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,9 @@ def test_a_setting_tells_environments_apart_a_key_does_not_and_neither_is_shown(
 
     easy = identity("easy", "first-key-123")
     assert easy == identity("easy", "second-key-456")
-    for other in (identity("hard", "first-key-123"), identity(2, "first-key-123")):
+    others = [identity(x, "first-key-123") for x in ("hard", 2, "EUR/USD", "2024-01-31T09:30")]
+    assert len({other.name for other in others}) == 4
+    for other in others:
         assert other.name != easy.name and certainly_differ(easy.traits, other.traits)
     assert "easy" not in str(easy) and "first" not in str(easy)
 
