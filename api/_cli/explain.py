@@ -76,6 +76,7 @@ def _describe(policy: Any) -> dict[str, Any]:
             config += leaf_keys(
                 plugin.config, f"extensions.{getattr(plugin, 'name', type(plugin).__name__)}."
             )
+    shown = hookrl.without_secrets({key: value for key, value, _ in config})
     return {
         "hooks": {name: agent.hooks.roles(name) for name in agent.hooks.specs},
         "columns": {
@@ -98,7 +99,7 @@ def _describe(policy: Any) -> dict[str, Any]:
         "untrained": findings.untrained,
         "problems": findings.problems,
         "refused": findings.faults,
-        "config": {key: {"value": value, "doc": option.doc} for key, value, option in config},
+        "config": {key: {"value": shown[key], "doc": option.doc} for key, _, option in config},
     }
 
 

@@ -43,7 +43,6 @@ class Findings:
     columns_set: list[str] = dataclasses.field(default_factory=list)
     untrained: list[str] = dataclasses.field(default_factory=list)
     used_untrained: list[str] = dataclasses.field(default_factory=list)
-    unsaved: list[str] = dataclasses.field(default_factory=list)
     faults: list[str] = dataclasses.field(default_factory=list)
     doubts: list[str] = dataclasses.field(default_factory=list)
     saw_every_path: bool = True
