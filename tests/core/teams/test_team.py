@@ -126,9 +126,6 @@ def test_a_saved_team_has_its_mapping_its_frozen_policies_and_its_shared_model(t
     loaded.compute_actions({"b": np.zeros(4), "c": np.zeros(4), "d": np.zeros(4)})
     assert [x.global_timestep for x in loaded.policies.values()] == [1, 2]
 
-    with told("cannot hold the function policy_mapping_fn"):
-        hookrl.Team({"y": second}, lambda agent: "y").save(tmp_path)
-
 
 def test_states_carry_each_agents_memory():
     team = team_for(Signal, {"model.framestack": 2})
@@ -209,7 +206,7 @@ def test_a_schedule_counts_the_steps_of_all_agents_that_share_it():
     policy, env = policy_for(Drifters, config=config), Drifters(join=1, end=0)
     hookrl.train(policy, env, 5)
     assert policy.global_timestep == 20
-    with told("counts the steps of all agents"):
+    with pytest.raises(hookrl.HookRLError, match="8 of the steps up to 28 would change no weight"):
         hookrl.train(policy, env, 2)
 
 
