@@ -36,14 +36,13 @@ def train(
 ) -> Any:
     """`settings` are further arguments of `hookrl.train`."""
     eval_env = eval_env_of(arguments, built)
-    if arguments.eval_max_episode_steps:
-        settings["eval_max_episode_steps"] = arguments.eval_max_episode_steps
     return hookrl.train(
         built.policy,
         built.dataset or built.env,
         built.steps,
         out=out,
         eval_env=eval_env if built.dataset or eval_env is not built.env else None,
+        eval_max_episode_steps=arguments.eval_max_episode_steps,
         info_keys=arguments.info_key,
         **settings,
     )

@@ -52,20 +52,24 @@ class NumpyActor:
         explore: bool,
         tick: int | None = None,
         batched: bool = True,
+        compiled: bool = False,
     ) -> tuple[Any, list[Any], dict[str, Any]]:
-        """Actions, state and extras. With a `tick` to seed it, nothing is counted."""
+        """Actions, state and extras. With a `tick` to seed it, nothing is counted.
+
+        `compiled` is worth its while for very many calls with the same number of rows.
+        """
         rows = len(columns["obs"][0])
         if tick is None and self._uncounted:
             tick = self._side_tick()
         if tick is not None:
             columns = {**columns, "tick": [np.full(rows, tick)]}
-        single = rows == 1 and tick is None
-        key = (explore, single, *sorted(columns))
+        fixed_rows = rows if compiled or (rows == 1 and tick is None) else None
+        key = (explore, fixed_rows, *sorted(columns))
         if key not in self._functions:
             function = functools.partial(self._act, explore=explore)
             with placed_on(self._device):
                 specs = self._specs(columns)
-                self._functions[key] = PackedFunction(function, specs, self._eager, single)
+                self._functions[key] = PackedFunction(function, specs, self._eager, fixed_rows)
         results = self._functions[key](columns, rows, batched)
         self._faults.raise_for(results.pop("_fault").item(0))
         return results.pop("_env_actions"), results.pop("_state"), results

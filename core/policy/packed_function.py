@@ -12,13 +12,16 @@ from hookrl.core.xla.direct_call import DirectCall
 
 
 class PackedFunction:
-    """Each tensor that crosses from Python costs tens of microseconds, so columns travel packed."""
+    """Each tensor that crosses from Python costs tens of microseconds, so columns travel packed.
 
-    def __init__(self, function: Any, specs: dict[str, Any], eager: bool, single: bool) -> None:
+    With a fixed number of `rows` it is compiled, and each call takes a fraction of the time.
+    """
+
+    def __init__(self, function: Any, specs: dict[str, Any], eager: bool, rows: int | None) -> None:
         self._function, self._inputs = function, Packing(specs)
         self._outputs = Packing({})
-        self._single = DirectCall(self._run, self._inputs.allocate(1), eager) if single else None
-        self._single_views = self._inputs.views(self._single.arrays) if self._single else {}
+        self._fixed = DirectCall(self._run, self._inputs.allocate(rows), eager) if rows else None
+        self._fixed_views = self._inputs.views(self._fixed.arrays) if self._fixed else {}
         self._lock = threading.RLock()
         self._batch = BatchFunction("compute_actions", lambda x: self._run(*x), eager)
 
@@ -28,14 +31,14 @@ class PackedFunction:
         return self._outputs.pack(results)
 
     def __call__(self, columns: dict[str, list[Any]], rows: int, batched: bool) -> dict[str, Any]:
-        if self._single is None:
+        if self._fixed is None:
             matrices = self._inputs.allocate(rows)
             _write(columns, self._inputs.views(matrices))
             packed = self._batch(matrices)
         else:
             with self._lock:
-                _write(columns, self._single_views)
-                packed = self._single()
+                _write(columns, self._fixed_views)
+                packed = self._fixed()
         return self._outputs.arrays([matrix.numpy() for matrix in packed], not batched)
 
 

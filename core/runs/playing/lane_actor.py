@@ -1,5 +1,6 @@
 """Acts in some lanes from Python, and keeps what their episodes carry from step to step."""
 
+import collections
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from hookrl.core.envs.lanes import LaneSpec
 from hookrl.core.envs.step_arrays import FILLER, StepArrays
 from hookrl.core.policy.numpy_actor import NumpyActor
 from hookrl.core.spaces.reader import check_finite
+
+# Most evaluations are over before compiling would pay.
+_CALLS_BEFORE_COMPILING = 30_000
 
 
 class LaneActor:
@@ -22,6 +26,7 @@ class LaneActor:
 
     def __init__(self, acting: NumpyActor, spec: LaneSpec, lanes: int) -> None:
         self._acting, self._lanes = acting, lanes
+        self._calls_by_rows = collections.Counter[int]()
         self.arrays = StepArrays(spec, lanes, spec.new_check())
         specs = tree.flatten(spec.codecs.actions.reader.specs)
         self._no_actions = [np.zeros((lanes, *x.shape), x.dtype.as_numpy_dtype) for x in specs]
@@ -35,10 +40,12 @@ class LaneActor:
         """The leaves of the actions, of which those of lanes that sit out mean nothing."""
         acts = self.arrays.acting()
         actions = [leaf.copy() for leaf in self._no_actions]
-        if acts.any():
+        if rows := int(np.count_nonzero(acts)):
+            self._calls_by_rows[rows] += 1
+            compiled = self._calls_by_rows[rows] > _CALLS_BEFORE_COMPILING
             columns = {**self.inputs, "state_in": self._state}
             columns = {name: [x[acts] for x in leaves] for name, leaves in columns.items()}
-            chosen, state, _ = self._acting.act(columns, explore, tick)
+            chosen, state, _ = self._acting.act(columns, explore, tick, compiled=compiled)
             for whole, part in zip(
                 [*actions, *self._state], tree.flatten([chosen, state]), strict=True
             ):

@@ -9,6 +9,7 @@ from pettingzoo.utils import BaseParallelWrapper, aec_to_parallel, parallel_to_a
 
 import hookrl
 from hookrl import HookRLError
+from hookrl.core.runs.playing import lane_actor
 from hookrl.core.runs.playing.play import play
 from hookrl.core.teams.team import roster_of
 from support import AT_ONCE, EAGER, close, make, plugin, told, without_updates
@@ -120,6 +121,14 @@ def test_an_episode_is_played_to_its_end_or_is_refused_as_endless():
         play(roster, Counter((99,)), 1, patience=5)
     with pytest.raises(HookRLError, match="after 5 steps"):
         play(roster_of(policy_for(Drifters, None, EAGER)), Drifters(end=0), 1, patience=5)
+
+
+@pytest.mark.slow
+def test_a_long_evaluation_acts_alike_once_it_is_compiled(monkeypatch):
+    policy = make({"model.use_lstm": True, "model.lstm_cell_size": 4}, env=Counter())
+    plain = hookrl.collect(policy, lambda: Counter((20,)), 2, explore=True)
+    monkeypatch.setattr(lane_actor, "_CALLS_BEFORE_COMPILING", 3)
+    np.testing.assert_equal(hookrl.collect(policy, lambda: Counter((20,)), 2, explore=True), plain)
 
 
 @pytest.mark.slow
