@@ -3,12 +3,13 @@
 import numpy as np
 import pettingzoo
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 from pettingzoo.utils import turn_based_aec_to_parallel
 
 import hookrl
 from hookrl import HookRLError
-from support import AT_ONCE, EAGER, Seen, close
+from support import AT_ONCE, EAGER, Seen, close, plugin
 from support.agent_envs import Shifts, policy_for, team_targets
 
 QUICK = {**AT_ONCE, **EAGER}
@@ -110,3 +111,23 @@ def test_compute_actions_needs_only_what_would_change_the_action():
     team.compute_actions(observations, states, rewards={"a": 1.0})
     with pytest.raises(HookRLError, match="pass rewards="):
         team.compute_actions(observations, states)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_an_agent_that_joins_is_valued_with_an_empty_memory(n_step):
+    env, seen = Shifts(a=range(2), b=range(2, 4)), []
+
+    def stats_fn(policy, train_batch, outputs):
+        rows = [train_batch["obs"], outputs["q_values"] - outputs["td_error"], train_batch["valid"]]
+        return {"kept": policy.call_python(lambda *x: seen.append(x) or 0, rows, tf.TensorSpec([]))}
+
+    config = {**REPLAY, **EAGER, "extensions.qmix.mixer": "vdn", "gamma": 0.5, "lr": 0.0}
+    config |= {"model.use_lstm": True, "model.max_seq_len": 3, "n_step": n_step}
+    policy = policy_for(env, None, config, ["qmix", plugin(stats_fn=stats_fn)], "dqn")
+    hookrl.train(policy, env, 24)
+    obs, targets, valid = seen[-1]
+    before_joining = targets[valid & (obs[:, 0] == 1)]
+    first_value = policy.compute_single_action([2])[2]["q_values"].max()
+    assert before_joining.size
+    close(before_joining, 1 + first_value / 2)
