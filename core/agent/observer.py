@@ -37,12 +37,14 @@ class Observer:
     ) -> Iterator[None]:
         before = derived.snapshot(batch)
         # A fragment's views are not stored, so a change to them would not reach the minibatches.
-        if contents_of(batch).is_fragment or not derived.observation_views(self._schema, batch):
+        if contents_of(batch).is_fragment or not any(map(self._schema.view_of, batch)):
             again = None
         repeated = _Repeated(again, lambda: self._bookmark(implementation)) if again else None
         yield
         derived.follow_terminations(before, batch, self._gamma)
         left = derived.follow_observations(self._schema, before, batch, repeated)
+        names, is_trial = (implementation.hook, implementation.label), self.ledger is not None
+        derived.Change(self._schema, before, batch, *names, repeated, is_trial).follow()
         if self.ledger is not None:
             self.ledger.note_edits(implementation, contents_of(before), contents_of(batch), left)
 

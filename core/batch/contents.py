@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 import tree
 
-from hookrl.core.base.errors import DataError, did_you_mean
+from hookrl.core.base.errors import DataError, HookError, did_you_mean
 from hookrl.core.batch.other_batches import OtherBatches
 from hookrl.core.ops.transforms import dimensions
 
@@ -50,6 +50,8 @@ class Contents:
         on_mean: sees whatever `mean` is given.
         others: the rows of the other agents, if there are any.
         on_others: is called when a hook asks for those.
+        neighbours: by shift, the batches of the single steps that views show of these rows.
+        stale: the views that could not follow a hook's change, each with why it cannot be read.
     """
 
     columns: dict[str, Any]
@@ -63,16 +65,19 @@ class Contents:
     on_mean: Callable[[tf.Tensor], None] = _ignore
     others: OtherBatches | None = None
     on_others: Callable[[], None] = _ignore
+    neighbours: dict[int, Any] = dataclasses.field(default_factory=dict)
+    stale: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def copy(self) -> "Contents":
-        return dataclasses.replace(
-            self, columns=dict(self.columns), origins=dict(self.origins), edits=dict(self.edits)
-        )
+        own: dict[str, Any] = {"columns": dict(self.columns), "origins": dict(self.origins)}
+        return dataclasses.replace(self, **own, edits=dict(self.edits), stale=dict(self.stale))
 
     def read(self, name: str) -> Any:
         """A column, as a hook gets it."""
         if name not in self.columns:
             raise self.missing(name)
+        if name in self.stale:
+            raise HookError(self.stale[name])
         if name in self.origins:
             self.reads.add(self.origins[name])
         self.note_read(name)
@@ -82,6 +87,7 @@ class Contents:
         """Replace a column, as a hook does."""
         self.columns[name] = column
         self.edits[name] = Edit(name)
+        self.stale.pop(name, None)
         self.origins.pop(name, None)
 
     def remove(self, name: str) -> None:

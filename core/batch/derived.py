@@ -1,5 +1,6 @@
-"""Lets derived columns follow what a data hook changes: discounts, and views of observations."""
+"""Lets derived columns follow what a data hook changes: discounts, and views."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch, contents_o
 from hookrl.core.batch.schema import Schema
 from hookrl.core.batch.views import is_stacked, join_steps, shifts_of
 from hookrl.core.ops.nests import where_rows
+from hookrl.core.ops.transforms import dimensions
 
 Again = Callable[[SampleBatch], Any]
 
@@ -73,16 +75,106 @@ def follow_observations(
                 edited[base, place] = _edited(schema, before, base, place, again) if shift else new
             steps.append(edited[base, place].columns[source])
         column = _shaped_like(join_steps(view, steps), old.columns[name])
-        if name + INSIDE in old.columns:
-            column = where_rows(old.columns[name + INSIDE], column)
-        new.derive(name, column, source)
+        new.derive(name, _inside(old, name, column), source)
     return left
+
+
+@dataclasses.dataclass
+class Change:
+    """One call of a data hook, as the views of other columns than observations follow it.
+
+    Attributes:
+        hook: the hook's name, and `label` that of this implementation.
+        again: calls it on other rows, unless it is a wrapper.
+        is_trial: whether this is the dummy pass, in which values don't matter.
+    """
+
+    schema: Schema
+    before: SampleBatch
+    after: SampleBatch
+    hook: str
+    label: str
+    again: Again | None
+    is_trial: bool
+
+    def follow(self) -> None:
+        """A view that cannot follow is an error once it is read."""
+        old, new = contents_of(self.before), contents_of(self.after)
+        if self.again is not None:
+            for neighbour in old.neighbours.values():
+                self.again(neighbour)
+        elif any(is_changed(name, old, new) for name in old.columns):
+            new.neighbours = {}
+        unread = () if self.is_trial else self.schema.views_changed_by(self.hook, are_read=False)
+        for name in old.columns:
+            if name in unread or not self.schema.column_followed(name):
+                continue
+            steps = self.schema.steps_shown(name)
+            sources = [column for column, _ in steps if is_changed(column, old, new)]
+            if not sources or name not in new.columns or is_changed(name, old, new):
+                continue
+            parts = [self._step(name, place, *step) for place, step in enumerate(steps)]
+            column = old.columns[name]
+            if any(part is None for part in parts):
+                new.stale[name] = (
+                    f"{self.label} changes {sources[0]!r}, and its view {name!r} cannot follow "
+                    "here. Set the view in that hook as well, or make the change in "
+                    "postprocess_trajectory, whose changes all views show."
+                )
+            else:
+                view = self.schema.views[name.removeprefix(NEXT)]
+                joined = join_steps(view, parts, 2 if old.is_fragment else 1)
+                column = _inside(old, name, _shaped_like(joined, column))
+            new.derive(name, column, sources[0])
+            if self.is_trial:
+                self.schema.view_edits.setdefault((self.hook, name), []).append(new.edits[name])
+
+    def _step(self, name: str, place: int, column: str, shift: int) -> Any:
+        """What the hook makes of `column` at one step of a view; `None` if that is not known."""
+        old, new = contents_of(self.before), contents_of(self.after)
+        shown = _step(self.schema, old, name, place)
+        if not is_changed(column, old, new):
+            return shown
+        if not _same_shapes(new.columns[column], shown):
+            return None
+        if old.is_fragment:
+            return shown if self.is_trial else _moved(new.columns[column], shift, shown)
+        if self.again is None:
+            return None
+        if shift in old.neighbours:
+            return contents_of(old.neighbours[shift]).columns[column]
+        if self.is_trial:
+            return shown
+        # Without the other steps, only a change that depends on this column alone can be repeated.
+        rows = snapshot(self.before)
+        probe = contents_of(rows)
+        probe.columns[column], probe.reads, probe.origins = shown, set(), {x: x for x in rows}
+        self.again(rows)
+        if probe.reads <= {column}:
+            return probe.columns[column]
+        return None if shift else new.columns[column]
+
+
+def _moved(column: Any, shift: int, otherwise: Any) -> Any:
+    """A fragment's column `shift` steps later, and `otherwise` where that is outside it."""
+    length = dimensions(tree.flatten(otherwise)[0])[0]
+    times = tf.range(length) + shift
+    nearest = tf.clip_by_value(times, 0, length - 1)
+    moved = tree.map_structure(lambda x: tf.gather(x, nearest), column)
+    return where_rows(times == nearest, moved, otherwise)
+
+
+def _inside(batch: Contents, name: str, column: Any) -> Any:
+    """A view's column, with zeros beyond the ends of each episode."""
+    inside = batch.columns.get(name + INSIDE)
+    return column if inside is None else where_rows(inside, column)
 
 
 def _step(schema: Schema, batch: Contents, name: str, place: int) -> Any:
     if not is_stacked(schema.views[name.removeprefix(NEXT)]):
         return tree.map_structure(lambda x: x, batch.columns[name])
-    return tree.map_structure(lambda x: x[:, place], batch.columns[name])
+    axis = 2 if batch.is_fragment else 1
+    return tree.map_structure(lambda x: x[(*[slice(None)] * axis, place)], batch.columns[name])
 
 
 def _edited(schema: Schema, before: SampleBatch, view: str, place: int, again: Again) -> Contents:

@@ -11,7 +11,7 @@ from hookrl.core.ops.nests import reshape_head, swap_head
 from hookrl.core.ops.transforms import dimensions
 
 NEXT = "new_"
-# The suffix of a column that says which steps of a view of observations lie inside the episode.
+# The suffix of a column that says which steps of a view lie inside the episode.
 INSIDE = "/inside"
 
 
@@ -59,6 +59,8 @@ class SampleBatch(MutableMapping[str, Any]):
                 copy[now] = column
                 if name in own.origins:
                     following.origins[now] = name
+                if name in own.stale:
+                    following.stale[now] = own.stale[name]
                 if name in own.edits:
                     following.edits[now] = own.edits[name]
         return copy

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from hookrl.core.base.errors import HookError, did_you_mean
-from hookrl.core.batch.contents import PER_SEQUENCE
+from hookrl.core.batch.contents import PER_SEQUENCE, Edit
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.views import ViewRequirement, is_stacked, shifts_of
 from hookrl.core.ops.nests import batch_specs
@@ -69,6 +69,8 @@ class Schema:
         self.relabelled: dict[str, Any] = {}
         # Columns that a hook sets for other hooks, which need not read them.
         self.offered: set[str] = set()
+        # How views followed other columns in the dummy pass, by the names of the hook and the view.
+        self.view_edits: dict[tuple[str, str], list[Edit]] = {}
         self.acting_reads: set[str] = set()
         self.fragment_reads: set[str] = set()
         self.relabel_reads: set[str] = set()
@@ -177,6 +179,33 @@ class Schema:
         """Whether a column holds observations, as `new_obs` and stacked frames do."""
         view = self.view_of(name)
         return (view.data_col if view else name).removeprefix(NEXT) == "obs"
+
+    def column_followed(self, name: str) -> str | None:
+        """For a view of anything but observations, the column whose changes it shows.
+
+        A view that acting reads shows none, so that learning sees what acting saw.
+        """
+        view = self.view_of(name)
+        if view is None or self.shows_observations(name):
+            return None
+        return None if name.removeprefix(NEXT) in self.acting_reads else view.data_col
+
+    def shows_rewards(self, name: str) -> bool:
+        """Whether a column holds rewards that are clipped and scaled."""
+        return "rewards" in (name, self.column_followed(name))
+
+    def steps_shown(self, name: str) -> list[tuple[str, int]]:
+        """The column and the shift of each step in a view, or in the next value of one."""
+        view = self.views[name.removeprefix(NEXT)]
+        if not name.startswith(NEXT):
+            return [(view.data_col, shift) for shift in shifts_of(view)]
+        following = (NEXT + view.data_col, 0)
+        return [(view.data_col, shift + 1) if shift else following for shift in shifts_of(view)]
+
+    def views_changed_by(self, hook: str, are_read: bool) -> set[str]:
+        """The views that follow a hook's changes, and are read afterwards or are not."""
+        edits = {name: edits for (by, name), edits in self.view_edits.items() if by == hook}
+        return {name for name in edits if any(x.is_read for x in edits[name]) == are_read}
 
     def stored_specs(self, lent: Collection[str] = ()) -> dict[str, Any]:
         """What a step must keep so that learning finds all that it reads, and teammates `lent`."""

@@ -48,8 +48,8 @@ def is_stacked(view: ViewRequirement) -> bool:
     return not isinstance(view.shift, int)
 
 
-def join_steps(view: ViewRequirement, parts: list[Any]) -> Any:
+def join_steps(view: ViewRequirement, parts: list[Any], axis: int = 1) -> Any:
     """The view's column, from a nest of rows for each of its shifts."""
     if not is_stacked(view):
         return parts[0]
-    return tree.map_structure(lambda *leaves: tf.stack(leaves, 1), *parts)
+    return tree.map_structure(lambda *leaves: tf.stack(leaves, axis), *parts)

@@ -22,6 +22,7 @@ from hookrl.core.replay.timeline import timeline_at
 
 # The entry of a minibatch's columns that holds those of the other agents.
 _OTHERS = "agents/others"
+_NEIGHBOURS = "views/neighbours"
 
 
 class Loan(NamedTuple):
@@ -116,7 +117,13 @@ class Experience:
         fragment = self._reader.fragment(self._schema.fragment_reads, starts, length, fresh)
         if self.others is not None:
             contents_of(fragment).others = self.others.fragments(times, fresh)
-        changed = contents_of(change(self.normalizer(fragment))).columns
+        fragment = self.normalizer(fragment)
+        given = contents_of(fragment).columns
+        for name in given:
+            if self._schema.column_followed(name) in self._schema.postprocessed:
+                first = self.store.span().fresh
+                given[name] = self._reader.postprocessed_view(name, times, first, given[name])
+        changed = contents_of(change(fragment)).columns
         columns = {name: changed[name] for name in self._schema.postprocessed}
         lanes = tf.broadcast_to(tf.range(count, dtype=tf.int64), times.shape)
         rows = reshape_head((times, lanes, columns, fresh), 2, [length * count])
@@ -139,13 +146,10 @@ class Experience:
             relabel(steps, timeline_at(times, sampled_times, lanes, stored, read, source.capacity))
 
         read = self._on_real_steps(selection) if self.has_agents else selection
-        columns = self._reader.minibatch(
-            read,
-            source.n_step,
-            source.burn_in,
-            self.normalizer.rewards,
-            with_timeline if relabel else None,
-        )
+        changes = self.normalizer.rewards, with_timeline if relabel else None
+        columns = self._reader.minibatch(read, source.n_step, source.burn_in, *changes)
+        if neighbours := self._reader.neighbours(read, source.n_step, *changes):
+            columns[_NEIGHBOURS] = neighbours
         if self.others is not None:
             columns[_OTHERS], is_whole = self.others.minibatches(read, source)
             columns["valid"] &= is_whole
@@ -163,8 +167,11 @@ class Experience:
     def as_batch(self, selection: Selection, columns: dict[str, Any]) -> SampleBatch:
         """What `sample` gave, as the hooks get it."""
         columns, length = dict(columns), selection.valid.shape[1]
-        others = columns.pop(_OTHERS, None)
+        others, neighbours = columns.pop(_OTHERS, None), columns.pop(_NEIGHBOURS, {})
         batch = as_sequences(columns, length)
+        contents_of(batch).neighbours = {
+            shift: self.as_batch(selection, each) for shift, each in neighbours.items()
+        }
         if self.others is not None and others:
             contents_of(batch).others = self.others.as_batches(others, length)
         return self.normalizer(batch, done={"rewards", *self._schema.postprocessed})

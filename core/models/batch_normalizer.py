@@ -43,7 +43,7 @@ class BatchNormalizer:
         return bool(self.observations.variables) and self.keeps_zeros
 
     def __call__(self, batch: SampleBatch, done: Collection[str] = ()) -> SampleBatch:
-        """A copy of the batch. The columns in `done` are not raw, and are left alone."""
+        """A copy of the batch. Columns in `done`, with their views, are not raw and stay."""
         copy = batch.replace()
         contents_of(copy).columns = self._columns(contents_of(batch).columns, done)
         return copy
@@ -58,6 +58,7 @@ class BatchNormalizer:
                 return column if inside is None else where_rows(inside, column)
             if name in CONTEXTS:
                 return self._columns(column, done)
-            return self.rewards(column) if name == "rewards" else column
+            is_raw = self.schema.shows_rewards(name) and "rewards" not in done
+            return self.rewards(column) if is_raw else column
 
         return {name: normalized(name, column) for name, column in columns.items()}

@@ -203,7 +203,9 @@ class NumpyLearner:
         others = map(as_fragment, tree.map_structure(lambda x: x[:, None], aligned))
         contents_of(fragment).others = given_batches(dict(zip(agents, others, strict=True)))
         fragment = self._learner.postprocess(self._normalizer(fragment))
-        added.update({name: contents_of(fragment).columns[name] for name in schema.postprocessed})
+        changed = {name for name in views if schema.column_followed(name) in schema.postprocessed}
+        changed |= schema.postprocessed.keys()
+        added.update({name: contents_of(fragment).columns[name] for name in changed})
         return dict(tree.map_structure(lambda x: x[:, 0], added))
 
     def load(self, batch: Any, index: int) -> int:

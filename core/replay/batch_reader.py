@@ -1,7 +1,7 @@
 """Builds batches from stored steps: views, n-step returns, sequences and fragments."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +9,7 @@ import tensorflow as tf
 from hookrl.core.batch.contents import PER_SEQUENCE
 from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch, as_fragment, contents_of
 from hookrl.core.batch.schema import Schema
-from hookrl.core.batch.views import ViewRequirement, join_steps, shifts_of
+from hookrl.core.batch.views import join_steps, shifts_of
 from hookrl.core.ops.nests import reshape_head, where_rows
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import dimensions
@@ -19,6 +19,13 @@ from hookrl.core.replay.sources import Selection
 # Changes a batch in place, given its times, the sampled times and the lanes.
 Relabel = Callable[[SampleBatch, tf.Tensor, tf.Tensor, tf.Tensor], None]
 _OF_LAST_STEP = ("terminateds", "truncateds")
+# Gives a column of the rows that are some steps later.
+Read = Callable[["_Steps", int, str], Any]
+Filter = Callable[[Any], Any]
+
+
+def _raw(steps: "_Steps", shift: int, name: str) -> Any:
+    return steps.at(shift).column(name)
 
 
 class _Steps:
@@ -50,21 +57,26 @@ class _Steps:
             return t >= 0
         return (self._times + shift < self._ends) & (self.at(shift).column("t") == t)
 
-    def column(self, name: str) -> Any:
+    def column(self, name: str, read: Read = _raw) -> Any:
+        """`read` gives each step of a view."""
         if (viewed := self._schema.validity_of(name)) is not None:
             return self._inside(viewed)
         view = self._schema.view_of(name)
         if view is None:
             return self.at(0).column(name)
-        following = name.startswith(NEXT)
-        return join_steps(
-            view, [self._shifted(view, shift, following) for shift in shifts_of(view)]
-        )
+        parts = []
+        for column, shift in self._schema.steps_shown(name):
+            part = read(self, shift, column)
+            is_next = name.startswith(NEXT) and column != view.data_col
+            parts.append(part if is_next else where_rows(self.in_episode(shift), part))
+        return join_steps(view, parts)
 
-    def with_inside(self, name: str) -> dict[str, Any]:
-        """A column and, for a view of observations, which of its steps lie inside the episode."""
-        columns = {name: self.column(name)}
-        if self._schema.view_of(name) is not None and self._schema.shows_observations(name):
+    def with_inside(self, name: str, read: Read = _raw) -> dict[str, Any]:
+        """A column and, for a view that hooks can change, which of its steps are in the episode."""
+        columns, schema = {name: self.column(name, read)}, self._schema
+        if schema.view_of(name) and (
+            schema.shows_observations(name) or schema.column_followed(name)
+        ):
             columns[name + INSIDE] = self._inside(name)
         return columns
 
@@ -75,12 +87,36 @@ class _Steps:
         shifts = [shift + later if shift else 0 for shift in shifts_of(view)]
         return join_steps(view, [self.in_episode(shift) for shift in shifts])
 
-    def _shifted(self, view: ViewRequirement, shift: int, following: bool) -> Any:
-        if following and shift == 0:
-            return self.at(0).column(NEXT + view.data_col)
-        if following:
-            shift += 1
-        return where_rows(self.in_episode(shift), self.at(shift).column(view.data_col))
+
+class _Changes:
+    """What becomes of stored steps before `prepare_batch`: hooks' changes, and the reward filter.
+
+    Attributes:
+        relabelled: gives the columns that `relabel` sets in the rows that are some steps later.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        postprocessed: Collection[str] = (),
+        reward_filter: Filter = tf.identity,
+        relabelled: Callable[[_Steps, int], dict[str, Any]] | None = None,
+    ) -> None:
+        self._schema, self.postprocessed, self.filter = schema, postprocessed, reward_filter
+        self.relabelled = functools.cache(relabelled or (lambda steps, shift: {}))
+
+    def value(self, steps: _Steps, shift: int, name: str) -> Any:
+        if name in self.postprocessed:
+            return steps.at(shift).postprocessed(name)
+        is_relabelled = name in self.relabelled(steps, 0)
+        column = self.relabelled(steps, shift)[name] if is_relabelled else _raw(steps, shift, name)
+        return self.filter(column) if name == "rewards" else column
+
+    def columns(self, steps: _Steps, name: str) -> dict[str, Any]:
+        """A column that `relabel` has not set, as `with_inside` gives it."""
+        if name in self.postprocessed:
+            return {name: steps.at(0).postprocessed(name)}
+        return steps.with_inside(name, self.value if self._schema.column_followed(name) else _raw)
 
 
 class BatchReader:
@@ -104,7 +140,7 @@ class BatchReader:
         """The same for any `[time, env]` times, and the lane of each of their columns."""
         length, num_envs = dimensions(valid)
         steps = self._steps(tf.reshape(times, [-1]), tf.tile(envs, [length]))
-        columns = self._transitions(steps, {*names, *_OF_LAST_STEP})
+        columns = self._transitions(steps, {*names, *_OF_LAST_STEP}, _Changes(self._schema))
         columns = reshape_head(columns, 1, [length, num_envs])
         columns.update(valid=valid, seq_lens=tf.fill([num_envs], length))
         if "state_in" in names:
@@ -116,27 +152,46 @@ class BatchReader:
         selection: Selection,
         n_step: int,
         burn_in: int,
-        reward_filter: Callable[[Any], Any],
+        reward_filter: Filter,
         relabel: Relabel | None = None,
     ) -> dict[str, Any]:
         """The selected sequences' columns. Raw rewards are filtered before they are summed."""
         names, length = self._schema.train_reads | {"num_grad_updates"}, selection.valid.shape[1]
         steps = self._sequences(selection, 0, length)
-        postprocessed = frozenset(self._schema.postprocessed)
-        names |= postprocessed & {"weights"}
-        changes = (
-            [self._relabelled(steps, shift, relabel) for shift in range(n_step)]
-            if relabel
-            else None
-        )
-        columns = self._transitions(steps, names, n_step, postprocessed, reward_filter, changes)
+        postprocessed = self._schema.postprocessed
+        names |= postprocessed.keys() & {"weights"}
+        relabelled = relabel and functools.partial(self._relabelled, relabel, steps.place[0])
+        changes = _Changes(self._schema, postprocessed, reward_filter, relabelled)
+        columns = self._transitions(steps, names, changes, n_step)
         columns["valid"] = tf.reshape(selection.valid, [-1])
         if "valid" in postprocessed:
             columns["valid"] &= tf.cast(steps.at(0).postprocessed("valid"), tf.bool)
         columns["seq_lens"] = tf.reduce_sum(tf.cast(selection.valid, tf.int32), 1)
         weights = tf.broadcast_to(selection.weights[:, None], selection.valid.shape)
         columns["weights"] *= tf.reshape(weights, [-1])
-        return columns | self._memory(names, selection, length, n_step, burn_in)
+        context = _Changes(self._schema, postprocessed, reward_filter)
+        return columns | self._memory(names, selection, length, n_step, burn_in, context)
+
+    def neighbours(
+        self, selection: Selection, n_step: int, reward_filter: Filter, relabel: Relabel | None
+    ) -> dict[int, dict[str, Any]]:
+        """By shift, minibatches of the single steps that `prepare_batch` must change for views."""
+        names = self._schema.views_changed_by("prepare_batch", are_read=True)
+        if n_step > 1 and any(name.startswith(NEXT) for name in names):
+            return {}  # Their shifts count from the last step of each return.
+        shifts = {shift for name in names for _, shift in self._schema.steps_shown(name)}
+        places = {shift: selection._replace(times=selection.times + shift) for shift in shifts}
+        return {x: self.minibatch(places[x], 1, 0, reward_filter, relabel) for x in sorted(places)}
+
+    def postprocessed_view(self, name: str, times: tf.Tensor, first: tf.Tensor, column: Any) -> Any:
+        """A fragment's view, with its steps from before `first` as they were postprocessed."""
+        schema, shape = self._schema, dimensions(times)
+        lanes = tf.broadcast_to(tf.range(shape[1], dtype=tf.int64), shape)
+        steps = self._steps(tf.reshape(times, [-1]), tf.reshape(lanes, [-1]))
+        stored = _Changes(schema, schema.postprocessed).columns(steps, name)[name]
+        view = schema.views[name.removeprefix(NEXT)]
+        earlier = [times + shift < first for _, shift in schema.steps_shown(name)]
+        return where_rows(join_steps(view, earlier, 2), reshape_head(stored, 1, shape), column)
 
     def sequences_at(
         self,
@@ -145,48 +200,60 @@ class BatchReader:
         selection: Selection,
         n_step: int,
         burn_in: int,
-        reward_filter: Callable[[Any], Any],
+        reward_filter: Filter,
     ) -> dict[str, Any]:
         """Like `minibatch`, for sequences whose `[sequences, length]` times may have jumps."""
         envs = tf.broadcast_to(selection.envs[:, None], times.shape)
         steps = self._steps(tf.reshape(times, [-1]), tf.reshape(envs, [-1]))
-        columns = self._transitions(steps, names, n_step, reward_filter=reward_filter)
+        changes = _Changes(self._schema, reward_filter=reward_filter)
+        columns = self._transitions(steps, names, changes, n_step)
         columns["valid"] = tf.reshape(selection.valid, [-1])
         columns["seq_lens"] = tf.reduce_sum(tf.cast(selection.valid, tf.int32), 1)
         spans = times[:, -1] + 1 - selection.times
-        return columns | self._memory(names, selection, spans, n_step, burn_in)
+        context = _Changes(self._schema, self._schema.postprocessed, reward_filter)
+        return columns | self._memory(names, selection, spans, n_step, burn_in, context)
 
     def _memory(
-        self, names: set[str], selection: Selection, spans: Any, n_step: int, burn_in: int
+        self,
+        names: set[str],
+        selection: Selection,
+        spans: Any,
+        n_step: int,
+        burn_in: int,
+        changes: _Changes,
     ) -> dict[str, Any]:
         """What a recurrent model needs beside the sequences, which cover `spans` steps."""
         if "state_in" not in names:
             return {}
         columns = {"state_in": self._sequences(selection, -burn_in, 1).column("state_in")}
         if burn_in:
-            columns["burn_in"] = self._context(names, selection, -burn_in, burn_in)
+            columns["burn_in"] = self._context(names, selection, -burn_in, burn_in, changes)
         if n_step > 1:
             after = selection._replace(times=selection.times + spans)
-            columns["lookahead"] = self._context(names, after, 0, n_step - 1)
+            columns["lookahead"] = self._context(names, after, 0, n_step - 1, changes)
         return columns
 
     def column_at(self, name: str, times: tf.Tensor, envs: tf.Tensor) -> Any:
         """A raw column, or a view of one."""
         return self._steps(times, envs).column(name)
 
-    def _relabelled(self, sampled: _Steps, shift: int, relabel: Relabel) -> dict[str, Any]:
-        """The columns that the hooks set in the steps `shift` after the sampled ones."""
-        schema, (sampled_times, envs) = self._schema, sampled.place
-        steps = sampled.later(shift)
+    def _relabelled(
+        self, relabel: Relabel, sampled_times: tf.Tensor, earlier: _Steps, shift: int
+    ) -> dict[str, Any]:
+        """The columns that the hooks set in the steps `shift` after some others."""
+        schema, steps = self._schema, earlier.later(shift)
         raw = set(schema.relabel_specs())
         names = raw & (schema.relabel_reads | schema.train_reads | {"rewards", *_OF_LAST_STEP})
         columns: dict[str, Any] = {}
         for name in sorted(names):
             columns |= steps.with_inside(name)
         batch = SampleBatch(columns)
-        relabel(batch, steps.place[0], sampled_times, envs)
+        relabel(batch, steps.place[0], sampled_times, steps.place[1])
         contents = contents_of(batch)
-        return {name: contents.columns[name] for name in contents.edits}
+        # A view that follows is read from its own steps instead, as they are relabelled.
+        followers = {n for n, edit in contents.edits.items() if edit.sources is not None}
+        followers = set(filter(schema.column_followed, followers))
+        return {name: contents.columns[name] for name in contents.edits if name not in followers}
 
     def _sequences(self, selection: Selection, offset: int, length: int) -> _Steps:
         times = selection.times[:, None] + list(range(offset, offset + length))
@@ -194,35 +261,21 @@ class BatchReader:
         return self._steps(tf.reshape(times, [-1]), tf.reshape(envs, [-1]))
 
     def _context(
-        self, read: set[str], selection: Selection, offset: int, length: int
+        self, read: set[str], selection: Selection, offset: int, length: int, changes: _Changes
     ) -> dict[str, Any]:
         """What a recurrent model needs of the steps just outside the sequences."""
         steps = self._sequences(selection, offset, length)
         names = {"t", *(read & {*self._schema.acting_specs(), "actions"})}
         columns: dict[str, Any] = {}
         for name in sorted(names):
-            columns |= _read(steps, name, name in self._schema.postprocessed)
+            columns |= changes.columns(steps, name)
         return dict(reshape_head(columns, 1, [selection.times.shape[0], length]))
 
     def _transitions(
-        self,
-        steps: _Steps,
-        names: Iterable[str],
-        n_step: int = 1,
-        postprocessed: frozenset[str] = frozenset(),
-        reward_filter: Callable[[Any], Any] = tf.identity,
-        changes: list[dict[str, Any]] | None = None,
+        self, steps: _Steps, names: Iterable[str], changes: _Changes, n_step: int = 1
     ) -> dict[str, Any]:
-        """`changes` has the columns that `relabel` set, for each step of the return."""
-        changed = changes or [{} for _ in range(n_step)]
-
-        def read(shift: int, name: str) -> Any:
-            if name in postprocessed and name not in changed[shift]:
-                return steps.at(shift).postprocessed(name)
-            column = (
-                changed[shift][name] if name in changed[shift] else steps.at(shift).column(name)
-            )
-            return reward_filter(column) if name == "rewards" else column
+        changed = [changes.relabelled(steps, shift) for shift in range(n_step)]
+        postprocessed, read = changes.postprocessed, functools.partial(changes.value, steps)
 
         def discount(shift: int) -> tf.Tensor:
             if "discounts" in postprocessed and "terminateds" not in changed[shift]:
@@ -248,20 +301,16 @@ class BatchReader:
             if name in self._schema.relabelled:
                 continue
             source = last if _is_of_last_step(name) else steps
-            columns |= _read(source, name, name in postprocessed)
+            columns |= changes.columns(source, name)
         for name in sorted(changed[0].keys() - {"rewards"}):
             columns[name] = changed[0][name]
             if _is_of_last_step(name):
                 for shift in range(1, n_step):
                     columns[name] = where_rows(taken > shift, changed[shift][name], columns[name])
+            if self._schema.shows_rewards(name):
+                columns[name] = changes.filter(columns[name])
         return columns
 
 
 def _is_of_last_step(name: str) -> bool:
     return name.startswith(NEXT) or name in _OF_LAST_STEP
-
-
-def _read(steps: _Steps, name: str, is_postprocessed: bool) -> dict[str, Any]:
-    if is_postprocessed:
-        return {name: steps.at(0).postprocessed(name)}
-    return steps.with_inside(name)
