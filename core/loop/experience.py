@@ -85,11 +85,15 @@ class Experience:
         for name, own in self.own_sources.items():
             self.variables |= prefixed(f"sources/{name}/", own.variables)
 
-    def keep(self, step: Step) -> None:
-        columns, live = step
+    def add(self, columns: dict[str, Any], live: tf.Tensor) -> None:
+        """Store a step without showing it to the normalisers."""
         self.store.add(columns, live)
         for source in self.sources:
             source.added(self.store.span(source.capacity), live)
+
+    def keep(self, step: Step) -> None:
+        columns, live = step
+        self.add(columns, live)
         if "obs" in columns:
             self.normalizer.observations.observe(columns["obs"], live)
         rewards, returns = self.normalizer.rewards, self._discounted_returns

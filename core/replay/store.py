@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from hookrl.core.base.errors import DataError
@@ -21,6 +22,7 @@ _LARGE_OBSERVATION = 1024
 # Room for episodes' first frames, as a share of the steps. Shorter episodes are dropped early.
 _FIRST_FRAMES = 1 / 8
 _SMALL_REGION = 64 * 2**20
+_ROWS_AT_ONCE = 4096
 
 
 class Span(NamedTuple):
@@ -149,6 +151,12 @@ class Store:
             if tables[name].shape[0] < min(self._written(ring), ring.length) * self.num_envs:
                 raise DataError("They were kept in a smaller buffer, which was full.")
             ring.fill(tables[name])
+
+    def steps_into_episodes(self, lane: int, first: int, end: int) -> Any:
+        """The column `t` of a lane, read in parts as it may be packed with wide columns."""
+        parts = np.split(np.arange(first, end), range(_ROWS_AT_ONCE, end - first, _ROWS_AT_ONCE))
+        rows = (self.rows(tf.constant(part), tf.constant(lane, tf.int64)) for part in parts)
+        return np.concatenate([each.column("t") for each in rows])
 
     def ends(self, envs: tf.Tensor) -> tf.Tensor:
         return tf.gather(self.count, envs)

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from hookrl.core.base.env_ids.pettingzoo_ids import has_agents
-from hookrl.core.base.errors import ConfigError, HookRLError, warn
+from hookrl.core.base.errors import ConfigError, HookRLError
 from hookrl.core.datasets.columns import fingerprint_of
 from hookrl.core.datasets.dataset import Dataset
 from hookrl.core.envs.opening import FirstCopy, closed_on_failure, first_copy
@@ -28,11 +28,7 @@ from hookrl.core.runners.feed import RunnerFeed
 from hookrl.core.runners.pool import RunnerPool
 from hookrl.core.runners.recipe import RunnerRecipe
 from hookrl.core.runners.runner import NO_RUNNERS_FOR_AGENTS
-from hookrl.core.runs.open_team_session import (
-    link_teammates,
-    open_team_session,
-    warn_if_replay_is_lost,
-)
+from hookrl.core.runs.open_team_session import link_teammates, open_team_session
 from hookrl.core.runs.session import Session, slot_of
 from hookrl.core.teams.roster import Roster
 from hookrl.core.xla.programs.freeing import make_room
@@ -137,11 +133,12 @@ def _on_dataset(policy: Policy, dataset: Dataset) -> Session:
         )
     columns = internals.datasets.read(dataset)
     fingerprint = fingerprint_of(columns)
-    if session is not None:
-        if not isinstance(session.feed, DatasetFeed):
-            warn("The dataset takes the place of replay.")
-        elif session.feed.fingerprint == fingerprint:
-            return session
+    if (
+        session
+        and isinstance(session.feed, DatasetFeed)
+        and session.feed.fingerprint == fingerprint
+    ):
+        return session
     loop = loop_on_dataset(internals.agent, len(columns["t"]))
     feed = DatasetFeed(loop, fingerprint)
     store_dataset(loop.learners[0], columns, eager=policy.config.execution == "eager")
@@ -167,10 +164,9 @@ def _begin(policy: Policy, loop: Loop, feed: Feed) -> Session:
 
 
 def _loop_for(policy: Policy, num_lanes: int) -> Loop:
-    """The last session's loop if it has as many lanes, so that its stored steps stay."""
+    """The last session's loop if it has as many lanes. Else a new one, which gets its replay."""
     earlier = _session_of(policy)
-    if earlier is not None and not isinstance(earlier.feed, DatasetFeed):
-        if earlier.copies == num_lanes and earlier.seating is None:
-            return earlier.loop
-        warn_if_replay_is_lost(earlier)
+    is_on_lanes = earlier is not None and not isinstance(earlier.feed, DatasetFeed)
+    if earlier and is_on_lanes and (earlier.copies, earlier.seating) == (num_lanes, None):
+        return earlier.loop
     return loop_on_lanes(internals_of(policy).agent, num_lanes)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hookrl.core.agent.teammates import Teammate
 from hookrl.core.base.env_ids.pettingzoo_ids import has_agents
-from hookrl.core.base.errors import ConfigError, warn
+from hookrl.core.base.errors import ConfigError
 from hookrl.core.envs.multi_agent.agent_envs import AgentEnvs, open_agent_envs
 from hookrl.core.envs.multi_agent.describing import describe_agents
 from hookrl.core.envs.opening import (
@@ -20,7 +20,6 @@ from hookrl.core.envs.opening import (
 from hookrl.core.loop.feeds.env_feed import EnvFeed
 from hookrl.core.loop.team_wiring import Member, feed_for_agents, loop_on_agents
 from hookrl.core.loop.wiring import program_for
-from hookrl.core.replay.sources import Replay
 from hookrl.core.runners.runner import NO_RUNNERS_FOR_AGENTS
 from hookrl.core.runs.session import Session, slot_of
 from hookrl.core.teams.roster import Roster, Seating
@@ -103,8 +102,6 @@ def link_teammates(roster: Roster, seating: Seating | None) -> None:
 
 def _begin(roster: Roster, members: list[Member], seating: Seating, envs: AgentEnvs) -> Session:
     slot = slot_of(roster)
-    if slot.session is not None:
-        warn_if_replay_is_lost(slot.session)
     so_far = slot.session.timestep if slot.session else 0
     timestep = tf.Variable(so_far, trainable=False, dtype=tf.int64)
     loop = loop_on_agents(members, envs.agents.ids, envs.num_envs, timestep)
@@ -112,8 +109,3 @@ def _begin(roster: Roster, members: list[Member], seating: Seating, envs: AgentE
     program = program_for([member.agent for member in members], loop, feed)
     activities = [roster.internals[name].activity for name in seating]
     return slot.begin(Session(loop, feed, program, activities, seating=seating))
-
-
-def warn_if_replay_is_lost(earlier: Session) -> None:
-    if any(isinstance(group.experience.source, Replay) for group in earlier.loop.learners):
-        warn("Replay starts empty, as the number of environments or their agents have changed.")

@@ -7,8 +7,11 @@ from typing import Any
 
 from hookrl.core.base.errors import HookRLError, PolicyInUseError, warn
 from hookrl.core.envs.host_envs import HostEnvs
+from hookrl.core.loop.carrying import carry_replay, check_carrying, replays
+from hookrl.core.loop.feeds.dataset_feed import DatasetFeed
 from hookrl.core.loop.feeds.env_feed import EnvFeed
 from hookrl.core.loop.feeds.feed import Feed
+from hookrl.core.loop.group import Group
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.program import Program
 from hookrl.core.loop.tallies import Episode
@@ -158,12 +161,27 @@ class Session:
 
 @dataclasses.dataclass
 class Slot:
-    """What `train` keeps in a policy or a team. `checkpoint_id` is that of the last one written."""
+    """What `train` keeps in a policy or a team.
+
+    Attributes:
+        checkpoint_id: that of the last one written.
+        replays: by policy, the group with its steps from environments. It outlasts a session in
+            which that policy learns from a dataset, or has no agent.
+    """
 
     session: Session | None = None
     checkpoint_id: str | None = None
+    replays: dict[str, Group] = dataclasses.field(default_factory=dict)
 
     def begin(self, session: Session) -> Session:
+        groups = {} if isinstance(session.feed, DatasetFeed) else session.groups
+        kept = {name: x for name, x in groups.items() if isinstance(x, Group) and replays(x)}
+        moved = [name for name in kept if self.replays.get(name, kept[name]) is not kept[name]]
+        for name in moved:
+            check_carrying(kept[name])
+        for name in moved:
+            carry_replay(self.replays[name], kept[name])
+        self.replays |= kept
         if self.session is not None:
             self.session.feed.close()
         self.session = session
