@@ -41,9 +41,13 @@ class ActionMask(Extension):
         elif (given := observations[key].shape) != shape:  # type: ignore[index]
             raise HookRLError(f"obs[{key!r}] has shape {given}, and the mask needs {shape}.")
 
+    def parts(self, mask: tf.Tensor) -> list[tf.Tensor]:
+        """As numbers, since LiteRT cannot split booleans."""
+        return tf.split(tf.cast(mask, tf.int32), self.sizes, 1)
+
     def mask(self, policy: Policy, batch: SampleBatch, exempt: Any) -> tf.Tensor:
         mask = tf.cast((batch["obs"] if self.in_obs else batch)[self.config.key], tf.bool)
-        legal = tf.stack([tf.reduce_any(part, 1) for part in tf.split(mask, self.sizes, 1)])
+        legal = tf.stack([tf.reduce_max(part, 1) for part in self.parts(mask)]) > 0
         exempt |= tf.logical_not(batch.get("valid", True))
         policy.check(legal | exempt, "The action mask leaves no legal action.")
         return mask
@@ -60,11 +64,11 @@ class ActionMask(Extension):
         self, policy: Policy, input_dict: SampleBatch, outputs: Outputs
     ) -> None:
         if "env_actions" not in outputs:  # A shield has the last word.
-            masks = tf.split(self.mask(policy, input_dict, exempt=False), self.sizes, 1)
+            masks = self.parts(self.mask(policy, input_dict, exempt=False))
             taken = tf.unstack(tf.reshape(outputs["actions"], [-1, len(self.sizes)]), axis=1)
-            legal = [select(tf.cast(m, tf.int32), a) > 0 for m, a in zip(masks, taken, strict=True)]
+            legal = [select(m, a) for m, a in zip(masks, taken, strict=True)]
             policy.check(
-                tf.stack(legal),
+                tf.stack(legal) > 0,
                 "An action_sampler_fn chose an action that the mask forbids. Sample from "
                 "policy.distribution(input_dict), or pass its mask to your own distribution.",
             )

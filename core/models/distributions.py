@@ -1,6 +1,7 @@
 """Action distributions. Actions are in the policy's units, and log-probabilities are per row."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -117,7 +118,9 @@ class Nested(Distribution):
         super().__init__(inputs, mask=mask)
         self._structure = structure
         sizes = [size for _, size in parts]
-        masks = [None] * len(parts) if mask is None else tf.split(self.mask, sizes, -1)
+        # LiteRT cannot split booleans.
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        masks = [None if self.mask is None else self.mask[..., a:b] for a, b in bounds]
         pieces = zip(parts, tf.split(self.inputs, sizes, -1), masks, strict=True)
         self.parts = [make(x) if m is None else make(x, mask=m) for (make, _), x, m in pieces]
 

@@ -1,8 +1,9 @@
 """Writes the greedy actor in a format that runs without hookrl, once it has proved the same."""
 
-import shutil
+import contextlib
 import tempfile
-from collections.abc import Callable
+import urllib.parse
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from hookrl.core.agent.parts import Agent
 from hookrl.core.base.archive import writing
-from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, warn
+from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
 from hookrl.core.ops.devices import CPU
 from hookrl.core.ops.values import preserved
 from hookrl.core.policy.export_graph import ExportGraph
@@ -67,44 +68,68 @@ def _litert(graph: ExportGraph, path: Path) -> Runner:
 
 
 FORMATS = {"saved_model": _saved_model, "onnx": _onnx, "litert": _litert}
+_SUFFIXES = {"onnx": ".onnx", "litert": ".tflite"}
 _FORMAT_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".litert": "litert"}
+Specs = dict[str, tf.TensorSpec]
 
 
-def export(agent: Agent, path: Path, format: str) -> dict[str, tf.TensorSpec]:
+def export(agent: Agent, path: Path, format: str | None) -> Specs:
     """Returns the inputs' specs."""
+    format = format or _FORMAT_BY_SUFFIX.get(path.suffix.lower(), "saved_model")
+    return _export_all({path: agent}, path, format)[path]
+
+
+def export_by_name(agents: Mapping[str, Agent], folder: Path, format: str) -> dict[Path, Specs]:
+    """Each under its name in a folder. Returns the inputs' specs by path."""
+    paths = {}
+    for name, agent in agents.items():
+        # A name is the user's text, and must not lead out of the folder.
+        stem = urllib.parse.quote(name, safe="").replace(".", "%2E")
+        paths[folder / (stem + _SUFFIXES.get(format, ""))] = agent
+    return _export_all(paths, folder, format)
+
+
+def _export_all(agents: Mapping[Path, Agent], place: Path, format: str) -> dict[Path, Specs]:
+    """All or none. The paths are `place`, or lie in it."""
     if format not in FORMATS:
         raise HookRLError(f"There is no export format {format!r}.{did_you_mean(format, FORMATS)}")
-    if path.exists() or path.is_symlink():
-        raise HookRLError(
-            f"{path} exists, and is left as it is. Remove it, or choose another path."
-        )
-    if (meant := _FORMAT_BY_SUFFIX.get(path.suffix.lower(), format)) != format:
-        warn(
-            f"{path} is written as {format}, whatever its name says. For {meant}, add "
-            f'--format {meant}, or format="{meant}".'
-        )
+    for path in agents:
+        if path.exists() or path.is_symlink():
+            raise HookRLError(
+                f"{path} exists, and is left as it is. Remove it, or choose another path."
+            )
+    nearest = next(each for each in (place, *place.absolute().parents) if each.is_dir())
+    with (
+        writing(place),
+        tempfile.TemporaryDirectory(".export", ".", nearest, ignore_cleanup_errors=True) as scratch,
+    ):
+        drafts = {path: Path(scratch, str(number), "export") for number, path in enumerate(agents)}
+        specs = {path: _write(agents[path], drafts[path], format) for path in agents}
+        with contextlib.ExitStack() as undo:
+            for path, draft in drafts.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                undo.callback(draft.rename(path).rename, draft)
+            undo.pop_all()
+    return specs
+
+
+def _write(agent: Agent, path: Path, format: str) -> Specs:
     graph = ExportGraph(
         agent.actor, agent.schema, agent.codecs, agent.faults, int(agent.counters.timestep)
     )
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
-    try:
-        with writing(path), preserved(agent.state.variables()):
-            try:
-                run = FORMATS[format](graph, scratch / "export")
-                with tf.device(CPU):  # A GPU rounds its products more coarsely than an export does.
-                    _check(graph, run, format)
-            except (HookRLError, OSError):
-                raise
-            except Exception as error:  # Each converter and runtime has exceptions of its own.
-                raise HookRLError(
-                    f"The policy cannot be exported as {format}, so nothing was written. "
-                    f"{type(error).__name__}: {str(error)[:600]}"
-                ) from error
-            (scratch / "export").rename(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    path.parent.mkdir()
+    with preserved(agent.state.variables()):
+        try:
+            run = FORMATS[format](graph, path)
+            with tf.device(CPU):  # A GPU rounds its products more coarsely than an export does.
+                _check(graph, run, format)
+        except (HookRLError, OSError):
+            raise
+        except Exception as error:  # Each converter and runtime has exceptions of its own.
+            raise HookRLError(
+                f"The policy cannot be exported as {format}, so nothing was written. "
+                f"{type(error).__name__}: {str(error)[:600]}"
+            ) from error
     return {spec.name: spec for spec in graph.specs}
 
 

@@ -12,12 +12,15 @@ from hookrl.core.agent.actor import Actor
 from hookrl.core.agent.scopes import Scope
 from hookrl.core.base.errors import HookRLError
 from hookrl.core.batch.schema import Schema
+from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.ops.nests import zeros
 from hookrl.core.ops.transforms import index_counts
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.xla.faults import Faults
 from hookrl.core.xla.hook_names import hook_named_in
+
+_VALID = "valid"
 
 
 def _names(root: str, paths: list[tuple[Any, ...]]) -> list[str]:
@@ -37,21 +40,17 @@ class ExportGraph:
     def __init__(
         self, actor: Actor, schema: Schema, codecs: Codecs, faults: Faults, timestep: int
     ) -> None:
-        self._actor, self._codecs, self._timestep = actor, codecs, timestep
+        self._actor, self._codecs, self._faults, self._timestep = actor, codecs, faults, timestep
         # Greedy actions have no noise to remember.
         memory = actor.history.initial_memory()
         self._initial = [np.array(part) for part in tree.flatten(memory._replace(noise=[]))]
         names = _names("obs", self._codecs.observations.paths)
         self._spaces = dict(zip(names, leaf_spaces(self._codecs.observations.space), strict=True))
         read = {view.data_col if (view := schema.view_of(n)) else n for n in schema.acting_reads}
-        faults.enabled = False
-        try:
-            self._trace(schema, read)
-            # A central critic in the same model reads the state, and the actions don't need it.
-            if unused := schema.agent_columns & self._unused_info():
-                self._trace(schema, read - unused)
-        finally:
-            faults.enabled = True
+        self._trace(schema, read)
+        # A central critic in the same model reads the state, and the actions don't need it.
+        if unused := schema.agent_columns & self._unused_info():
+            self._trace(schema, read - unused)
         self._refuse_python()
 
     def _trace(self, schema: Schema, read: set[str]) -> None:
@@ -66,8 +65,9 @@ class ExportGraph:
         self.concrete = self.function.get_concrete_function()
 
     def _unused_info(self) -> set[str]:
-        """The `info` columns on which no output depends."""
-        reached, waiting = set(), [tensor.op for tensor in self.concrete.outputs]
+        """The `info` columns on which no action or state depends."""
+        outputs = zip(sorted(self.concrete.structured_outputs), self.concrete.outputs, strict=True)
+        reached, waiting = set(), [tensor.op for name, tensor in outputs if name != _VALID]
         while waiting:
             if (op := waiting.pop()) not in reached:
                 reached.add(op)
@@ -77,7 +77,9 @@ class ExportGraph:
         return {key for name, key in self._info.items() if name in unused}
 
     def _act(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        given = {spec.name: tensor for spec, tensor in zip(self.specs, tensors, strict=True)}
+        given, checks = {}, []
+        for spec, tensor in zip(self.specs, tensors, strict=True):
+            given[spec.name] = _mended(tensor, self._spaces.get(spec.name), checks)
         rows = tf.shape(tensors[0])[0]
         inputs = zeros(self._actor.history.input_specs(), rows)
         specs = zip(self._spaces, tree.flatten(self._codecs.observations.specs), strict=True)
@@ -86,12 +88,24 @@ class ExportGraph:
         )
         inputs |= {key: given[name] for name, key in self._info.items()}
         inputs["prev_rewards"] = given.get("prev_reward", inputs["prev_rewards"])
-        state = [_shifted(given[f"state_{i}"], part) for i, part in enumerate(self._initial)]
+        state = [
+            _shifted(tf.cast(given[f"state_{i}"], part.dtype), part)
+            for i, part in enumerate(self._initial)
+        ]
         state += zeros(self._actor.history.noise_specs, rows)
         timestep = tf.constant(self._timestep, tf.int64)
-        decision = self._actor.act(inputs, state, Scope("act", timestep, timestep))
+        self._faults.collected = checks
+        try:
+            decision = self._actor.act(inputs, state, Scope("act", timestep, timestep))
+        finally:
+            self._faults.collected = None
+        # The greatest of some NaNs is an index like any other.
+        scores = tree.flatten(decision.extra.get(DIST_INPUTS, []))
+        checks += [~tf.math.is_nan(x) for x in scores if x.dtype.is_floating]
+        actions = tree.map_structure(lambda x: _mended(x, None, checks), decision.env_actions)
         names = _names("action", self._codecs.actions.reader.paths)
-        outputs = dict(zip(names, tree.flatten(decision.env_actions), strict=True))
+        outputs = dict(zip(names, tree.flatten(self._codecs.actions.clip(actions)), strict=True))
+        outputs[_VALID] = _rows_that_pass(checks, rows)
         for i, part in enumerate(self._initial):
             outputs[f"state_out_{i}"] = _shifted(decision.state[i], -part if part.any() else part)
         return outputs
@@ -106,7 +120,7 @@ class ExportGraph:
                 )
 
     def sample_inputs(self, rows: int) -> dict[str, Any]:
-        """Inputs for a check, with zeros as the state."""
+        """Inputs for a check, with zeros as the state. The last row is invalid where it can be."""
         rng, inputs = np.random.default_rng(0), {}
         for spec in self.specs:
             shape, space = (rows, *spec.shape[1:]), self._spaces.get(spec.name)
@@ -124,7 +138,41 @@ class ExportGraph:
             else:
                 values = rng.integers(2, size=shape)
             inputs[spec.name] = values.astype(spec.dtype.as_numpy_dtype)
+            if spec.dtype.is_floating:
+                inputs[spec.name][-1] = np.nan
         return inputs
+
+
+def _mended(x: tf.Tensor, space: Any, checks: list[tf.Tensor]) -> tf.Tensor:
+    """With a harmless value for each that is not finite, or is no index of `space`."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        x, first = tf.cast(x, tf.int64), np.asarray(space.start, np.int64)
+        is_bad, harmless = (x < first) | (x > first + index_counts(space) - 1), first
+    elif x.dtype.is_floating:
+        x = tf.cast(x, tf.float32)
+        # Unless its condition is this very op, ONNX gets `where` as a product, which keeps NaN.
+        is_bad, harmless = tf.math.is_nan(x - x), np.float32(0)
+        if isinstance(space, spaces.Box):
+            harmless = np.clip(0, space.low, space.high).astype(np.float32)
+    else:
+        return x
+    checks.append(~is_bad)
+    return tf.where(is_bad, harmless, x)
+
+
+def _rows_that_pass(checks: list[tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
+    """A check's axis of rows is the one of unknown length. Without one, it is of all rows."""
+    passes = tf.ones([rows], tf.int32)
+    for check in checks:
+        if check.graph is not passes.graph:
+            raise HookRLError(
+                "An acting hook calls policy.check inside a branch or a loop, which an export "
+                "cannot report. Call it outside, with a condition that covers both cases."
+            )
+        known = [axis for axis, length in enumerate(check.shape or ()) if length is not None]
+        has_rows = check.shape.rank == len(known) + 1
+        passes *= tf.reduce_min(tf.cast(check, tf.int32), known if has_rows else None)
+    return passes > 0
 
 
 def _shifted(x: tf.Tensor, offset: Any) -> tf.Tensor:

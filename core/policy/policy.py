@@ -590,11 +590,12 @@ class Policy:
         save_checkpoint(internals.agent, internals.provenance, Path(path))
 
     def export(
-        self, path: str | os.PathLike[str], format: str = "saved_model"
+        self, path: str | os.PathLike[str], format: str | None = None
     ) -> dict[str, tf.TensorSpec]:
         """Write the greedy policy as `saved_model`, `onnx` or `litert`, to run without hookrl.
 
-        It is run and compared with the policy first. Returns the specs of its inputs, by name.
+        The default format is the one that the path's ending names, or else `saved_model`. The
+        export is run and compared with the policy first. Returns the specs of its inputs, by name.
         """
         return export(self._idle().agent, Path(path), format)
 

@@ -1,7 +1,6 @@
 """`Team`: policies by name, each of which acts for some of an environment's agents."""
 
 import os
-import urllib.parse
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,11 @@ from hookrl.core.base.read_only import ReadOnlyCopy
 from hookrl.core.base.run_layout import refuse_run
 from hookrl.core.batch.schema import AGENT_INDEX
 from hookrl.core.envs.multi_agent.masks import idle_action, must_wait, refuse_forbidden
+from hookrl.core.policy.export import export_by_name
 from hookrl.core.policy.policy import Policy, check_policy, internals_of
 from hookrl.core.teams.mapping import PolicyMapping
 from hookrl.core.teams.roster import Roster, TeamSlot
 from hookrl.core.teams.saving import save_roster
-
-_SUFFIXES = {"onnx": ".onnx", "litert": ".tflite"}
 
 
 class Team:
@@ -106,15 +104,10 @@ class Team:
     ) -> dict[Path, dict[str, Any]]:
         """Export each policy under its name in the folder `path`, as `Policy.export` does.
 
-        Returns the specs of each one's inputs, by the path that it was written to.
+        It writes all or none. Returns the specs of each one's inputs, by its path.
         """
-        written = {}
-        for name, policy in self._roster.policies.items():
-            # A name is the user's text, and must not lead out of the folder.
-            stem = urllib.parse.quote(name, safe="").replace(".", "%2E")
-            own = Path(path) / (stem + _SUFFIXES.get(format, ""))
-            written[own] = policy.export(own, format)
-        return written
+        agents = {name: each.idle().agent for name, each in self._roster.internals.items()}
+        return export_by_name(agents, Path(path), format)
 
 
 def _check_arguments(observations: Any, states: Any) -> None:

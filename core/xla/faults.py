@@ -14,18 +14,22 @@ class Faults:
 
     def __init__(self) -> None:
         self.code = tf.Variable(0, trainable=False, dtype=tf.int64)
-        self.enabled = True
+        # While an export is traced, which has no variable to note them in: the conditions.
+        self.collected: list[tf.Tensor] | None = None
         # What Python code raised inside a program, which is raised in place of its check's message.
         self.cause: BaseException | None = None
         self._messages: list[str] = []
 
     def check(self, condition: Any, message: str) -> None:
+        if self.collected is not None:
+            self.collected.append(tf.convert_to_tensor(condition))
+            return
         if message not in self._messages:
             self._messages.append(message)
         self.note(tf.reduce_all(condition), self._messages.index(message) + 1)
 
     def note(self, fine: tf.Tensor, code: int) -> None:
-        if self.enabled:
+        if self.collected is None:
             earlier = self.code.read_value()
             self.code.assign(tf.where(fine | (earlier != 0), earlier, code))
 

@@ -23,12 +23,13 @@ def runner(path):
     return lambda **inputs: model.signatures["serving_default"](**inputs)
 
 
-for path in Path(sys.argv[1]).glob("*/export.*"):
-    run, given, actions = runner(path), dict(np.load(path.with_name("inputs.npz"))), []
-    state = {name: given.pop(name) for name in list(given) if name.startswith("state_")}
-    for step in zip(*given.values(), strict=True):
-        outputs = run(**dict(zip(given, step, strict=True)), **state)
-        state = {name: outputs[name.replace("state_", "state_out_")] for name in state}
-        actions.append(np.array(outputs["action"]))
-    np.save(path.with_name(f"{path.suffix[1:]}.npy"), actions)
-assert "hookrl" not in sys.modules
+if __name__ == "__main__":
+    for path in Path(sys.argv[1]).glob("*/export.*"):
+        run, given, actions = runner(path), dict(np.load(path.with_name("inputs.npz"))), []
+        state = {name: given.pop(name) for name in list(given) if name.startswith("state_")}
+        for step in zip(*given.values(), strict=True):
+            outputs = run(**dict(zip(given, step, strict=True)), **state)
+            state = {name: outputs[name.replace("state_", "state_out_")] for name in state}
+            actions.append(np.array(outputs["action"]))
+        np.save(path.with_name(f"{path.suffix[1:]}.npy"), actions)
+    assert "hookrl" not in sys.modules

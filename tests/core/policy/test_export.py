@@ -8,9 +8,11 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
+import hookrl
 from hookrl import HookRLError
 from hookrl.core.policy import export
-from support import ROOT, close, make, plugin
+from support import ROOT, close, make, plugin, slow
+from support.run_exports import runner
 
 FORMATS = ["saved_model", "onnx", "litert"]
 STEPS, ROWS = 10, 100
@@ -122,3 +124,67 @@ def test_each_activation_reaches_onnx(tmp_path, activation):
         ["action"], {"obs": obs}
     )
     close(actions, policy.compute_actions(obs, explore=False)[0], atol=1e-4)
+
+
+def run_export(policy, folder, kind, **inputs):
+    policy.export(path := folder / f"export.{kind}", format=kind)
+    return {name: np.array(x) for name, x in runner(path)(**inputs).items()}
+
+
+FORMAT_CASES = ["onnx", slow("saved_model"), slow("litert")]
+
+
+@pytest.mark.parametrize("kind", FORMAT_CASES)
+def test_an_input_that_is_not_finite_gives_valid_false_and_an_action_in_bounds(kind, tmp_path):
+    watts = spaces.Box(500, 3000, (1,))
+    policy = make({"model.framestack": 2}, [], BOX, watts, "td3")
+    obs = np.float32([[1, 2, 3], [1, np.nan, 3], [-np.inf, 2, 3], [3e38, -3e38, 3e38], [1, 2, 3]])
+    state = np.zeros([5, 1, 3], np.float32)
+    state[4] = np.nan
+    policy.set_weights(np.full_like(policy.get_weights(flat=True), 5))
+    outputs = run_export(policy, tmp_path, kind, obs=obs, state_0=state)
+    assert outputs["valid"][[0, 1, 2, 4]].tolist() == [True, False, False, False]
+    assert all(map(watts.contains, outputs["action"]))
+    assert np.isfinite(outputs["state_out_0"]).all()
+    close(outputs["action"][0], policy.compute_single_action(obs[0], explore=False)[0])
+
+
+@pytest.mark.parametrize("kind", FORMAT_CASES)
+def test_a_mask_of_several_parts_is_exported_and_an_empty_one_is_invalid(kind, tmp_path):
+    seen = spaces.Dict(action_mask=spaces.MultiBinary(7), place=spaces.Discrete(5, start=1))
+    policy = make({}, ["action_mask"], seen, spaces.MultiDiscrete([3, 4]), "ppo")
+    one_each, none_in_the_second = [0, 0, 1, 0, 1, 0, 0], [0, 1, 0, 0, 0, 0, 0]
+    masks = np.int8([one_each, none_in_the_second, one_each, one_each])
+    given = {"obs_action_mask": masks, "obs_place": np.int64([5, 1, 0, 6])}
+    outputs = run_export(policy, tmp_path, kind, **given)
+    assert outputs["valid"].tolist() == [True, False, False, False]
+    assert outputs["action"][0].tolist() == [2, 1]
+    assert all(map(policy.action_space.contains, outputs["action"]))
+
+
+def test_a_network_that_gives_nan_is_invalid_and_the_ending_names_the_format(tmp_path):
+    def action_distribution_fn(obs_batch):
+        inputs, *rest = yield
+        return inputs + tf.sqrt(obs_batch), *rest
+
+    policy = make(hooks=[plugin(wrapper=True, action_distribution_fn=action_distribution_fn)])
+    policy.export(tmp_path / "policy.onnx")
+    outputs = runner(tmp_path / "policy.onnx")(obs=np.float32([[-9, 1], [1, 1]]))
+    assert outputs["valid"].tolist() == [False, True]
+
+
+def test_a_team_is_exported_whole_or_not_at_all(tmp_path):
+    def action_sampler_fn(obs_batch):
+        actions = tf.numpy_function(lambda x: np.zeros(len(x), np.int32), [obs_batch], tf.int32)
+        return tf.ensure_shape(actions, [None]), None, None, []
+
+    (tmp_path / "b.onnx").write_text("old")
+    with pytest.raises(HookRLError, match=r"b\.onnx exists"):
+        hookrl.Team({"a": make(), "b": make()}).export(tmp_path, "onnx")
+    team = hookrl.Team(
+        {"a": make(), "c": make(hooks=[plugin(action_sampler_fn=action_sampler_fn)])}
+    )
+    for folder in (tmp_path, tmp_path / "new"):
+        with pytest.raises(HookRLError, match="calls Python"):
+            team.export(folder, "onnx")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("b.onnx", "old")]
