@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from hookrl.core.base.env_ids.ids import record_env
-from hookrl.core.base.errors import ConfigError, warn
+from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.pickling import Pickled
 from hookrl.core.policy.model_origins import origin_of_shared_model
 from hookrl.core.policy.policy import Policy, internals_of
@@ -78,14 +78,14 @@ class RunnerRecipe:
         return Runner(policy, env, index)
 
 
-def _pack_model(model: Any) -> Pickled | None:
+def _pack_model(model: Any) -> Pickled:
     pickled = Pickled.of("existing_model", model)
     try:
         pickled.checked().open()
-    except Exception:  # Keras fails in many ways, on a class that it doesn't know.
-        warn(
-            "existing_model cannot be sent to the runners, so they put its weights in the model "
-            "that the config describes. Make the model in a make_model hook instead."
-        )
-        return None
+    except Exception as error:  # Keras fails in many ways, on a class that it doesn't know.
+        raise ConfigError(
+            "existing_model cannot be sent to the runners, as Keras cannot build it again. Make "
+            "the model in a make_model hook instead, or leave num_env_runners at 0.",
+            "num_env_runners",
+        ) from error
     return pickled
