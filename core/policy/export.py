@@ -15,7 +15,7 @@ from hookrl.core.base.archive import writing
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
 from hookrl.core.ops.devices import CPU
 from hookrl.core.ops.values import preserved
-from hookrl.core.policy.export_graph import ExportGraph
+from hookrl.core.policy.export_graph import VALID, ExportGraph
 
 Runner = Callable[[dict[str, Any]], dict[str, Any]]
 _ROWS, _STEPS = 256, 3
@@ -138,9 +138,12 @@ def _check(graph: ExportGraph, run: Runner, format: str) -> None:
     for _ in range(_STEPS):
         expected = graph.concrete(*(tf.constant(inputs[spec.name]) for spec in graph.specs))
         actual = run(inputs)
+        valid = expected[VALID].numpy()
         for name, value in expected.items():
             wanted, got = np.asarray(value, float), np.asarray(actual[name], float)
             same = wanted.shape == got.shape and np.isclose(got, wanted, rtol=1e-3, atol=1e-4)
+            if wanted.shape == got.shape and name != VALID and valid.any():
+                same = same[valid]  # Runtimes differ in what they make of NaN.
             needed = _AGREEMENT if value.dtype.is_integer else 1
             if np.mean(same) < needed:
                 raise HookRLError(

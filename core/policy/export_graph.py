@@ -20,7 +20,7 @@ from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.xla.faults import Faults
 from hookrl.core.xla.hook_names import hook_named_in
 
-_VALID = "valid"
+VALID = "valid"
 
 
 def _names(root: str, paths: list[tuple[Any, ...]]) -> list[str]:
@@ -67,7 +67,7 @@ class ExportGraph:
     def _unused_info(self) -> set[str]:
         """The `info` columns on which no action or state depends."""
         outputs = zip(sorted(self.concrete.structured_outputs), self.concrete.outputs, strict=True)
-        reached, waiting = set(), [tensor.op for name, tensor in outputs if name != _VALID]
+        reached, waiting = set(), [tensor.op for name, tensor in outputs if name != VALID]
         while waiting:
             if (op := waiting.pop()) not in reached:
                 reached.add(op)
@@ -105,7 +105,7 @@ class ExportGraph:
         actions = tree.map_structure(lambda x: _mended(x, None, checks), decision.env_actions)
         names = _names("action", self._codecs.actions.reader.paths)
         outputs = dict(zip(names, tree.flatten(self._codecs.actions.clip(actions)), strict=True))
-        outputs[_VALID] = _rows_that_pass(checks, rows)
+        outputs[VALID] = _rows_that_pass(checks, rows)
         for i, part in enumerate(self._initial):
             outputs[f"state_out_{i}"] = _shifted(decision.state[i], -part if part.any() else part)
         return outputs
