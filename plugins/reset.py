@@ -29,8 +29,10 @@ class Reset(Extension):
         models = [
             model for model in (policy.model, policy.tracked.get("critic")) if model is not None
         ]
-        self.weights = [weight for model in models for weight in model.trainable_variables]
-        moments = [[np.mean(weight.numpy()), np.std(weight.numpy())] for weight in self.weights]
+        weights = [weight for model in models for weight in model.trainable_variables]
+        moments = [[np.mean(weight.numpy()), np.std(weight.numpy())] for weight in weights]
+        # Each with its place, and only once, as the models may share an encoder.
+        self.weights = list({id(weight): (i, weight) for i, weight in enumerate(weights)}.values())
         self.moments = policy.track(
             "reset", tf.Variable(moments, trainable=False, dtype=tf.float32)
         )
@@ -38,7 +40,7 @@ class Reset(Extension):
     @hookimpl
     def after_update(self, policy: Policy, seed: Seed) -> None:
         def reset() -> None:
-            for i, weight in enumerate(self.weights):
+            for i, weight in self.weights:
                 noise = random_normal(weight.shape, fold_seed(seed, i))
                 fresh = self.moments[i, 0] + self.moments[i, 1] * noise
                 weight.assign(self.config.shrink * weight + self.config.perturb * fresh)
