@@ -12,6 +12,7 @@ from stored import probe, small_runs
 from support import ROOT, close, slow
 
 STORED = ROOT / "tests/stored/format_1"
+SLOW = ["recurrent_ppo", "sac", "td3", "normalised_ppo", "recurrent_sac", "mappo_team", "study"]
 
 
 def folders(*names, slow_ones=()):
@@ -38,7 +39,7 @@ def test_it_resumes_in_mid_episode_with_its_replay(tmp_path):
     assert result.policy.num_grad_updates == 51 and np.isfinite(result.metrics[-1]["loss"])
 
 
-@folders("b0e1805", slow_ones=["recurrent_ppo", "sac", "td3"])
+@folders("b0e1805", "e542b1c", slow_ones=SLOW)
 def test_a_released_run_opens_whole(folder):
     assert probe.differences(folder) == []
 
