@@ -23,6 +23,10 @@ class LagrangianConfig(Config):
     )
 
 
+def _zero(name: str | None = None) -> tf.Variable:
+    return tf.Variable(0.0, trainable=False, name=name)
+
+
 class Lagrangian(Extension):
     """Takes λ times each step's cost off its reward, and raises λ while episodes cost too much."""
 
@@ -35,8 +39,11 @@ class Lagrangian(Extension):
             raise HookRLError("lagrangian needs to see the cost of the policy's own episodes.")
         policy.add_info_column(self.config.key, default=0.0)
         names = ("open_cost", "cost", "episodes", "integral", "multiplier")
-        self.state = {name: tf.Variable(0.0, trainable=False, name=name) for name in names}
+        self.state = {name: _zero(name) for name in names}
         policy.track("lagrangian", self.state)
+        # Episodes since the last one over the limit, and how many there usually are between two.
+        self.calm = policy.track("lagrangian/calm", _zero(), optional=True)
+        self.usual_calm = policy.track("lagrangian/usual_calm", _zero(), optional=True)
         self.on_policy = issubclass(policy.algorithm.source, Rollouts)
 
     @hookimpl
@@ -60,12 +67,27 @@ class Lagrangian(Extension):
         state["cost"].assign(kept * state["cost"] + tf.where(ended > 0, cost, 0.0))
         state["episodes"].assign(kept * state["episodes"] + ended)
         excess = self.episode_cost() / config.cost_limit - 1
-        state["integral"].assign(
-            tf.nn.relu(state["integral"] + config.integral_gain * ended * excess)
-        )
+        integral = state["integral"] + config.integral_gain * ended * excess
+        state["integral"].assign(tf.nn.relu(integral) * self.fading(cost, ended))
         state["multiplier"].assign(
             tf.nn.relu(state["integral"] + config.proportional_gain * excess)
         )
+
+    def fading(self, cost: tf.Tensor, ended: tf.Tensor) -> tf.Tensor:
+        """The share of the integral that is kept after some episodes with that cost in all.
+
+        An episode can add any amount to it, and take at most `integral_gain` away. So it fades once
+        costs have stayed away for far longer than they used to, which rare costs never do.
+        """
+        slack = ended - cost / self.config.cost_limit
+        is_over, calm = (ended > 0) & (slack < 0), self.calm + ended
+        usual = self.usual_calm
+        usual.assign(tf.where(is_over, tf.maximum(self.calm, 0.9**ended * usual), usual))
+        self.calm.assign(tf.where(is_over, 0.0, calm))
+        patience = tf.maximum(self.config.cost_window, 5 * usual)
+        # Slowly near the limit, where the controller needs no help.
+        rate = tf.math.divide_no_nan(tf.square(slack), ended) / patience
+        return tf.where(self.calm > patience, tf.exp(-rate), 1.0)
 
     def charge(self, batch: SampleBatch) -> None:
         batch["rewards"] -= self.state["multiplier"] * batch[f"new_{self.config.key}"]

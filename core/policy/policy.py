@@ -216,7 +216,13 @@ class Policy:
         return networks.from_catalog(heads, own, shared, with_actions, role)
 
     def track(
-        self, name: str, thing: _Thing, *, target_of: Any = None, tau: float | None = None
+        self,
+        name: str,
+        thing: _Thing,
+        *,
+        target_of: Any = None,
+        tau: float | None = None,
+        optional: bool = False,
     ) -> _Thing:
         """Save and restore a variable, a built model, or a list or dict of them; return it.
 
@@ -226,6 +232,9 @@ class Policy:
 
         A target may follow another target. It then gets the weights that the other had before
         they both moved, so a chain of them keeps the latest few versions of a model.
+
+        What is `optional` keeps its first value where a checkpoint lacks it, so a new version of a
+        plugin can track more than the version that wrote the checkpoint.
         """
         agent = self._in_setup("track")
         if isinstance(thing, keras.Model) and hasattr(thing, "view_requirements"):
@@ -239,6 +248,8 @@ class Policy:
         if getattr(agent.caller.running_plugin, "sends_data", False):
             numbered = {str(place): each for place, each in enumerate(variables_of(thing))}
             agent.state.add_others(f"trackers/{name}", numbered)
+        if optional:
+            agent.state.optional.add(f"tracked/{name}")
         if tau is not None:
             tau = _positive(tau, "tau", maximum=1)
             if target_of is None:
@@ -575,9 +586,9 @@ class Policy:
         """Copy the weights that fit from another policy, which may be of another algorithm.
 
         That is the encoder, the actor, any critics of the same name, and the normalisers. Each
-        network is copied from its inputs on, as far as the layers are alike. Optimizers and
-        counters stay as they are. Returns the names, as in `get_weights`, of the weights that were
-        copied and of those that were left.
+        network is copied from its inputs on, as far as the layers are alike. Targets and other
+        tracked copies of it follow, and optimizers and counters stay as they are. Returns the
+        names, as in `get_weights`, of the weights that were copied and of those that were left.
         """
         if not isinstance(other, Policy):
             raise HookRLError(f"warm_start takes a policy, as hookrl.load gives, not {other!r}.")

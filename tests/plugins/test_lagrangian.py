@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
-from support import AT_ONCE, EAGER, Seen, close, make
+from support import AT_ONCE, EAGER, Seen, close, make, slow
 from support.envs import Bandit, Counter
 
 
@@ -48,3 +48,47 @@ def test_it_ends_at_the_limit(algorithm, steps):
     hookrl.train(policy, Throttle, steps)
     hookrl.evaluate(policy, env, 500, explore=True)
     close(np.mean(env.actions), 0.3, atol=0.03)
+
+
+class Costly(Bandit):
+    """Episodes of one step, of which number n costs `cost_of(n)`."""
+
+    def __init__(self, cost_of):
+        super().__init__(spaces.Discrete(2), lambda action: 0.0)
+        self.cost_of = cost_of
+
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": self.cost_of(len(self.actions))}
+
+
+def multipliers(cost_of, limit, steps):
+    """λ after each hundred episodes."""
+    config = {**AT_ONCE, "extensions": {"lagrangian": {"cost_limit": limit}}}
+    policy = make(config, ["lagrangian"], env=(env := Costly(cost_of)))
+    found = []
+    for _ in range(steps // 100):
+        hookrl.train(policy, env, 100)
+        found.append(float(policy.tracked["lagrangian"]["multiplier"]))
+    return found
+
+
+@pytest.mark.parametrize("unit", [1, slow(1e-3), slow(1e3)])
+def test_it_falls_soon_after_costs_far_above_the_limit_have_stopped(unit):
+    found = multipliers(lambda n: 200 * unit * (n <= 100), 0.5 * unit, 300)
+    # Each of a hundred episodes adds 0.02 × 399, and the proportional term is 0.5 × 399.
+    close(found[0], 997.5, atol=0.1)
+    assert found[1] < 1 and found[2] == 0
+
+
+@pytest.mark.slow
+def test_a_rare_cost_counts_in_full():
+    found = multipliers(lambda n: 2.0 * (n % 100 == 1), 0.01, 1000)
+    # The mean is twice the limit, so a hundred episodes add 100 × 0.02.
+    close(np.diff(found)[2:], 2, atol=0.01)
+
+
+def test_weights_without_what_is_optional_are_taken():
+    policy = make(EAGER, ["lagrangian"])
+    weights = {n: x + 1 for n, x in policy.get_weights().items() if "calm" not in n}
+    policy.set_weights(weights)
+    assert (policy.tracked["lagrangian"]["cost"], policy.tracked["lagrangian/calm"]) == (1, 0)
