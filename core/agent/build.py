@@ -159,6 +159,8 @@ def _fill(agent: Agent, existing_model: Any, given: dict[str, Any]) -> None:
         "num_grad_updates": agent.counters.num_grad_updates,
     }
     state.add_others("counters", counters)
+    state.add_others("exploration", {"head_start": agent.exploration.head_start})
+    state.optional.add("exploration")
     agent.caller.primary_objective = objectives.primary.name
     agent.learner.divisibility = hooks.call("get_batch_divisibility_req")
     if networks.initial_state():

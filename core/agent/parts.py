@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from hookrl.core.agent.actor import Actor
 from hookrl.core.agent.audit.findings import Findings
@@ -59,3 +60,7 @@ class Agent:
     learner: Learner
     findings: Findings = dataclasses.field(default_factory=Findings)
     warn_once: WarnOnce = dataclasses.field(default_factory=WarnOnce)
+
+    def acting_variables(self) -> dict[str, Any]:
+        """Those that a copy needs in order to act as this policy does, beside the counters."""
+        return self.state.weights() | self.state.others()["exploration"]

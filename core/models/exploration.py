@@ -15,6 +15,7 @@ from hookrl.core.models.space_distributions import DistributionClass, uniform_fo
 from hookrl.core.ops.nests import where_rows
 from hookrl.core.ops.random import fold_seed, random_normal, random_uniform
 from hookrl.core.ops.run_time import run_time_number
+from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.ops.transforms import dimensions, reshape_tail, schedule_value
 
 _NOISES = ("GaussianNoise", "OrnsteinUhlenbeckNoise")
@@ -25,10 +26,13 @@ class Exploration:
 
     Attributes:
         is_used: false if a hook chooses all the actions in its place.
+        head_start: the steps that its schedules are ahead, after a warm start. With any, there are
+            no random first steps.
     """
 
     def __init__(self, config: ExplorationConfig, structure: Any) -> None:
         self._config, self._structure = config, structure
+        self.head_start = zero_variable([], tf.int64)
         self._leaves = tree.flatten(structure)
         self.is_used = False
         self._uniform_class, self._uniform_size = uniform_for(structure)
@@ -66,7 +70,7 @@ class Exploration:
             case "Random":
                 return *self._uniform(dist).sample_with_logp(seed), state
             case "SoftQ":
-                temperature = tf.maximum(schedule_value(config.temperature, timestep), 1e-8)
+                temperature = tf.maximum(self._value(config.temperature, timestep), 1e-8)
                 actions, logp = dist_class(dist.inputs / temperature).sample_with_logp(seed)
             case "StochasticSampling":
                 actions, logp = dist.sample_with_logp(seed)
@@ -79,7 +83,11 @@ class Exploration:
         return actions, logp, state
 
     def _warms_up(self, timestep: tf.Tensor) -> tf.Tensor:
-        return timestep < run_time_number(self._config.random_timesteps, tf.int64)
+        is_early = timestep < run_time_number(self._config.random_timesteps, tf.int64)
+        return is_early & (self.head_start == 0)
+
+    def _value(self, schedule: Schedule, timestep: tf.Tensor) -> tf.Tensor:
+        return schedule_value(schedule, self.head_start + timestep)
 
     @staticmethod
     def _like(model: Any, values: Any) -> Any:
@@ -102,7 +110,7 @@ class Exploration:
         schedule = config.epsilon_schedule or Schedule(
             ((0, config.initial_epsilon), (config.epsilon_timesteps, config.final_epsilon))
         )
-        epsilon = tf.minimum(schedule_value(schedule, timestep), 1.0)
+        epsilon = tf.minimum(self._value(schedule, timestep), 1.0)
         if config.random_timesteps:
             epsilon = tf.where(self._warms_up(timestep), 1.0, epsilon)
         return epsilon
@@ -126,7 +134,7 @@ class Exploration:
         self, dist: Distribution, timestep: tf.Tensor, seed: tf.Tensor, state: list[tf.Tensor]
     ) -> tuple[Any, tf.Tensor, list[tf.Tensor]]:
         """The log-probability is the noise's density before the action is clipped."""
-        stddev = schedule_value(self._config.stddev, timestep)
+        stddev = self._value(self._config.stddev, timestep)
         actions, noises, logp = [], [], 0.0
         for i, mean in enumerate(tree.flatten(dist.deterministic_sample())):
             box, normal = self._leaves[i], random_normal(dimensions(mean), fold_seed(seed, i))

@@ -39,7 +39,7 @@ class Runner:
         if isinstance(envs, FirstCopy):
             raise ConfigError(NO_RUNNERS_FOR_AGENTS, "num_env_runners")
         self.num_envs = envs.count
-        self._counters, self._weights = agent.counters, agent.state.weights()
+        self._counters, self._weights = agent.counters, agent.acting_variables()
         layout = FragmentLayout(agent.schema.stored_specs())
         length = agent.config.rollout_fragment_length
         timestep = agent.counters.timestep

@@ -115,7 +115,7 @@ def _on_runners(policy: Policy, env: Any) -> Session:
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(pool.close)
         loop = _loop_for(policy, pool.count * pool.num_envs())
-        weights, runs_ahead = agent.state.weights(), policy.config.async_env_runners
+        weights, runs_ahead = agent.acting_variables(), policy.config.async_env_runners
         feed = RunnerFeed(loop, pool, weights, agent.warn_once, runs_ahead)
         session = _begin(policy, loop, feed)
         on_failure.pop_all()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from hookrl.core.agent.parts import Agent
@@ -11,7 +12,7 @@ from hookrl.core.base.errors import HookRLError, warn
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel
 from hookrl.core.ops.weights import update_target_network
 from hookrl.core.spaces.reader import leaf_spaces
-from hookrl.core.xla.variables import variables_of
+from hookrl.core.xla.variables import layers_of, variables_of
 
 # Our variable, and the one whose value it gets.
 Pairs = list[tuple[Any, Any]]
@@ -35,13 +36,28 @@ def warm_start(ours: Agent, theirs: Agent) -> tuple[list[str], list[str]]:
     pairs = [(own, other) for own, other in pairs if id(own) in known]
     if not pairs:
         raise HookRLError(f"No weight of the other policy fits this one.{_advice(ours, theirs)}")
+    _check_filters(ours, theirs)
     for name in _FILTERS:
         pairs += _pairs(ours.state.things[name], theirs.state.things[name]) or []
+    copied = {id(own) for own, _ in pairs}
+    copies = [
+        (copy, weight)
+        for copy, weight in _tracked_copies(ours)
+        if id(weight) in copied and not (id(copy) in copied and _is_trained(copy))
+    ]
     for own, other in pairs:
         own.assign(tf.convert_to_tensor(other))
-    copied = {id(own) for own, _ in pairs}
+    for copy, weight in copies:
+        copy.assign(tf.broadcast_to(weight, copy.shape))
+    copied |= {id(copy) for copy, _ in copies}
     copied |= _restart_targets(ours, copied)
-    _warn_of_differences(ours, theirs, copied)
+    if _has_whole_actor(ours, copied):
+        _go_on_exploring(ours, theirs)
+    else:
+        warn(
+            "Not all of the actor could be copied, so this policy does not act as the other does."
+            + _advice(ours, theirs)
+        )
     return (
         [name for name, variable in weights.items() if id(variable) in copied],
         [name for name, variable in weights.items() if id(variable) not in copied],
@@ -109,7 +125,10 @@ def _tracked_pairs(ours: Agent, theirs: Agent) -> Pairs:
         if isinstance(thing, keras.Model):
             pairs += _model_pairs(thing, others[name], acts_alike=True)
         elif not isinstance(thing, keras.Optimizer):
-            pairs += [pair for pair in _pairs(thing, others[name]) or [] if _is_trained(pair[0])]
+            # A frozen model belongs with those that were trained against it.
+            in_layers = set(map(id, variables_of(layers_of(thing))))
+            alike = _pairs(thing, others[name]) or []
+            pairs += [pair for pair in alike if _is_trained(pair[0]) or id(pair[0]) in in_layers]
     return pairs
 
 
@@ -128,19 +147,50 @@ def _restart_targets(agent: Agent, copied: set[int]) -> set[int]:
     return followed
 
 
-def _warn_of_differences(ours: Agent, theirs: Agent, copied: set[int]) -> None:
-    model = ours.networks.model
+def _tracked_copies(agent: Agent) -> Iterator[tuple[Any, Any]]:
+    """Each variable in which a hook keeps a copy of a network, or a stack of them, with its weight.
+
+    They are known by their values, which no two networks share by chance.
+    """
+    things = list(agent.state.tracked().values())
+    tracked, networks = variables_of(things), [agent.networks.model, *things]
+    for network in (each for each in networks if isinstance(each, keras.Model)):
+        for weights in (network.weights, network.trainable_variables):
+            if all(np.ptp(weight.numpy()) == 0 for weight in weights):
+                continue
+            for start in range(len(tracked) - len(weights) + 1):
+                pairs = list(zip(tracked[start:], weights, strict=False))
+                if all(_is_copy(*pair) for pair in pairs):
+                    yield from pairs
+
+
+def _is_copy(copy: Any, weight: Any) -> bool:
+    fits = tuple(weight.shape) in (tuple(copy.shape), tuple(copy.shape)[1:])
+    return copy is not weight and fits and bool(np.all(copy.numpy() == weight.numpy()))
+
+
+def _has_whole_actor(agent: Agent, copied: set[int]) -> bool:
+    model = agent.networks.model
     actor = model.layers_by_head().get(DIST_INPUTS) if isinstance(model, CatalogModel) else model
-    if any(id(each) not in copied for each in variables_of(actor) if each.trainable):
-        warn(
-            "Not all of the actor could be copied, so this policy does not act as the other does."
-            + _advice(ours, theirs)
-        )
-    filters = [each.state.things["observation_filter"] for each in (ours, theirs)]
-    if _pairs(*filters) is None:
-        warn(
-            "The two policies normalise their observations differently, so the copied layers get "
-            f"other inputs here. Set observation_filter to {theirs.config.observation_filter}."
+    return all(id(each) in copied for each in variables_of(actor) if each.trainable)
+
+
+def _go_on_exploring(ours: Agent, theirs: Agent) -> None:
+    """Random first steps stand in for an actor that knows nothing. Keys of its own are obeyed."""
+    own, other = ours.config.exploration_config, theirs.config.exploration_config
+    usual = ours.algorithm.Config().exploration_config
+    if own == other:
+        steps = theirs.exploration.head_start + theirs.counters.timestep - ours.counters.timestep
+        ours.exploration.head_start.assign(max(1, int(steps)))
+    elif own.random_timesteps in (usual.random_timesteps, other.random_timesteps):
+        ours.exploration.head_start.assign(1)
+
+
+def _check_filters(ours: Agent, theirs: Agent) -> None:
+    if _pairs(*(each.state.things["observation_filter"] for each in (ours, theirs))) is None:
+        raise HookRLError(
+            "The two policies normalise their observations differently, so the copied layers would "
+            f"get other inputs here. Set observation_filter to {theirs.config.observation_filter}."
         )
 
 

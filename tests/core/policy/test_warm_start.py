@@ -1,10 +1,14 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 
+import hookrl
 from hookrl import HookRLError
 from support import BOX, EAGER, TWO, assert_same_weights, close, make, plugin, random_batch, told
+from support.agent_envs import Signal, policy_for
+from support.envs import Bandit
 
 FORCE = spaces.Box(-2, 2, (1,), np.float32)
 IMAGE = spaces.Box(0, 255, (8, 8, 3), np.uint8)
@@ -42,7 +46,7 @@ def test_ppo_acts_as_the_cloned_policy_does(obs, actions, keys):
     assert len(copied) == len(clone.get_weights()) + (2 if obs is IMAGE else 0)
 
 
-def test_normalisers_come_along_and_a_missing_one_is_told():
+def test_normalisers_come_along_and_a_missing_one_is_refused():
     filtered = {"observation_filter": "MeanStdFilter"}
     clone = policy_of("bc", 1, filtered)
     weights = clone.get_weights()
@@ -50,8 +54,10 @@ def test_normalisers_come_along_and_a_missing_one_is_told():
     policy = policy_of("ppo", 2, {**RELU, **filtered})
     policy.warm_start(clone)
     close(outputs(policy), outputs(clone))
-    with told("normalise.*Set observation_filter to MeanStdFilter"):
-        policy_of("ppo", 2, RELU).warm_start(clone)
+    before = (policy := policy_of("ppo", 2, RELU)).get_weights()
+    with pytest.raises(HookRLError, match=r"normalise.*Set observation_filter to MeanStdFilter"):
+        policy.warm_start(clone)
+    assert_same_weights(policy, before)
 
 
 def test_layers_of_the_same_shape_with_another_activation_are_not_copied():
@@ -109,3 +115,57 @@ def test_what_cannot_be_copied_from_is_named():
         policy_of("bc", 1).warm_start(policy_of("bc", 1, obs=spaces.Box(0, 1, (3,))))
     with pytest.raises(HookRLError, match=r"as hookrl\.load gives"):
         policy_of("bc", 1).warm_start("runs/bc")
+
+
+def test_the_opponent_of_self_play_is_the_clone():
+    keys = {**EAGER, **RELU, "extensions": {"self_play": {"pool_size": 2}}}
+    policy = policy_for(Signal(), None, keys, ["self_play"], "ppo")
+    clone = policy_of("bc", 1, obs=policy.observation_space, actions=policy.action_space)
+    policy.warm_start(clone)
+    opponent, pool = (policy.tracked[f"self_play/{name}"] for name in ("opponent", "pool"))
+    for own, entries, wanted in zip(opponent.weights, pool, policy.model.weights, strict=True):
+        close([own.numpy(), *entries.numpy()], [wanted.numpy()] * 3, atol=0)
+    close(outputs(policy), outputs(clone))
+
+
+def test_a_hooks_copy_of_the_weights_follows_and_its_other_variables_stay():
+    def setup(policy):
+        for name, value_of in {"anchor": tf.identity, "sums": tf.zeros_like}.items():
+            values = [value_of(each) for each in policy.model.weights]
+            policy.track(name, [tf.Variable(value, trainable=False) for value in values])
+
+    clone, policy = policy_of("bc", 1), policy_of("bc", 2, hooks=[plugin(setup=setup)])
+    clone.set_weights(clone.get_weights(flat=True) + 1)
+    policy.warm_start(clone)
+    for anchor, sums, wanted in zip(*policy.tracked.values(), clone.model.weights, strict=True):
+        close([anchor, sums], [wanted.numpy(), np.zeros(wanted.shape)], atol=0)
+
+
+def test_the_predictor_of_rnd_comes_with_the_network_that_it_predicts():
+    teacher, policy = (policy_of("simple_q", seed, hooks=["rnd"]) for seed in (1, 2))
+    assert policy.warm_start(teacher)[1] == ["tracked/rnd/8"]  # Its usual error.
+
+
+def explored(policy):
+    return policy.compute_actions(np.zeros((200, 2)))[0]
+
+
+@pytest.mark.parametrize(("keys", "is_random"), [({}, False), ({"random_timesteps": 7}, True)])
+def test_sac_takes_no_random_first_steps_unless_it_is_told_to(keys, is_random, tmp_path):
+    teacher = policy_of("sac", 1, actions=FORCE)
+    teacher.model.heads[0].bias.assign([0.5, -10])
+    policy = policy_of("sac", 2, {"exploration_config": keys}, actions=FORCE)
+    policy.warm_start(teacher)
+    policy.save(tmp_path)
+    for each in (policy, hookrl.load(tmp_path)):
+        assert np.allclose(explored(each), 2 * np.tanh(0.5), atol=0.1) != is_random
+
+
+def test_epsilon_goes_on_from_where_the_other_policy_is():
+    keys = {"exploration_config": {"epsilon_timesteps": 10, "final_epsilon": 0}}
+    keys |= {"num_steps_sampled_before_learning_starts": 0, "rollout_fragment_length": 1}
+    env = Bandit(TWO, float)
+    teacher, policy = (policy_of("simple_q", seed, keys, env=env) for seed in (1, 2))
+    hookrl.train(teacher, env, 6)
+    policy.warm_start(teacher)
+    close(hookrl.train(policy, env, 1).metrics[-1]["cur_epsilon"], 0.3)
