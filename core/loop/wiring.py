@@ -25,11 +25,12 @@ from hookrl.core.loop.program import Program, Workload
 from hookrl.core.loop.schedule import Sink
 from hookrl.core.loop.target_updates import TargetUpdates
 from hookrl.core.models.catalog import CatalogModel
+from hookrl.core.models.encoder import divides_bytes
 from hookrl.core.replay.sources import Source, batch_size_key
 
 
 def lane_spec_for(agent: Agent, ids: tuple[Any, ...] = ()) -> LaneSpec:
-    scales_bytes = isinstance(agent.networks.model, CatalogModel)
+    scales_bytes = isinstance(agent.networks.model, CatalogModel) and divides_bytes(agent.config)
     return LaneSpec(agent.codecs, agent.schema, scales_bytes, ids)
 
 
