@@ -64,6 +64,7 @@ def _parquet_files(folder: Path) -> list[Path]:
 
 
 def read_cells(path: Path, wanted: Wanted) -> Cells:
+    import_extra("pandas", "tables", "A table")
     try:
         if path.is_dir() or _kind(path) in _PARQUET:
             return Cells(_read_parquet(path), str(path))
