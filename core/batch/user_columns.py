@@ -78,5 +78,7 @@ def _known(name: str, column: Any, specs: Any) -> Any:
                 f"has {leaf.dtype} in {leaf.shape}."
             )
         check_finite(leaf, name, batched=True)
-        arrays.append(leaf.astype(spec.dtype.as_numpy_dtype))
+        with np.errstate(over="ignore"):
+            arrays.append(leaf.astype(spec.dtype.as_numpy_dtype))
+        check_finite(arrays[-1], f"{name}, as {spec.dtype.name},", batched=True)
     return tree.unflatten_as(specs, arrays)

@@ -83,6 +83,7 @@ def test_spellings_and_shapes(dataset, dqn):
         (logged(timeouts=np.zeros(7)), "timeouts has 7 rows"),
         (with_row("observations", 3, np.nan), "observations has NaN or infinity in row 3"),
         (with_row("rewards", 4, np.inf), "rewards has NaN or infinity in row 4"),
+        (with_row("rewards", 4, 1e39), "rewards, as float32, has NaN or infinity in row 4"),
         (with_row("terminals", 2, np.nan), "terminals is nan in row 2"),
         (with_row("actions", 5, 2), r"actions is 2.0 in row 5, which is outside Discrete\(2\)"),
         (logged(next_obs=np.zeros((6, 3))), r"next_obs has shape \(6, 3\)"),
