@@ -7,8 +7,10 @@ import numpy as np
 import tree
 
 from hookrl.core.base.errors import DataError
+from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import Schema
 from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.spaces.encodings import check_cast
 from hookrl.core.spaces.reader import check_finite
 
 
@@ -45,6 +47,8 @@ def read_columns(batch: Any, schema: Schema, codecs: Codecs) -> dict[str, Any]:
             columns[name] = codecs.actions.from_env(column)
         elif name in specs:
             columns[name] = _known(name, column, specs[name])
+            if name.removeprefix(NEXT) in schema.info:
+                check_cast(np.asarray(column), columns[name].dtype, f"The column {name}", True)
         elif (array := np.asarray(column)).dtype.kind in "biuf" and array.ndim:
             columns[name] = array.astype(np.float32) if array.dtype.kind == "f" else array
     if "policy_actions" in columns:

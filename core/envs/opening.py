@@ -96,9 +96,7 @@ def closed_on_failure(envs: Any) -> Iterator[None]:
         raise
 
 
-def open_training_envs(
-    first: FirstCopy, codecs: Codecs, config: AlgorithmConfig, _: object = None
-) -> HostEnvs:
+def open_training_envs(first: FirstCopy, codecs: Codecs, config: AlgorithmConfig) -> HostEnvs:
     """`open_envs` as the config says. An object's own size wins over the algorithm's default."""
     processes = config.gym_env_vectorize_mode == "async"
     envs = open_envs(first, codecs, config.num_envs, processes)

@@ -75,7 +75,8 @@ class Experience:
             loan.columns,
         )
         self.step_specs = {**self.store.specs, "obs": self._schema.inputs["obs"]}
-        self._reader = BatchReader(self.store, self._schema, gamma)
+        in_team = self.has_agents and self._schema.other_reads.train is not None
+        self._reader = BatchReader(self.store, self._schema, gamma, in_team)
         self._discounted_returns = zero_variable([source.num_envs], tf.float32)
         self.variables = {
             **prefixed("store/", self.store.variables),

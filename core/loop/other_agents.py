@@ -69,9 +69,8 @@ class OtherAgents:
 
     def _reader(self, other: OtherAgent, names: set[str] | None) -> tuple[BatchReader, set[str]]:
         schema = other.normalizer.schema
-        return BatchReader(other.store, schema, self._gamma), columns_wanted(
-            self._reads, names, schema
-        )
+        reader = BatchReader(other.store, schema, self._gamma, in_team=True)
+        return reader, columns_wanted(self._reads, names, schema)
 
     def _find(self, other: OtherAgent, times: tf.Tensor, lanes: tf.Tensor, n_step: int) -> _Beside:
         """For a matrix of the policy's own times, and lanes that broadcast to it."""

@@ -147,5 +147,5 @@ def open_local_envs(agent: Agent, env: Any) -> LocalEnvs | FirstCopy:
     first = first_copy(env, agent.codecs.observation_space)
     if has_agents(first.env):
         return first
-    envs = open_training_envs(first, agent.codecs, agent.config, agent.warn_once)
+    envs = open_training_envs(first, agent.codecs, agent.config)
     return LocalEnvs(None, envs, envs.num_envs)

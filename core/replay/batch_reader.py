@@ -13,6 +13,7 @@ from hookrl.core.batch.views import join_steps, shifts_of
 from hookrl.core.ops.nests import reshape_head, where_rows
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import dimensions
+from hookrl.core.replay.alignment import is_recast
 from hookrl.core.replay.row_sources import RowSource
 from hookrl.core.replay.sources import Selection
 
@@ -122,9 +123,12 @@ class _Changes:
 class BatchReader:
     """Reads the columns that a policy needs from a timeline: a `Store`, or `ArrayRows`."""
 
-    def __init__(self, stored: RowSource, schema: Schema, gamma: float) -> None:
+    def __init__(
+        self, stored: RowSource, schema: Schema, gamma: float, in_team: bool = False
+    ) -> None:
+        """`in_team`, a return stops where an agent joins or leaves, as its teammates' do."""
         self._steps = functools.partial(_Steps, stored, schema)
-        self._schema, self._gamma = schema, gamma
+        self._schema, self._gamma, self._in_team = schema, gamma, in_team
 
     def fragment(
         self, names: Iterable[str], starts: tf.Tensor, length: Any, valid: tf.Tensor
@@ -288,6 +292,8 @@ class BatchReader:
         taken = tf.ones_like(rewards, tf.int32)
         for shift in range(1, n_step):
             goes_on = steps.in_episode(shift)
+            if self._in_team:
+                goes_on &= (taken == shift) & ~is_recast(steps.at(shift - 1))
             if "terminateds" in changed[0]:
                 goes_on &= (taken == shift) & ~tf.cast(changed[shift - 1]["terminateds"], tf.bool)
             rewards = tf.where(goes_on, rewards + discounts * read(shift, "rewards"), rewards)

@@ -38,7 +38,7 @@ def open_team_session(roster: Roster, env: Any, first: FirstCopy) -> Session:
             _check_config(member, copies=None if first.factory else 1)
             if first.factory:
                 _warn_of_more_copies(member, copies)
-        envs = open_agent_envs(first, agents, copies, members[0].agent.warn_once)
+        envs = open_agent_envs(first, agents, copies)
     with closed_on_failure(envs):
         link_teammates(roster, seating)
         session = slot_of(roster).session

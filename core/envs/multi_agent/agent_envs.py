@@ -98,7 +98,7 @@ def _share_an_array(first: Game, second: Game) -> bool:
     )
 
 
-def open_agent_envs(first: FirstCopy, agents: Agents, copies: int, _: object = None) -> AgentEnvs:
+def open_agent_envs(first: FirstCopy, agents: Agents, copies: int) -> AgentEnvs:
     """`copies` of an environment that has a factory, or the one object that was given."""
     made = [first.env]
     with contextlib.ExitStack() as on_failure:

@@ -46,6 +46,7 @@ def warm_start(ours: Agent, theirs: Agent) -> tuple[list[str], list[str]]:
         for copy, weight in _tracked_copies(ours)
         if id(weight) in copied and not (id(copy) in copied and _is_trained(copy))
     ]
+    ours.codecs.restore_statistics(theirs.codecs.statistics_to_json())
     for own, other in pairs:
         own.assign(tf.convert_to_tensor(other))
     for copy, weight in copies:

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import hookrl
 from hookrl import HookRLError
-from support import AT_ONCE, EAGER, MODES, TWO, Seen, Spy, close, make, plugin, told
+from support import AT_ONCE, EAGER, MODES, TWO, Seen, Spy, close, make, plugin, random_batch, told
 from support.envs import Counter
 
 QUICK = {**AT_ONCE, **EAGER}
@@ -175,6 +175,8 @@ def test_a_fraction_in_a_column_that_cannot_hold_it_is_refused(dtype):
             hookrl.train(policy, env, 2)
     with pytest.raises(HookRLError, match=r"info\['cost'\] has 0.5, which would become"):
         policy.compute_single_action([0, 0], info={"cost": 0.5})
+    with pytest.raises(HookRLError, match=r"new_cost has 0\.5 in row 1"):
+        policy.learn_on_batch({**random_batch(policy, 2), "cost": [0, 0], "new_cost": [1, 0.5]})
 
 
 @pytest.mark.parametrize(("dtype", "stored"), [("int32", 7), ("float32", 7), ("bool", 1)])

@@ -130,19 +130,18 @@ def test_runners_draw_their_own_numbers_and_go_on_in_their_episodes():
 
 
 def test_a_runner_acts_with_a_shared_model_and_sends_its_warnings_back():
-    class Fractions(Counter):
-        observation_space = gym.spaces.Box(0, 9, (2,), np.int32)
+    class Texts(Counter):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, str(reward), *rest
 
-        def observe(self):
-            return super().observe() + 0.5
-
-    donor = make({"model.fcnet_hiddens": [3]}, algorithm="reinforce", env=Fractions())
+    donor = make({"model.fcnet_hiddens": [3]}, algorithm="reinforce", env=Texts())
     config = {"num_env_runners": 1, "num_envs": 1, "rollout_fragment_length": 2}
-    policy = make(config, algorithm="reinforce", env=Fractions(), existing_model=donor.model)
-    runner = RunnerRecipe(policy, Fractions).build(0)
+    policy = make(config, algorithm="reinforce", env=Texts(), existing_model=donor.model)
+    runner = RunnerRecipe(policy, Texts).build(0)
     with warnings.catch_warnings(action="default"):
         (message,) = runner.collect(Order(policy.get_weights(), 0, 0, 0)).warnings
-    assert "has 0.5, which becomes 0" in message
+    assert "reward from step() is text" in message
 
 
 def test_what_cannot_reach_a_runner_is_refused_at_once(runners, capsys):
