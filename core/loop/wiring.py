@@ -78,8 +78,6 @@ def sources_for(agent: Agent, config: AlgorithmConfig, count: int) -> Sources:
 
 def _source(agent: Agent, config: AlgorithmConfig, count: int) -> Source:
     length = agent.networks.sequence_length
-    if not agent.hooks.is_used("make_source"):
-        return _checked(agent.algorithm.source(config, count, length), "The algorithm")
     source = agent.hooks.call("make_source", config=config, num_envs=count, sequence_length=length)
     return _checked(source, agent.hooks.blame("make_source"))
 

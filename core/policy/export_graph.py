@@ -107,7 +107,7 @@ class ExportGraph:
         outputs = dict(zip(names, tree.flatten(self._codecs.actions.clip(actions)), strict=True))
         outputs[VALID] = _rows_that_pass(checks, rows)
         for i, part in enumerate(self._initial):
-            outputs[f"state_out_{i}"] = _shifted(decision.state[i], -part if part.any() else part)
+            outputs[f"state_out_{i}"] = _shifted(decision.state[i], part, back=True)
         return outputs
 
     def _refuse_python(self) -> None:
@@ -175,5 +175,9 @@ def _rows_that_pass(checks: list[tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
     return passes > 0
 
 
-def _shifted(x: tf.Tensor, offset: Any) -> tf.Tensor:
-    return x + offset if offset.any() else x
+def _shifted(x: tf.Tensor, offset: Any, back: bool = False) -> tf.Tensor:
+    if not offset.any():
+        return x
+    if x.dtype == tf.bool:
+        return tf.not_equal(x, offset)
+    return x + (-offset if back else offset)

@@ -6,6 +6,8 @@ from typing import Any
 
 import gymnasium as gym
 
+from hookrl.core.agent.build import excusing
+from hookrl.core.agent.parts import Agent
 from hookrl.core.base.env_ids.ids import record_env
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.pickling import Pickled
@@ -27,6 +29,7 @@ class RunnerRecipe:
                 "num_env_runners",
             )
         internals = internals_of(policy)
+        _refuse_acting_writes(internals.agent)
         provenance, self._resolver = internals.provenance, internals.resolver
         self._origin = provenance.algorithm, provenance.distribution
         self._algorithm = None
@@ -66,7 +69,8 @@ class RunnerRecipe:
             else each.open()
             for each in self._hooks
         ]
-        with warnings.catch_warnings(action="ignore"):  # The learner has given them.
+        # The learner has been judged, and has given the warnings.
+        with warnings.catch_warnings(action="ignore"), excusing(self._config, faults=True):
             policy_class = self._resolver.policy_class(*self._origin)
             model = self._model and self._model.open()
             if self._origin_of_model:
@@ -76,6 +80,17 @@ class RunnerRecipe:
         if spec is not None:
             gym.registry.setdefault(spec.id, spec)
         return Runner(policy, env, index)
+
+
+def _refuse_acting_writes(agent: Agent) -> None:
+    for name, variable in agent.state.weights().items():
+        if hook := agent.findings.acting_writes.get(id(variable.handle)):
+            raise ConfigError(
+                f"{hook} changes {name} while acting, and what a runner writes never reaches the "
+                "learner. Return the value from extra_action_out_fn, and write it in "
+                "postprocess_trajectory; or leave num_env_runners at 0.",
+                "num_env_runners",
+            )
 
 
 def _pack_model(model: Any) -> Pickled:

@@ -90,6 +90,7 @@ def _attempt(agent: Agent, inventory: Inventory) -> Ledger:
         ledgers.append(ledger)
         with _noting_side_effects(agent, ledger):
             _visit_acting(agent)
+            findings.acting_writes = {key: hook.label for key, (hook, _) in ledger.writers.items()}
             specs, fragment = _visit_postprocessing(agent)
             _visit_learning(agent, specs, ledger, findings)
         _credit_postprocessing(agent, fragment)

@@ -31,6 +31,7 @@ class Findings:
         columns_set: the columns that the data hooks set.
         untrained: the trainable variables that nothing changes.
         used_untrained: those of them that a loss term reaches.
+        acting_writes: by the id of a variable's handle, an acting hook that assigns to it.
         faults: a sentence for each thing that would train something else than was written.
         doubts: one for each thing that has no effect, where that may well be meant.
         saw_every_path: false if a hook that runs eagerly may do other things at later steps.
@@ -43,6 +44,7 @@ class Findings:
     columns_set: list[str] = dataclasses.field(default_factory=list)
     untrained: list[str] = dataclasses.field(default_factory=list)
     used_untrained: list[str] = dataclasses.field(default_factory=list)
+    acting_writes: dict[int, str] = dataclasses.field(default_factory=dict)
     faults: list[str] = dataclasses.field(default_factory=list)
     doubts: list[str] = dataclasses.field(default_factory=list)
     saw_every_path: bool = True

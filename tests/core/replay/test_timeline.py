@@ -10,7 +10,7 @@ import hookrl
 from hookrl import HookRLError
 from hookrl.core.replay.store import Span
 from hookrl.core.replay.timeline import timeline_at
-from support import EAGER, Seen, close, make, plugin, told
+from support import EAGER, Seen, close, make, plugin
 from support.envs import Counter
 
 
@@ -97,7 +97,7 @@ def test_mistakes_are_named(relabel, message):
         make(EAGER, [plugin(relabel=relabel)])
 
 
-def test_a_column_that_nothing_reads_gives_a_warning():
+def test_a_column_that_nothing_reads_is_refused():
     hooks = [plugin(relabel=lambda train_batch: {**train_batch, "bonus": train_batch["rewards"]})]
-    with told("Mine.relabel sets 'bonus', which nothing reads"):
+    with pytest.raises(HookRLError, match="relabel sets 'bonus', which nothing reads"):
         make(EAGER, hooks)
