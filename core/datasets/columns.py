@@ -40,7 +40,6 @@ class DatasetReader:
     codecs: Codecs
     initial_state: list[Any]
     strict: bool
-    warn_once: object = None
 
     def read(self, dataset: Dataset, names: set[str] | None = None) -> dict[str, Any]:
         """The columns that learning reads, or `names`. Others are not looked at."""

@@ -18,6 +18,7 @@ from hookrl.core.base.env_ids import minigrid_envs
 from hookrl.core.base.env_ids.ids import make_env
 from hookrl.core.base.env_ids.names import record_spec
 from hookrl.core.base.errors import DataError, import_extra
+from hookrl.core.base.redacting import without_secrets
 from hookrl.core.datasets.dataset import Dataset
 
 _STEP_COLUMNS = {"rewards": "rewards", "terminateds": "terminations", "truncateds": "truncations"}
@@ -107,7 +108,9 @@ def write_folder(dataset: Dataset, path: Path) -> None:
     is_plain = dataset.env and not (is_minigrid or dataset.env.get("wrappers"))
     if dataset.env is not None and is_plain and dataset.env["id"] in gym.registry:
         with make_env(dataset.env["id"], dataset.env["keywords"]) as env:
-            spec = env.spec
+            spec = env.spec and dataclasses.replace(
+                env.spec, kwargs=without_secrets(env.spec.kwargs)
+            )
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}").absolute()
     try:
         with writing(path):

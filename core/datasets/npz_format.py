@@ -11,6 +11,7 @@ import numpy as np
 import tree
 
 from hookrl.core.base.archive import atomic_file, refuse_newer
+from hookrl.core.base.env_ids.ids import storable
 from hookrl.core.base.errors import DataError
 from hookrl.core.base.npz_files import write_arrays
 from hookrl.core.datasets.dataset import Dataset, Parts
@@ -65,7 +66,7 @@ def write_npz(dataset: Dataset, path: Path) -> None:
         "format_version": FORMAT_VERSION,
         "observation_space": space_to_json(dataset.observation_space),
         "action_space": space_to_json(dataset.action_space),
-        "env": dataset.env,
+        "env": storable(dataset.env),
     }
     arrays[_DESCRIPTION] = np.array(json.dumps(description))
     with atomic_file(path) as file:

@@ -74,7 +74,11 @@ class Ring:
         """The opposite of `table`. A field that is no longer stored is passed over."""
         saved, wanted = table.dtype, self.table_dtype
         for field in wanted.names or ():
-            if field not in (saved.names or ()) or saved[field] != wanted[field]:
+            found = saved[field] if field in (saved.names or ()) else None
+            # Earlier releases kept each part of a recurrent state as floats.
+            as_floats = np.dtype((np.float32, wanted[field].shape))
+            fitting = [wanted[field], *([as_floats] if field.startswith("state_in") else [])]
+            if found is None or found not in fitting:
                 raise DataError(f"They have no column {field!r} of {wanted[field]}.")
         if table.shape[0] > self.length * self.num_envs:
             raise DataError(f"There is no room for {table.shape[0]:,} of them.")

@@ -10,6 +10,7 @@ import threading
 import warnings
 
 import gymnasium as gym
+import keras
 import numpy as np
 import psutil
 import pytest
@@ -28,6 +29,10 @@ from support import AT_ONCE, Spy, assert_same_weights, make, plugin
 from support.distributions import offer
 from support.envs import Counter
 from support.inside import agent_of, session_of, store_of
+
+
+def sent_by(policy):
+    return {**policy.get_weights(), "exploration/head_start": 0}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -119,7 +124,7 @@ def test_runners_draw_their_own_numbers_and_go_on_in_their_episodes():
     recipe = RunnerRecipe(policy, "CartPole-v1")
     layout = FragmentLayout(agent_of(policy).schema.stored_specs())
     first, second = recipe.build(0), recipe.build(1)
-    order = Order(policy.get_weights(), timestep=0, num_grad_updates=7, first=0)
+    order = Order(sent_by(policy), timestep=0, num_grad_updates=7, first=0)
     fragments = [runner.collect(order) for runner in (first, first, second)]
     assert [each.restarted for each in fragments] == [True, False, True]
     one, later, other = (layout.arrays([x[:, 0] for x in each.matrices]) for each in fragments)
@@ -140,8 +145,32 @@ def test_a_runner_acts_with_a_shared_model_and_sends_its_warnings_back():
     policy = make(config, algorithm="reinforce", env=Texts(), existing_model=donor.model)
     runner = RunnerRecipe(policy, Texts).build(0)
     with warnings.catch_warnings(action="default"):
-        (message,) = runner.collect(Order(policy.get_weights(), 0, 0, 0)).warnings
+        (message,) = runner.collect(Order(sent_by(policy), 0, 0, 0)).warnings
     assert "reward from step() is text" in message
+
+
+def test_an_acting_hook_that_writes_a_variable_is_refused():
+    def setup(policy):
+        policy.track("visits", tf.Variable(0.0, trainable=False))
+
+    def extra_action_out_fn(policy):
+        policy.tracked["visits"].assign_add(1.0)
+
+    hook = plugin(setup=setup, extra_action_out_fn=extra_action_out_fn)
+    policy = make({"num_env_runners": 1}, [hook], env=Counter())
+    with pytest.raises(HookRLError, match=r"Mine\.extra_action_out_fn changes tracked/visits"):
+        hookrl.train(policy, Counter, 1)
+
+
+def test_a_shared_model_that_keras_cannot_build_again_is_refused():
+    class Doubled(keras.layers.Dense):
+        def call(self, x):
+            return 2 * super().call(x)
+
+    model = keras.Sequential([keras.Input((2,)), Doubled(2)])
+    policy = make({"num_env_runners": 1}, [], algorithm="reinforce", existing_model=model)
+    with pytest.raises(HookRLError, match="existing_model cannot be sent to the runners"):
+        hookrl.train(policy, Counter, 1)
 
 
 def test_what_cannot_reach_a_runner_is_refused_at_once(runners, capsys):
