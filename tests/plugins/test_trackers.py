@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import sys
 
 import gymnasium as gym
@@ -10,7 +11,8 @@ import pytest
 
 import hookrl
 from hookrl._cli.main import main
-from support import AT_ONCE, EAGER, assert_same_weights, make, plugin
+from hookrl.plugins.trackers import WandB
+from support import AT_ONCE, EAGER, assert_same_weights, make, plugin, told
 
 CARTPOLE = "CartPole-v1"
 SETTINGS = {"report_every": 2, "eval_every": 0}
@@ -37,8 +39,9 @@ def test_mlflow_gets_the_config_and_each_report_and_a_resumed_run_goes_on_there(
         policy_with("mlflow", keys, adding()), CARTPOLE, 4, out="run", **SETTINGS
     ).metrics
     rows += hookrl.resume("run", 6, hooks=[adding(), "mlflow"], config={"lr": 0.5}).metrics
-    with pytest.raises(hookrl.HookRLError, match=r"logs to mlflow with .*store\.db.*--hook mlflow"):
-        hookrl.resume("run", 8, hooks=[adding()])
+    with told(r"logged to mlflow with .*store\.db.*--hook mlflow"):
+        theirs = shutil.copytree("run", "theirs")
+        assert hookrl.resume(theirs, 8, hooks=[adding()]).steps == 2
     client = mlflow.MlflowClient(keys["tracking_uri"])
     experiments = [client.get_experiment_by_name("hookrl").experiment_id]
     (run,) = client.search_runs(experiments)
@@ -160,3 +163,17 @@ def test_seeds_that_start_together_share_a_new_store(tmp_path, monkeypatch):
         ("0", "FINISHED"),
         ("1", "FINISHED"),
     ]
+
+
+def test_a_resumed_run_goes_on_without_its_tracker_and_can_get_one_again(monkeypatch, tmp_path):
+    started = []
+    monkeypatch.setattr(WandB, "start", lambda *given: started.append(given[2]) or "id")
+    monkeypatch.setattr(WandB, "log", lambda *given: None)
+    monkeypatch.setattr(WandB, "closer", lambda self: bool)
+    monkeypatch.setitem(sys.modules, "wandb", sys)
+    hookrl.train(policy_with("wandb", {}), CARTPOLE, 2, out=tmp_path, **SETTINGS)
+    hookrl.resume(tmp_path, 4, hooks=["wandb"])
+    with told("logged to wandb"):
+        assert hookrl.resume(tmp_path, 6).steps == 2
+    assert started == [None, "id"]
+    assert hookrl.resume(tmp_path, 8, hooks=["wandb"]).steps == 2 and len(started) == 3

@@ -129,8 +129,15 @@ def _hook_names(records: Sequence[HookRecord]) -> collections.Counter[str]:
 
 
 def check_same_hooks(policy: Policy, description: Mapping[str, Any]) -> None:
-    """For a run that goes on, which needs its callbacks too."""
-    had, has = _saved_hook_names(description), _hook_names(internals_of(policy).provenance.hooks)
+    """For a run that goes on, which needs its callbacks too. Only trackers may come and go."""
+    internals = internals_of(policy)
+    records = zip(internals.provenance.hooks, internals.agent.extensions, strict=True)
+    had, has = _saved_hook_names(description), _hook_names(internals.provenance.hooks)
+    if (has - had).keys() - {x.name for x, plugin in records if getattr(plugin, "sends_data", 0)}:
+        raise CheckpointError(
+            "A run is resumed with the hooks that it had. To add one, use hookrl.load and train "
+            "into a new folder."
+        )
     for hook in description["hooks"]:
         if (name := hook["name"]) not in had - has:
             continue
@@ -138,15 +145,10 @@ def check_same_hooks(policy: Policy, description: Mapping[str, Any]) -> None:
             raise _missing_hook(name)
         keys = without_secrets(description["config"]["extensions"].get(name, {}))
         keys = {key: value for key, value in keys.items() if value is not None}
-        raise CheckpointError(
-            f"The run logs to {name}{f' with {keys}' if keys else ''}, and nothing is sent on a "
-            f"folder's word. To go on logging there, name it again: hooks=[{name!r}], or --hook "
-            f"{name}. To log elsewhere, set its keys under extensions.{name}."
-        )
-    if has - had:
-        raise CheckpointError(
-            "A run is resumed with the hooks that it had. To add one, use hookrl.load and train "
-            "into a new folder."
+        warn(
+            f"The run logged to {name}{f' with {keys}' if keys else ''}. Nothing is sent on a "
+            f"folder's word, so it goes on with its own logs only. To log there, name it again: "
+            f"hooks=[{name!r}], or --hook {name}."
         )
 
 
