@@ -14,10 +14,8 @@ demo: $(VENV)/.runs
 test: $(VENV)/.develops
 	$(PYTEST) -m "not slow"
 
-# In parts, as a process crashes once it has compiled too many programs: see docs/limits.md.
-test-full: test
-	$(PYTEST) -m slow tests/core
-	$(PYTEST) -m slow --ignore tests/core
+test-full: $(VENV)/.develops
+	$(PYTEST)
 
 test-gpu: $(VENV)/.develops
 	$(BIN)/python -m pip install -q 'tensorflow[and-cuda]'

@@ -83,7 +83,7 @@ class ActorCritic(Algorithm):
 
     source = Replay
     hookspecs: ClassVar[type] = CriticHooks
-    _has_checked_critic = False
+    has_checked_critic = False
     search_space: ClassVar = {
         "lr": "log:1e-4..3e-3",
         "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
@@ -115,7 +115,7 @@ class ActorCritic(Algorithm):
     @hookimpl(specname="stats_fn")
     def check_critic(self, policy: Policy, train_batch: SampleBatch) -> None:
         """Only its first call does anything, and that is in the trial run."""
-        if self._has_checked_critic or (critic := policy.tracked.get("critic")) is None:
+        if self.has_checked_critic or (critic := policy.tracked.get("critic")) is None:
             return
         if _lacks_memory(policy, critic):
             policy.refuse(
@@ -137,7 +137,7 @@ class ActorCritic(Algorithm):
                     'view_requirements = {"actions": hookrl.ViewRequirement("actions")}, and it '
                     'gets a dict of "obs" and "actions".'
                 )
-        self._has_checked_critic = True
+        self.has_checked_critic = True
 
     @hookimpl
     def make_critic(self, policy: Policy) -> Any:

@@ -143,7 +143,7 @@ def _check(graph: ExportGraph, run: Runner, format: str) -> None:
             wanted, got = np.asarray(value, float), np.asarray(actual[name], float)
             same = wanted.shape == got.shape and np.isclose(got, wanted, rtol=1e-3, atol=1e-4)
             if wanted.shape == got.shape and name != VALID and valid.any():
-                same = same[valid]  # Runtimes differ in what they make of NaN.
+                same = np.asarray(same)[valid]  # Runtimes differ in what they make of NaN.
             needed = _AGREEMENT if value.dtype.is_integer else 1
             if np.mean(same) < needed:
                 raise HookRLError(

@@ -77,7 +77,8 @@ class ExportGraph:
         return {key for name, key in self._info.items() if name in unused}
 
     def _act(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        given, checks = {}, []
+        given: dict[str, tf.Tensor] = {}
+        checks: list[tf.Tensor] = []
         for spec, tensor in zip(self.specs, tensors, strict=True):
             given[spec.name] = _mended(tensor, self._spaces.get(spec.name), checks)
         rows = tf.shape(tensors[0])[0]
@@ -145,6 +146,7 @@ class ExportGraph:
 
 def _mended(x: tf.Tensor, space: Any, checks: list[tf.Tensor]) -> tf.Tensor:
     """With a harmless value for each that is not finite, or is no index of `space`."""
+    harmless: Any
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         x, first = tf.cast(x, tf.int64), np.asarray(space.start, np.int64)
         is_bad, harmless = (x < first) | (x > first + index_counts(space) - 1), first

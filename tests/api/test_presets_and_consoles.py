@@ -7,6 +7,7 @@ import types
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 
 import hookrl
@@ -92,8 +93,7 @@ def test_explain_shows_what_is_dead_and_works_on_a_console_in_cp1252(tmp_path, m
     assert "from DQN.loss + dead.extra_loss" in text and "final_epsilon" in text
 
 
-def test_an_export_whose_name_says_another_format_is_told(tmp_path, capsys):
+def test_the_ending_of_an_exports_name_chooses_its_format(tmp_path):
     make(EAGER).save(tmp_path / "policy")
     assert main(["export", str(tmp_path / "policy"), "--out", str(tmp_path / "a.onnx")]) == 0
-    assert "add --format onnx" in capsys.readouterr().err
-    assert (tmp_path / "a.onnx/saved_model.pb").is_file()
+    assert onnxruntime.InferenceSession(tmp_path / "a.onnx").get_inputs()[0].name == "obs"

@@ -94,4 +94,4 @@ def test_the_usual_slips_in_writing_an_algorithm_are_named():
         type("Keys", (keys,), {"learning_rate": 1e-4})
     for base in (policy_class.algorithm, hookrl.Extension):
         with pytest.raises(hookrl.HookRLError, match=r"config has no effect.*Write Config ="):
-            type("Mine", (base,), {"config": keys})
+            type("Mine", (base,), {"config": type("Keys", (keys,), {})})
