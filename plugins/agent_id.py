@@ -43,6 +43,17 @@ class AgentId(Extension):
     name = "agent_id"
     hook_api_version = 2
 
+    @hookimpl
+    def setup(self, policy: Policy) -> None:
+        views = getattr(policy.model, "view_requirements", {}).values()
+        inputs = [*getattr(policy.model, "column_specs", ()), *(view.data_col for view in views)]
+        if "agent_index" not in inputs:
+            policy.refuse(
+                "agent_id has no effect on a model of your own. Write make_encoder in place of "
+                "make_model, or give the model the attribute view_requirements = "
+                '{"agent": hookrl.ViewRequirement("agent_index")}.'
+            )
+
     @hookimpl(wrapper=True)
     def make_encoder(self, policy: Policy) -> Any:
         return WithAgentColumns((yield), len(agents_of(policy, self.name)), {})

@@ -50,6 +50,12 @@ class DQN(SimpleQ):
 
     @hookimpl(specname="setup")
     def add_target_noise(self, policy: Policy) -> None:
+        # Any noise has the state of its generator among these.
+        if policy.config.noisy and not policy.model.non_trainable_variables:
+            policy.refuse(
+                "noisy has no effect, as this model has no noise. Leave the key out, or give the "
+                "model layers that draw noise when they are called with training=True."
+            )
         for layer in getattr(policy.target_model, "layers", ()):
             if isinstance(layer, QHead):
                 layer.is_target = True

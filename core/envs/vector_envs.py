@@ -115,8 +115,20 @@ class VectorEnvs(HostEnvs):
             if ended[index] and self._mode is AutoresetMode.SAME_STEP:
                 arrays.write_reset(index, (value, own_info), self._call)
                 value, own_info = own_info["final_obs"], own_info.get("final_info", {})
+                if not read_flag(fields[1][index], "terminated"):
+                    self._refuse_late_methods(index, own_info)
             arrays.write_step(index, (value, *(x[index] for x in fields), own_info), self._call)
         return ended
+
+    def _refuse_late_methods(self, index: int, final_info: Any) -> None:
+        """A copy that has been reset would answer for its next episode."""
+        for key, column in self.arrays.info_columns.items():
+            is_asked = column.method is not None and final_info.get(key) is None
+            if is_asked and self._call(index, str(column.method)) is not None:
+                raise DataError(
+                    f"This VectorEnv resets a truncated copy before its {column.method}() can be "
+                    f"called. Give the value as info[{key!r}], or use another autoreset mode."
+                )
 
     def _flags(self, values: Any, field: str) -> Any:
         if values.dtype == bool and values.ndim == 1:

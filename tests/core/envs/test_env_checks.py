@@ -1,11 +1,14 @@
 """What an environment returns is used as it was meant, or is refused."""
 
+import contextlib
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import hookrl
 from hookrl import HookRLError
@@ -259,3 +262,17 @@ def test_no_update_is_told_once_with_the_steps_that_one_takes():
     with told("There has been no update yet.*after 16 steps"):
         hookrl.train(policy, env, 4)
     hookrl.train(policy, env, 4)
+
+
+class MaskedByMethod(Counter):
+    def action_masks(self):
+        return np.array([True, self.t > 0])
+
+
+@pytest.mark.slow
+def test_a_mask_that_would_be_the_next_episodes_is_refused():
+    factories = [functools.partial(MaskedByMethod, (2,), 1)]  # Its first episode is truncated.
+    with contextlib.closing(AsyncVectorEnv(factories, autoreset_mode="SameStep")) as env:
+        policy = make(QUICK, ["action_mask"], env=Counter())
+        with pytest.raises(HookRLError, match=r"before its action_masks\(\) can be called"):
+            hookrl.train(policy, env, 2)

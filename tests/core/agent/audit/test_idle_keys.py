@@ -9,7 +9,8 @@ import hookrl
 from hookrl import HookRLError
 from hookrl.core.agent.build import excusing
 from hookrl.core.policy.policy import internals_of
-from support import BOX, EAGER, TWO, assert_same_weights, plugin, told
+from support import BOX, EAGER, TWO, assert_same_weights, constant_outputs, make, plugin, told
+from support.agent_envs import Drifters, policy_for
 
 
 def build(config, *hooks, algorithm="dqn", obs=BOX, **more):
@@ -112,3 +113,10 @@ def test_a_checkpoints_keys_are_not_refused_but_a_change_to_them_is(tmp_path):
         assert_same_weights(hookrl.load(tmp_path, [MODEL, SAMPLER], config={"gamma": 0.5}), policy)
     with pytest.raises(HookRLError, match="final_epsilon has no effect"):
         hookrl.load(tmp_path, [MODEL, SAMPLER], config={"exploration_config.final_epsilon": 0.4})
+
+
+def test_noise_and_agent_ids_that_a_model_of_ones_own_lacks_are_refused():
+    with pytest.raises(hookrl.HookRLError, match="noisy has no effect"):
+        make({**EAGER, "noisy": True}, [constant_outputs([0, 0])], algorithm="dqn")
+    with pytest.raises(hookrl.HookRLError, match="agent_id has no effect"):
+        policy_for(Drifters(), None, EAGER, ["agent_id", constant_outputs([0, 0, 0])])
