@@ -116,7 +116,10 @@ class _OneCall(keras.layers.Layer):
         return run()
 
 
-_one_call = functools.cache(_OneCall)
+@functools.cache
+def _one_call() -> _OneCall:
+    # It begins the paths of the weights, and a SavedModel refuses one that begins with `_`.
+    return _OneCall(name="encoding")
 
 
 def _encode(model: Any, inputs: Any, training: bool) -> Any:
