@@ -2,7 +2,9 @@
 
 import json
 import shlex
+import shutil
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -61,7 +63,7 @@ def command(capsys, tmp_path, monkeypatch):
         printed = capsys.readouterr()
         assert found == status, printed.err
         assert MARK not in printed.out + printed.err
-        return printed.err if status else printed.out
+        return printed.err if status else printed.out + printed.err
 
     yield run
     sys.modules.pop("signing", None)
@@ -241,7 +243,8 @@ def test_a_trackers_store_has_no_secret(command, monkeypatch):
     flags = [*key, "--hook", "mlflow", "--set", uri, *SMALL]
     command("explain", "dqn", "Broker-v0", *flags)
     command("train", "dqn", "Broker-v0", *flags, "--steps", 2, "--out", "run")
-    assert "me:<secret>@db.test" in command("resume", "run", *key, status=2)
+    with warnings.catch_warnings(action="default"):
+        assert "me:<secret>@db.test" in command("resume", shutil.copytree("run", "copy"), *key)
     assert "Pass the key again" in command("resume", "run", *key, "--hook", "mlflow", status=2)
     command("resume", "run", *key, "--set", uri, "--steps", 4)
     command("eval", "run", *key)
