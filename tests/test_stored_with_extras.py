@@ -13,6 +13,7 @@ from support import ROOT, close
 
 
 @pytest.mark.parametrize("name", team_runs.RUNS)
+@pytest.mark.slow
 def test_a_run_of_many_agents_opens_and_goes_on_as_it_would_have(name, tmp_path):
     folder = ROOT / "tests/stored/format_2_agents" / name
     for best in (False, True):

@@ -54,6 +54,7 @@ def test_new_overwrites_nothing(name, message, tmp_path, monkeypatch, capsys):
     assert list(tmp_path.rglob("*")) == [tmp_path / "mine"]
 
 
+@pytest.mark.slow
 def test_explain(capsys):
     hooks = ["--hook", "munchausen", "--hook", "rnd", "--set", "extensions.rnd.coef=0.5"]
     assert main(["explain", "simple_q", *hooks, "--json"]) == 0

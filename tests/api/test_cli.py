@@ -51,6 +51,7 @@ def test_train_then_eval_with_a_hook_from_a_file(tmp_path, capsys):
 
 @pytest.mark.parametrize("terminal", [False, True])
 @without_updates
+@pytest.mark.slow
 def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(terminal, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     assert (

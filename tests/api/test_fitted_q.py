@@ -35,6 +35,7 @@ def dataset():
     return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
+@pytest.mark.slow
 def test_given_probabilities(dataset):
     probs = np.array([[0.1, 0.9], [0.3, 0.7], [0, 1], [0.5, 0.5], [0.2, 0.8]])
     estimate = hookrl.fitted_q_evaluation(probs.__getitem__, dataset, 3000, config={"gamma": GAMMA})

@@ -20,6 +20,7 @@ def result_of(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_policy_for_each_agent_is_trained_resumed_and_played(tmp_path, capsys):
     flags = ["--policies", "each", "--steps", 8, "--out", tmp_path, *QUICK]
     assert (

@@ -78,6 +78,7 @@ def test_they_all_combine_in_one_program_and_come_back_by_name(tmp_path):
     close(loaded.get_weights(flat=True), policy.get_weights(flat=True), atol=0)
 
 
+@pytest.mark.slow
 def test_droq_drops_out_in_every_critic_and_updates_more_often():
     env = Follow(spaces.Box(0, 1, (1,)))
     keys = {"dropout": 0.5, "update_multiplier": 3}
@@ -158,6 +159,7 @@ def test_a_masked_action_is_not_bootstrapped_from():
     close(policy.model.get_weights()[1], [1, 2, 100], atol=0)
 
 
+@pytest.mark.slow
 def test_no_legal_action_is_an_error_but_after_a_termination():
     policy = make(AT_ONCE, ["action_mask"], env=Forbidding())
     # The first episode terminates at its fourth step.

@@ -175,6 +175,7 @@ class Marked:
         policy.model.weights[1].assign([0.0, 50.0])
 
 
+@pytest.mark.slow
 def test_self_play_gives_one_seat_to_the_policy_and_learns_only_from_its_own_steps():
     seen = Seen("actions", "valid", "agent_index", "env_eps_id")
     config = {"num_envs": 4, "rollout_fragment_length": 3, "extensions.self_play.save_every": 20}

@@ -36,6 +36,7 @@ class Chain:
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_objectives_step_in_order_and_see_the_earlier_steps(mode):
     extra = plugin(extra_loss=lambda model: toy_loss(model, 1000.0))
     policy = make({**AT_ONCE, "execution": mode}, [SGD, Chain(), extra], env=Counter())

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import hookrl
 from hookrl import HookRLError, ViewRequirement, hookimpl
-from support import AT_ONCE, Spy, close, make, plugin, slow
+from support import AT_ONCE, Spy, close, make, plugin
 from support.envs import Counter
 
 
@@ -31,7 +31,8 @@ class Viewer:
         return {"gap": sum(tf.reduce_sum(tf.abs(tf.cast(gap, tf.float32))) for gap in gaps)}
 
 
-@pytest.mark.parametrize("mode", ["fused", slow("stepwise"), "eager"])
+@pytest.mark.parametrize("mode", ["fused", "stepwise", "eager"])
+@pytest.mark.slow
 def test_acting_and_learning_see_the_same_views(mode):
     spy = Spy(32, obs=[2], clock=[], new_clock=[], prev_clock=[])
     config = {**AT_ONCE, "execution": mode, "num_envs": 2, "rollout_fragment_length": 5}

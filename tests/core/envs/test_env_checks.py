@@ -42,6 +42,7 @@ def train(env, config=QUICK, hooks=(), steps=3):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_a_value_that_its_encoding_changes_is_refused_in_every_mode(mode):
     with pytest.raises(HookRLError, match=r"step\(\) has 0.25, which would become 0, .* uint8"):
         train(Scripted(BYTES, obs=[0.25, 0.75]), {**AT_ONCE, "execution": mode})

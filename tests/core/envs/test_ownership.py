@@ -35,6 +35,7 @@ class Closing(Counter):
 
 
 @pytest.mark.parametrize("mode", ["fused", "stepwise"])
+@pytest.mark.slow
 def test_a_dropped_policy_is_freed_and_its_environments_are_closed(mode):
     def train_and_drop():
         policy = make({**AT_ONCE, "execution": mode, "num_envs": 2}, env=Counter())

@@ -56,6 +56,7 @@ class Stairs(hookrl.TensorEnv):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_ones_own_is_reset_truncated_and_evaluated(mode):
     spy, env = Spy(32, obs=[1], new_obs=[1], terminateds=[], truncateds=[]), Stairs()
     config = {**AT_ONCE, "num_envs": 2, "rollout_fragment_length": 6, "execution": mode}

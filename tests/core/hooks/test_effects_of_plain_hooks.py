@@ -109,6 +109,7 @@ def test_pluggy_has_nothing_to_say():
 
 
 @pytest.mark.parametrize("mode", ["stepwise", "eager"])
+@pytest.mark.slow
 def test_an_environment_that_asks_the_policy_takes_no_steps_away(mode):
     class Opponent(Counter):
         def step(self, action):

@@ -71,6 +71,7 @@ def summing_group(lanes, fragment_length, epochs, faults):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_each_group_learns_from_its_own_lanes_at_its_own_pace(mode):
     faults = Faults()
     first, first_learner = summing_group(lanes=1, fragment_length=2, epochs=1, faults=faults)

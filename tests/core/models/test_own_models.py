@@ -64,6 +64,7 @@ def loss_of(policy):
 
 
 @BOTH_WAYS
+@pytest.mark.slow
 def test_a_term_from_the_encoder_of_a_recurrent_model_counts_once(way):
     config = {**way, "model.use_lstm": True, "model.lstm_cell_size": 2, "model.max_seq_len": 3}
     plain, penalised = (

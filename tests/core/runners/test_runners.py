@@ -173,6 +173,7 @@ def test_a_shared_model_that_keras_cannot_build_again_is_refused():
         hookrl.train(policy, Counter, 1)
 
 
+@pytest.mark.slow
 def test_what_cannot_reach_a_runner_is_refused_at_once(runners, capsys):
     with pytest.raises(HookRLError, match="needs an id or a factory"):
         hookrl.train(runners(1, env=Counter()), Counter(), 1)

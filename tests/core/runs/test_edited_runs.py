@@ -57,6 +57,7 @@ def run(finished, tmp_path):
 FALLING = {"lr_schedule": [[0, 1e-3], [4, 0]]}
 
 
+@pytest.mark.slow
 def test_a_longer_run_stretches_the_schedules_that_fall_to_zero_together(tmp_path):
     keys = {**FALLING, "clip_param": [[0, 0.2], [4, 0]], "entropy_coeff": [[0, 0.1], [4, 0.05]]}
     keys |= {"num_envs": 1, "rollout_fragment_length": 2, "num_epochs": 1, "minibatch_size": 2}

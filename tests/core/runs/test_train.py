@@ -65,6 +65,7 @@ def test_the_bits_do_not_depend_on_how_a_run_is_cut():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_failures_of_the_environment(mode):
     class Boom(Exception):
         pass
@@ -146,6 +147,7 @@ def test_falls_back_to_stepwise_without_the_callback(monkeypatch):
     assert "lacks the XLA callback" in result.execution_reason
 
 
+@pytest.mark.slow
 def test_an_op_that_xla_lacks_makes_auto_fall_back_and_name_the_hook():
     def extra_loss(model):
         value = tf.numpy_function(lambda: np.float32(1000), [], tf.float32)

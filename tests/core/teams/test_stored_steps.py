@@ -87,6 +87,7 @@ def stored(store, lane, first):
 @pytest.mark.parametrize(
     ("kind", "loop"), [slow(Drifters, parallel_loop), (DriftersInTurn, turn_loop)]
 )
+@pytest.mark.slow
 def test_the_stored_transitions_are_those_of_a_plain_loop(kind, loop, mode):
     config = {
         "execution": mode,
@@ -139,6 +140,7 @@ def test_the_stored_transitions_are_those_of_a_plain_loop(kind, loop, mode):
         slow("a2c", {"model.use_lstm": True, "model.lstm_cell_size": 4, "model.max_seq_len": 4}),
     ],
 )
+@pytest.mark.slow
 def test_a_twin_with_one_agent_gives_the_weights_of_cartpole(algorithm, config):
     twin = policy_for(Twin, config=config, algorithm=algorithm, told=False)
     plain = make(config, algorithm=algorithm, env=Twin().env)

@@ -15,6 +15,7 @@ SOON = {"num_steps_sampled_before_learning_starts": 8}
 TIC_TAC_TOE = "pettingzoo:classic/tictactoe-v3"
 
 
+@pytest.mark.slow
 def test_a_team_mixes_algorithms_and_spaces_and_learns_to_talk(tmp_path):
     heard = []
     hook = plugin(on_episode_end=lambda episode: heard.append(episode))

@@ -245,6 +245,7 @@ class Square:
 """
 
 
+@pytest.mark.slow
 def test_explain_shows_what_train_refuses(tmp_path, capsys):
     (tmp_path / "square.py").write_text(SQUARE)
     flags = ["simple_q", "CartPole-v1", "--hook", f"{tmp_path / 'square.py'}:Square"]
