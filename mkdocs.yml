@@ -40,6 +40,7 @@ nav:
   - How it works:
       - hooks.md
       - config.md
+      - units.md
       - execution.md
       - architecture.md
   - Algorithms:

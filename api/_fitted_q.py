@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -41,6 +41,7 @@ class FittedQ(hookrl.Algorithm):
     """The column `choice` is the evaluated policy's probabilities, or for a `Box` its action."""
 
     Config, source = FittedQConfig, hookrl.Replay
+    loss_powers: ClassVar = {"critic": 2}
 
     @hookimpl
     def setup(self, policy: Policy) -> None:
@@ -49,8 +50,8 @@ class FittedQ(hookrl.Algorithm):
         shape = (policy.num_outputs,) if self.discrete else policy.action_space.shape
         policy.add_info_column("choice", shape or ())
         heads = {"q": policy.num_outputs if self.discrete else 1}
-        critic = policy.build_model(heads, with_actions=not self.discrete)
-        target = policy.build_model(heads, with_actions=not self.discrete)
+        critic = policy.build_model(heads, with_actions=not self.discrete, values=heads)
+        target = policy.build_model(heads, with_actions=not self.discrete, values=heads)
         self.critic = policy.track("critic", critic)
         self.target = policy.track("target", target, target_of=critic)
         policy.add_objective("critic", critic)

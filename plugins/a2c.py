@@ -1,6 +1,5 @@
 """Advantage actor-critic (Mnih et al. 2016), with generalised advantages."""
 
-from pathlib import Path
 from typing import Any, ClassVar
 
 import keras
@@ -26,7 +25,8 @@ from hookrl.ops import explained_variance, gae
 class A2CConfig(RolloutConfig):
     """The config of `a2c`."""
 
-    lr = 1e-3
+    lr = 2e-3
+    lr_decay = 1.0
     adam_epsilon = 1e-5
     grad_clip = 0.5
     rollout_fragment_length = 16
@@ -76,7 +76,6 @@ class A2C(Algorithm):
     Config = A2CConfig
     source = Rollouts
     hookspecs = AdvantageHooks
-    presets = Path(__file__).parent / "presets" / "a2c.toml"
     search_space: ClassVar = {
         "lr": "log:1e-4..1e-2",
         "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
@@ -90,7 +89,7 @@ class A2C(Algorithm):
         is_box, size = isinstance(action_space, spaces.Box), policy.num_outputs
         actor = GaussianHead(size // 2, config.log_std_init) if is_box else output_layer(size, 0.01)
         heads = {"action_dist_inputs": actor, "values": output_layer(1, 1.0)}
-        return policy.build_model(heads, shared=config.vf_share_layers)
+        return policy.build_model(heads, shared=config.vf_share_layers, values=["values"])
 
     @hookimpl
     def setup(self, policy: Policy) -> None:
@@ -130,14 +129,19 @@ class A2C(Algorithm):
     def prepare_batch(self, policy: Policy, train_batch: SampleBatch) -> None:
         if policy.config.normalize_advantages:
             centred = train_batch["advantages"] - train_batch.mean(train_batch["advantages"])
+            centred /= policy.return_scale
             train_batch["advantages"] = centred / (tf.sqrt(train_batch.mean(centred**2)) + 1e-8)
+
+    def scaled_advantages(self, policy: Policy, batch: SampleBatch) -> tf.Tensor:
+        unit = 1.0 if policy.config.normalize_advantages else policy.return_scale
+        return batch["advantages"] / unit
 
     def costs(
         self, policy: Policy, batch: SampleBatch, outputs: Outputs
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Each row's policy loss and value loss."""
-        error = outputs["values"] - batch["value_targets"]
-        return -outputs["logp"] * batch["advantages"], tf.square(error)
+        error = (outputs["values"] - batch["value_targets"]) / policy.return_scale
+        return -outputs["logp"] * self.scaled_advantages(policy, batch), tf.square(error)
 
     @hookimpl
     def loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:

@@ -18,10 +18,16 @@ def agents_of(policy: Policy, extension: str) -> Any:
 
 
 class WithAgentColumns(keras.layers.Layer):
-    """An encoder's features, the agent as a one-hot vector, and some more columns of vectors."""
+    """An encoder's features, the agent as a one-hot vector, and some more columns of vectors.
 
-    def __init__(self, encoder: Any, agents: int, sizes: dict[str, int]) -> None:
-        super().__init__()
+    `standardize` is for the column `global_state`, if that is one of them.
+    """
+
+    def __init__(
+        self, encoder: Any, agents: int, sizes: dict[str, int], standardize: Any = None
+    ) -> None:
+        super().__init__(autocast=False)
+        self.standardize = standardize
         self.encoder, self.agents, self.names = encoder, agents, tuple(sizes)
         own = {name: tf.TensorSpec([size]) for name, size in sizes.items()}
         own["agent_index"] = tf.TensorSpec([], tf.int32)
@@ -32,6 +38,8 @@ class WithAgentColumns(keras.layers.Layer):
 
     def call(self, columns: dict[str, Any], training: bool = False) -> tf.Tensor:
         inputs = columns if hasattr(self.encoder, "column_specs") else columns["obs"]
+        if self.standardize is not None:
+            columns = {**columns, "global_state": self.standardize(columns["global_state"])}
         parts = [tf.one_hot(columns["agent_index"], self.agents)]
         parts += [tf.cast(columns[name], tf.float32) for name in self.names]
         return tf.concat([tf.cast(self.encoder(inputs, training=training), tf.float32), *parts], -1)

@@ -13,6 +13,7 @@ class BCConfig(ReplayConfig):
     """The config of `bc`."""
 
     lr = 1e-3
+    lr_decay = 1.0
     train_batch_size = 256
 
 

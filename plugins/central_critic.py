@@ -50,7 +50,7 @@ class CentralCritic(Extension):
         sizes = {"global_state": agents.state_space.shape[0]}
         if role == "critic":
             sizes["other_actions"] = sum(map(spaces.flatdim, agents.action_spaces.values()))
-        return WithAgentColumns(encoder, len(agents), sizes)
+        return WithAgentColumns(encoder, len(agents), sizes, policy.standardizer("global_state"))
 
     @hookimpl
     def setup(self, policy: Policy) -> None:

@@ -23,7 +23,7 @@ from hookrl.ops import fold_seed, random_uniform
 class CQLConfig(Config):
     """The config of `cql`."""
 
-    coef: float = option(1.0, "The weight of the penalty.", minimum=0)
+    coef: float = option(1.0, "The weight of the penalty, in reward scales.", minimum=0)
     samples: int = option(
         4, "For a Box: uniform actions, and as many of the policy's.", minimum=1, maximum=10_000
     )
@@ -44,8 +44,8 @@ class CQL(Extension):
     def extra_loss(
         self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, seed: Seed
     ) -> Any:
-        q, dist = outputs["q_values"], policy.distribution(train_batch)
-        taken = train_batch["actions"]
+        unit, taken = policy.reward_scale, train_batch["actions"]
+        q, dist = outputs["q_values"] / unit, policy.distribution(train_batch)
         if isinstance(policy.action_space, spaces.Discrete):
             critics = tf.unstack(q, axis=1) if q.shape.rank == 3 else [q]
             gaps = tf.stack([-Categorical(each, mask=dist.mask).logp(taken) for each in critics], 1)
@@ -56,10 +56,11 @@ class CQL(Extension):
                 own = tf.stop_gradient(dist.sample(fold_seed(seed, 2 * i + 1)))
                 for batch in (train_batch.replace(actions=a) for a in (uniform, own)):
                     critic = policy.tracked["critic"]
-                    values.append(policy.hook.critic_values(train_batch=batch, critic=critic))
+                    other = policy.hook.critic_values(train_batch=batch, critic=critic)
+                    values.append(other / unit)
             gaps = tf.reduce_logsumexp(tf.stack(values), 0) - q
-        outputs["cql_gap"] = train_batch.mean(tf.reduce_sum(gaps, 1))
-        return self.config.coef * outputs["cql_gap"]
+        outputs["cql_gap"] = train_batch.mean(tf.reduce_sum(gaps, 1)) * unit
+        return self.config.coef * unit * outputs["cql_gap"]
 
     @hookimpl
     def stats_fn(self, outputs: Outputs) -> dict[str, Any]:

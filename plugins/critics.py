@@ -28,10 +28,14 @@ from hookrl.plugins.simple_q import TDHooks, renamed
 class CriticConfig(ReplayConfig, TargetConfig):
     """The keys of an actor that learns from critics."""
 
-    tau = 0.005
+    lr = 1e-3
+    lr_decay = 0.3
+    tau = 0.01
+    n_step = 3
     target_network_update_freq = 0
-    train_batch_size = 256
-    model = ModelConfig(fcnet_hiddens=(256, 256))
+    train_batch_size = 128
+    model = ModelConfig(fcnet_hiddens=(256, 256), fcnet_use_layernorm=True)
+    replay_buffer_config = ReplayConfig().replay_buffer_config.replace(capacity=None)
     twin_q: bool = option(True, "Learn two critics, and trust the lower.")
     actor_lr: Schedule | None = option(None, "The actor's own learning rate. None: lr.")
     critic_lr: Schedule | None = option(None, "The critics' own learning rate. None: lr.")
@@ -83,6 +87,7 @@ class ActorCritic(Algorithm):
 
     source = Replay
     hookspecs: ClassVar[type] = CriticHooks
+    loss_powers: ClassVar = {"critic": 2, "actor": 1}
     has_checked_critic = False
     search_space: ClassVar = {
         "lr": "log:1e-4..3e-3",

@@ -14,11 +14,17 @@ from hookrl import HookRLError, Outputs, Policy, SampleBatch, Seed, hookimpl, op
 from hookrl.plugins.layers import BatchRenorm
 from hookrl.plugins.sac import SAC, SACConfig
 
+# The key is inherited, and stored configs have this value.
+_UNUSED_TAU = 0.005
+
 
 class CrossQConfig(SACConfig):
     """The config of `crossq`."""
 
-    lr = 1e-3
+    tau = _UNUSED_TAU
+    n_step = 1
+    train_batch_size = 256
+    model = SACConfig().model.replace(fcnet_use_layernorm=False)
     policy_delay = 3
     critic_hiddens: tuple[int, ...] = option((512, 512), "Widths of a critic's layers.", minimum=1)
     renorm_momentum: float = option(
@@ -27,8 +33,7 @@ class CrossQConfig(SACConfig):
     renorm_warmup: int = option(100_000, "Batches of plain batch normalisation.", minimum=0)
 
     def validate(self) -> None:
-        usual = SACConfig()
-        if any(self[key] != usual[key] for key in ("tau", "target_network_update_freq")):
+        if self.tau != _UNUSED_TAU or self.target_network_update_freq:
             raise HookRLError("crossq has no target network. Drop tau and its update frequency.")
         if self.model.use_lstm or self.model.fcnet_use_layernorm:
             raise HookRLError("crossq normalises over batches, and has no LSTM and no layer norm.")
@@ -69,12 +74,15 @@ class CrossQ(SAC):
     def make_critic(self, policy: Policy) -> Any:
         names = ["q1", "q2"] if policy.config.twin_q else ["q1"]
         heads = {name: network(policy.config, policy.config.critic_hiddens, 1) for name in names}
-        return policy.build_model(heads, {"fcnet_hiddens": []}, with_actions=True, role="critic")
+        bare = {"fcnet_hiddens": ()}
+        return policy.build_model(heads, bare, with_actions=True, role="critic", values=names)
 
     @hookimpl
     def setup(self, policy: Policy) -> None:
         config = policy.config
-        critic = policy.track("critic", policy.hook.make_critic())
+        critic = policy.hook.make_critic()
+        critic.starts_afresh = True  # As every critic does, which is how hookrl knows one.
+        policy.track("critic", critic)
         log_alpha = policy.track("log_alpha", tf.Variable(math.log(config.initial_alpha)))
         policy.add_objective("critic", critic, lr=config.critic_lr)
         policy.add_objective("actor", policy.model, config.policy_delay, lr=config.actor_lr)
@@ -105,7 +113,8 @@ class CrossQ(SAC):
         inputs = [{name: end[name] for name in names} for end in ends]
         both = SampleBatch(tree.map_structure(lambda *x: tf.concat(x, 0), *inputs))
         q_tm1, q_t = tf.split(q_values(policy, both, critic, training=True), 2)
-        v_t = tf.reduce_min(q_t, 1) - tf.exp(policy.tracked["log_alpha"]) * logp_t
+        alpha = tf.exp(policy.tracked["log_alpha"]) * policy.reward_scale
+        v_t = tf.reduce_min(q_t, 1) - alpha * logp_t
         target = policy.hook.td_target(train_batch=train_batch.replace(next_values=v_t))
         errors = q_tm1 - tf.stop_gradient(target)[:, None]
         outputs.update(q_values=q_tm1, td_error=tf.reduce_mean(errors, 1))

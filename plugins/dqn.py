@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hookrl import HookRLError, Policy, SampleBatch, hookimpl, option
+from hookrl import HookRLError, ModelConfig, Policy, SampleBatch, hookimpl, option
 from hookrl.distributions import Categorical
 from hookrl.ops import select, two_hot
 from hookrl.plugins.q_heads import QHead
@@ -16,13 +16,18 @@ from hookrl.plugins.simple_q import SimpleQ, SimpleQConfig
 class DQNConfig(SimpleQConfig):
     """The config of `dqn`. n-step returns and prioritised replay are keys of `Replay`."""
 
+    gamma = 0.995
+    n_step = 5
+    train_batch_size = 128
+    model = ModelConfig(fcnet_hiddens=(128, 128), fcnet_use_layernorm=True)
+    exploration_config = SimpleQConfig().exploration_config.replace(final_epsilon=0.05)
     double_q: bool = option(True, "The online network picks the next action; the target values it.")
     dueling: bool = option(True, "Q is a state's value plus an action's centred advantage.")
     num_atoms: int = option(
         1, "Above 1, learn a distribution of returns (C51).", minimum=1, maximum=10_000
     )
-    v_min: float = option(-10.0, "With atoms: the lowest return.", needs="num_atoms")
-    v_max: float = option(10.0, "With atoms: the highest return.", needs="num_atoms")
+    v_min: float = option(-10.0, "The lowest atom, in return scales.", needs="num_atoms")
+    v_max: float = option(10.0, "The highest atom, in return scales.", needs="num_atoms")
     noisy: bool = option(False, "Learnt noise in the output layers, while exploring and learning.")
     sigma0: float = option(
         0.5, "With noisy: the scale that the noise starts at.", above=0, needs="noisy"
@@ -46,7 +51,8 @@ class DQN(SimpleQ):
     @hookimpl
     def make_model(self, policy: Policy, config: DQNConfig) -> Any:
         sigma0 = config.sigma0 if config.noisy else None
-        return policy.build_model(QHead(policy.num_outputs, atoms(config), config.dueling, sigma0))
+        head = QHead(policy.num_outputs, atoms(config), config.dueling, sigma0)
+        return policy.build_model(head, values=["action_dist_inputs"])
 
     @hookimpl(specname="setup")
     def add_target_noise(self, policy: Policy) -> None:
@@ -89,8 +95,10 @@ class DQN(SimpleQ):
         )
         # r + γz, written as a spread around td_target, so that a hook which moves one moves both.
         spread = z - tf.reduce_sum(p_t * z, -1, keepdims=True)
-        z_t = target[:, None] + batch["discounts"][:, None] * spread
+        unit = policy.return_scale if getattr(policy.model, "return_scale", None) else 1.0
+        z_t = target[:, None] / unit + batch["discounts"][:, None] * spread
         shares = two_hot(z_t, config.num_atoms, config.v_min, config.v_max)
         projected = tf.stop_gradient(tf.reduce_sum(p_t[..., None] * shares, 1))
         log_p_tm1 = tf.nn.log_softmax(logits(batch, policy.model, batch["actions"]))
-        return -tf.reduce_sum(projected * log_p_tm1, -1)
+        # In the units of a squared error, as `loss_powers` has it.
+        return -tf.reduce_sum(projected * log_p_tm1, -1) * tf.square(policy.return_scale)

@@ -51,7 +51,7 @@ class DroQ(Extension):
         }
         with_actions = "actions" in plain.view_requirements
         return policy.build_model(
-            heads, {"fcnet_hiddens": []}, with_actions=with_actions, role="critic"
+            heads, {"fcnet_hiddens": []}, with_actions=with_actions, role="critic", values=heads
         )
 
     @hookimpl(wrapper=True)

@@ -14,8 +14,11 @@ from hookrl.plugins.critics import ActorCritic, CriticConfig
 class IQLConfig(CriticConfig):
     """The config of `iql`."""
 
+    lr = 3e-4
+    n_step = 1  # Longer returns would be those of the data's policy.
+    train_batch_size = 256
     expectile: float = option(0.7, "The expectile of Q that V learns.", above=0, maximum=1)
-    beta: float = option(3.0, "How sharply the actor prefers an advantage.", minimum=0)
+    beta: float = option(3.0, "The actor's inverse temperature, per reward scale.", minimum=0)
     max_weight: float = option(100.0, "The limit of a step's weight in the actor's loss.", above=0)
 
     def validate(self) -> None:
@@ -28,6 +31,7 @@ class IQL(ActorCritic):
 
     Config = IQLConfig
     needs_dataset = True
+    loss_powers: ClassVar = {"critic": 2, "value": 2}
     search_space: ClassVar = {
         "lr": "log:1e-4..3e-3",
         "expectile": "0.6..0.95",
@@ -73,7 +77,8 @@ class IQL(ActorCritic):
             return train_batch.mean(side * tf.square(advantage))
         if objective == "actor":
             outputs["advantages"] = tf.stop_gradient(self.advantage(policy, train_batch))
-            weight = tf.minimum(tf.exp(config.beta * outputs["advantages"]), config.max_weight)
+            weight = tf.exp(config.beta * outputs["advantages"] / policy.reward_scale)
+            weight = tf.minimum(weight, config.max_weight)
             logp = policy.distribution(train_batch).logp(train_batch["actions"])
             return -train_batch.mean(weight * logp)
         return None

@@ -89,20 +89,24 @@ class Lagrangian(Extension):
         rate = tf.math.divide_no_nan(tf.square(slack), ended) / patience
         return tf.where(self.calm > patience, tf.exp(-rate), 1.0)
 
-    def charge(self, batch: SampleBatch) -> None:
-        batch["rewards"] -= self.state["multiplier"] * batch[f"new_{self.config.key}"]
+    def multiplier(self, policy: Policy) -> tf.Tensor:
+        """λ, in the environment's reward for each unit of cost."""
+        return self.state["multiplier"] * policy.reward_scale
+
+    def charge(self, policy: Policy, batch: SampleBatch) -> None:
+        batch["rewards"] -= self.multiplier(policy) * batch[f"new_{self.config.key}"]
 
     @hookimpl
-    def postprocess_trajectory(self, sample_batch: SampleBatch) -> None:
+    def postprocess_trajectory(self, policy: Policy, sample_batch: SampleBatch) -> None:
         self.observe(sample_batch)
         if self.on_policy:  # Before the advantages are computed.
-            self.charge(sample_batch)
+            self.charge(policy, sample_batch)
 
     @hookimpl
-    def relabel(self, train_batch: SampleBatch) -> None:
+    def relabel(self, policy: Policy, train_batch: SampleBatch) -> None:
         if not self.on_policy:  # At each replay, with the multiplier of that time.
-            self.charge(train_batch)
+            self.charge(policy, train_batch)
 
     @hookimpl
-    def stats_fn(self) -> dict[str, Any]:
-        return {"episode_cost": self.episode_cost(), "cost_multiplier": self.state["multiplier"]}
+    def stats_fn(self, policy: Policy) -> dict[str, Any]:
+        return {"episode_cost": self.episode_cost(), "cost_multiplier": self.multiplier(policy)}

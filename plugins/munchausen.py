@@ -13,7 +13,7 @@ class MunchausenConfig(Config):
     """The config of `munchausen`."""
 
     alpha: float = option(0.9, "The weight of the log-policy in the reward.", minimum=0, maximum=1)
-    temperature: float = option(0.03, "Of the softmax over the target's Q-values.", above=0)
+    temperature: float = option(0.03, "Of the softmax over Q-values, in reward scales.", above=0)
     clip: float = option(1.0, "The scaled log-policy is never below minus this.", minimum=0)
 
 
@@ -30,7 +30,8 @@ class Munchausen(Extension):
 
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch) -> Any:
-        tau, alpha, clip = self.config.temperature, self.config.alpha, self.config.clip
+        config, unit = self.config, policy.reward_scale
+        tau, alpha, clip = config.temperature * unit, config.alpha, config.clip * unit
         q_tm1 = policy.distribution(train_batch, policy.target_model)
         q_t = policy.distribution(train_batch, policy.target_model, next=True)
         pi_tm1, pi_t = (Categorical(q.inputs / tau, mask=q.mask) for q in (q_tm1, q_t))

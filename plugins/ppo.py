@@ -12,14 +12,15 @@ from hookrl.plugins.a2c import A2C, A2CConfig
 class PPOConfig(A2CConfig):
     """The config of `ppo`."""
 
-    lr = 3e-4
+    gamma = 0.995
+    lr = 7e-4
     rollout_fragment_length = 256
     num_epochs = 10
-    minibatch_size = 64
+    minibatch_size = 128
     normalize_advantages = True
     clip_param: Schedule = option(0.2, "How far the probability ratio may move from 1.")
     vf_clip_param: float | Schedule | None = option(
-        None, "How far a value may move in a rollout.", above=0
+        None, "How far a value may move in a rollout, in return scales.", above=0
     )
     vf_loss_limit: float | None = option(None, "Caps each squared value error.", above=0)
     adaptive_kl_coeff: float = option(0.0, "The first weight of a penalty on kl.", minimum=0)
@@ -66,7 +67,7 @@ class PPO(A2C):
     def costs(
         self, policy: Policy, batch: SampleBatch, outputs: Outputs
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        config, advantages = policy.config, batch["advantages"]
+        config, advantages = policy.config, self.scaled_advantages(policy, batch)
         log_ratio = outputs["logp"] - batch["action_logp"]
         ratio, limit = tf.exp(log_ratio), policy.scheduled(config.clip_param)
         clipped = tf.clip_by_value(ratio, 1 - limit, 1 + limit)
@@ -75,13 +76,13 @@ class PPO(A2C):
         if config.adaptive_kl_coeff:
             policy_loss += policy.tracked["adaptive_kl"]["coeff"] * kl
 
-        vf_loss = tf.square(outputs["values"] - batch["value_targets"])
+        error = (outputs["values"] - batch["value_targets"]) / policy.return_scale
+        vf_loss = tf.square(error)
         if (reach := config.vf_clip_param) is not None:
             reach = policy.scheduled(reach) if isinstance(reach, Schedule) else reach
-            moved = tf.clip_by_value(outputs["values"] - batch["vf_preds"], -reach, reach)
-            vf_loss = tf.maximum(
-                vf_loss, tf.square(batch["vf_preds"] + moved - batch["value_targets"])
-            )
+            moved = (outputs["values"] - batch["vf_preds"]) / policy.return_scale
+            held = error - moved + tf.clip_by_value(moved, -reach, reach)
+            vf_loss = tf.maximum(vf_loss, tf.square(held))
         if config.vf_loss_limit is not None:
             vf_loss = tf.minimum(vf_loss, config.vf_loss_limit)
 

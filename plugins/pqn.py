@@ -22,7 +22,9 @@ from hookrl.plugins.simple_q import SimpleQ
 class PQNConfig(RolloutConfig):
     """The config of `pqn`."""
 
-    lr = 5e-4
+    gamma = 0.995
+    lr = 1e-3
+    lr_decay = 1.0
     grad_clip = 10.0
     num_envs = 16
     rollout_fragment_length = 32
@@ -30,7 +32,7 @@ class PQNConfig(RolloutConfig):
     minibatch_size = 128
     model = ModelConfig(fcnet_use_layernorm=True)
     exploration_config = ExplorationConfig(
-        type="EpsilonGreedy", final_epsilon=0.05, epsilon_timesteps=50_000
+        type="EpsilonGreedy", final_epsilon=0.05, epsilon_timesteps=None
     )
     lambda_: float = option(0.65, "The weight of longer returns.", minimum=0, maximum=1)
 

@@ -108,6 +108,7 @@ class QMIX(Extension):
         if self.has_returns:
             policy.offer_column("value_targets")  # The algorithm's own are replaced.
         if self.config.mixer == "qmix":
+            self.standardize = policy.standardizer("global_state")
             self.mixer = self.target_mixer = policy.track("mixer", self.new_mixer(policy))
             policy.extend_objective("main", self.mixer)
             if policy.target_model is not None:
@@ -120,8 +121,11 @@ class QMIX(Extension):
         mixer(tf.zeros([1, len(agents)]), tf.zeros([1, *agents.state_space.shape]))
         return mixer
 
-    def mix(self, mixer: Any, values: tf.Tensor, batch: SampleBatch) -> tf.Tensor:
-        return tf.reduce_sum(values, 1) if mixer is None else mixer(values, batch["global_state"])
+    def mix(self, policy: Policy, mixer: Any, values: tf.Tensor, batch: SampleBatch) -> tf.Tensor:
+        if mixer is None:
+            return tf.reduce_sum(values, 1)
+        scale = policy.return_scale
+        return scale * mixer(values / scale, self.standardize(batch["global_state"]))
 
     def transition(self, policy: Policy, batch: SampleBatch) -> tuple[tf.Tensor, ...]:
         """The team's reward, its discount, which is 0 once all have ended, and its next value."""
@@ -137,7 +141,7 @@ class QMIX(Extension):
         is_handed_over = is_running & (discounts == 0)
         gamma_n = policy.config.gamma ** tf.cast(batch["n_steps"], tf.float32)
         r_t = tf.reduce_sum(rewards, 1) / tf.reduce_sum(acted, 1)
-        v_t = self.mix(self.target_mixer, values, batch.next())
+        v_t = self.mix(policy, self.target_mixer, values, batch.next())
         return r_t, tf.where(is_handed_over, gamma_n, discounts), v_t
 
     @hookimpl(wrapper=True)
@@ -146,7 +150,7 @@ class QMIX(Extension):
         if self.has_returns:
 
             def values(rows: SampleBatch) -> Any:
-                v_tm1 = self.mix(self.mixer, of_each_agent(policy, rows, best_value), rows)
+                v_tm1 = self.mix(policy, self.mixer, of_each_agent(policy, rows, best_value), rows)
                 r_t, discounts, v_t = self.transition(policy, rows)
                 # The loss leaves such a step out, and earlier returns bootstrap from its start.
                 is_open = tf.reduce_any(of_each_agent(policy, rows, may_join, joining=True) > 0, 1)
@@ -160,7 +164,9 @@ class QMIX(Extension):
 
     @hookimpl
     def loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
-        q_tm1 = self.mix(self.mixer, of_each_agent(policy, train_batch, taken_value), train_batch)
+        q_tm1 = self.mix(
+            policy, self.mixer, of_each_agent(policy, train_batch, taken_value), train_batch
+        )
         if self.has_returns:
             target = policy.hook.td_target(train_batch=train_batch)
         else:

@@ -10,7 +10,7 @@ from hookrl import Config, Extension, Outputs, Policy, Rollouts, SampleBatch, ho
 class RNDConfig(Config):
     """The config of `rnd`."""
 
-    coef: float = option(0.1, "The bonus of an observation of average novelty.", minimum=0)
+    coef: float = option(0.1, "The bonus for average novelty, in reward scales.", minimum=0)
     features: int = option(32, "The width of the networks' output.", minimum=1)
     max_novelty: float = option(10.0, "No bonus is above this many times coef.", above=0)
 
@@ -40,7 +40,7 @@ class RND(Extension):
         error = batch.map_rows(lambda rows: self.error(policy, rows))
         usual = tf.where(self.usual_error > 0, self.usual_error, batch.mean(error))
         novelty = tf.minimum(tf.math.divide_no_nan(error, usual), self.config.max_novelty)
-        batch["intrinsic_rewards"] = self.config.coef * novelty
+        batch["intrinsic_rewards"] = self.config.coef * policy.reward_scale * novelty
         batch["rewards"] += batch["intrinsic_rewards"]
 
     @hookimpl

@@ -1,7 +1,6 @@
 """Soft actor-critic (Haarnoja et al. 2018), also for discrete actions (Christodoulou 2019)."""
 
 import math
-from pathlib import Path
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -26,11 +25,14 @@ class SACConfig(CriticConfig):
     """The config of `sac`."""
 
     exploration_config = ExplorationConfig(random_timesteps=1000)
-    initial_alpha: float = option(1.0, "The temperature that learning starts from.", above=0)
+    initial_alpha: float = option(0.1, "The first temperature, in reward scales.", above=0)
     alpha_lr: Schedule | None = option(None, "The temperature's own learning rate. None: lr.")
     policy_delay: int = option(1, "Critic updates for each of the actor and targets.", minimum=1)
     target_entropy: float | None = option(
-        None, "The entropy to hold. None: -1 for each element of a Box; half the most if discrete."
+        None, "The entropy to hold. None: by element_entropy; half the most if discrete."
+    )
+    element_entropy: float = option(
+        -0.5, "The entropy to hold for each element of a Box.", formerly=-1.0
     )
 
 
@@ -52,7 +54,6 @@ class SAC(ActorCritic):
     action_spaces: ClassVar[tuple[type, ...]] = (spaces.Box, spaces.Discrete)
     continuous_distribution = SquashedGaussian
     hookspecs = SoftHooks
-    presets = Path(__file__).parent / "presets" / "sac.toml"
 
     @hookimpl
     def setup(self, policy: Policy) -> None:
@@ -61,6 +62,10 @@ class SAC(ActorCritic):
         log_alpha = policy.track("log_alpha", tf.Variable(math.log(config.initial_alpha)))
         policy.add_objective("actor", policy.model, config.policy_delay, lr=config.actor_lr)
         policy.add_objective("temperature", log_alpha, config.policy_delay, lr=config.alpha_lr)
+
+    def alpha(self, policy: Policy) -> tf.Tensor:
+        """The temperature, in the environment's reward for each nat."""
+        return tf.exp(policy.tracked["log_alpha"]) * policy.reward_scale
 
     @hookimpl
     def soft_value(self, policy: Policy, train_batch: SampleBatch, critic: Any, seed: Seed) -> Any:
@@ -73,7 +78,7 @@ class SAC(ActorCritic):
             own = train_batch.replace(actions=actions)
             q = policy.hook.critic_values(train_batch=own, critic=critic)
             value, entropy = tf.reduce_min(q, 1), -logp
-        return value + tf.exp(policy.tracked["log_alpha"]) * entropy, entropy
+        return value + self.alpha(policy) * entropy, entropy
 
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch) -> tf.Tensor:
@@ -94,7 +99,7 @@ class SAC(ActorCritic):
             return -train_batch.mean(v_tm1)
         if objective == "temperature":
             excess = outputs["entropy"] - self.wanted_entropy(policy, train_batch)
-            outputs["alpha"] = tf.exp(policy.tracked["log_alpha"])
+            outputs["alpha"] = self.alpha(policy)
             return policy.tracked["log_alpha"] * train_batch.mean(tf.stop_gradient(excess))
         return None
 
@@ -102,6 +107,6 @@ class SAC(ActorCritic):
         if policy.config.target_entropy is not None:
             return policy.config.target_entropy
         if not isinstance(policy.action_space, spaces.Discrete):
-            return -policy.num_outputs / 2
+            return policy.config.element_entropy * policy.num_outputs / 2
         dist = policy.distribution(batch)
         return 0.5 * Categorical(tf.zeros_like(dist.inputs), mask=dist.mask).entropy()

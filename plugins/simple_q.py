@@ -25,9 +25,11 @@ class SimpleQConfig(ReplayConfig, TargetConfig):
     """The config of `simple_q`."""
 
     lr = 1e-3
+    lr_decay = 1.0
     grad_clip = 40.0
     rollout_fragment_length = 4
-    exploration_config = ExplorationConfig(type="EpsilonGreedy")
+    exploration_config = ExplorationConfig(type="EpsilonGreedy", epsilon_timesteps=None)
+    replay_buffer_config = ReplayConfig().replay_buffer_config.replace(capacity=None)
 
 
 class TDHooks:
@@ -43,7 +45,8 @@ class SimpleQ(Algorithm):
 
     Config = SimpleQConfig
     source = Replay
-    target_network = True
+    target_network = acts_on_q_values = True
+    loss_powers: ClassVar = {"main": 2}
     action_spaces = (spaces.Discrete,)
     hookspecs = TDHooks
     presets = Path(__file__).parent / "presets" / "simple_q.toml"
@@ -76,7 +79,7 @@ class SimpleQ(Algorithm):
 
     def cost(self, policy: Policy, batch: SampleBatch, q_tm1: Any, target: Any) -> tf.Tensor:
         """Each row's loss."""
-        return huber_loss(q_tm1 - target)
+        return huber_loss(q_tm1 - target, policy.return_scale)
 
     @hookimpl
     def extra_action_out_fn(self, outputs: Outputs) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2016) as TD3 without its three ideas."""
 
-from pathlib import Path
-
 import tensorflow as tf
 from gymnasium import spaces
 
@@ -14,7 +12,6 @@ from hookrl.plugins.critics import ActorCritic, CriticConfig
 class TD3Config(CriticConfig):
     """The config of `td3`."""
 
-    lr = 1e-3
     exploration_config = ExplorationConfig(type="GaussianNoise", random_timesteps=1000)
     policy_delay: int = option(2, "Critic updates for each of the actor and targets.", minimum=1)
     target_noise: float = option(0.2, "The noise that smooths the target's action.", minimum=0)
@@ -43,7 +40,6 @@ class TD3(ActorCritic):
     target_network = True
     action_spaces = (spaces.Box,)
     continuous_distribution = TanhAction
-    presets = Path(__file__).parent / "presets" / "td3.toml"
 
     @hookimpl
     def setup(self, policy: Policy) -> None:
@@ -75,9 +71,8 @@ class TD3(ActorCritic):
             own = train_batch.replace(
                 actions=policy.distribution(train_batch).deterministic_sample()
             )
-            return -train_batch.mean(
-                policy.hook.critic_values(train_batch=own, critic=self.critic)[:, 0]
-            )
+            q = policy.hook.critic_values(train_batch=own, critic=self.critic)
+            return -train_batch.mean(q[:, 0])
         return None
 
 

@@ -1,6 +1,5 @@
 """Truncated quantile critics (Kuznetsov et al. 2020)."""
 
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -31,18 +30,21 @@ def quantiles_of(policy: Policy, batch: SampleBatch, critic: Any) -> tf.Tensor:
     return tf.stack([outputs[name] for name in outputs if name != "state_out"], 1)
 
 
+def alpha_of(policy: Policy) -> tf.Tensor:
+    return tf.exp(policy.tracked["log_alpha"]) * policy.reward_scale
+
+
 class TQC(SAC):
     """`sac` whose critics learn quantiles of the return, and whose targets drop the highest."""
 
     Config = TQCConfig
     action_spaces = (spaces.Box,)
-    presets = Path(__file__).parent / "presets" / "tqc.toml"
 
     @hookimpl
     def make_critic(self, policy: Policy) -> Any:
         config = policy.config
         heads = {f"q{number + 1}": config.num_quantiles for number in range(config.num_critics)}
-        return policy.build_model(heads, with_actions=True, role="critic")
+        return policy.build_model(heads, with_actions=True, role="critic", values=heads)
 
     @hookimpl
     def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
@@ -53,7 +55,7 @@ class TQC(SAC):
         actions, logp = policy.distribution(train_batch).sample_with_logp(seed)
         own = train_batch.replace(actions=actions)
         q = tf.reduce_mean(policy.hook.critic_values(train_batch=own, critic=critic), 1)
-        return q - tf.exp(policy.tracked["log_alpha"]) * logp, -logp
+        return q - alpha_of(policy) * logp, -logp
 
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Seed) -> tf.Tensor:
@@ -64,7 +66,7 @@ class TQC(SAC):
         critics, quantiles = z_t.shape[1:]
         kept = critics * (quantiles - policy.config.dropped_quantiles)
         z_t = tf.sort(tf.reshape(z_t, [-1, critics * quantiles]))[:, :kept]
-        z_t -= tf.exp(policy.tracked["log_alpha"]) * logp_t[:, None]
+        z_t -= alpha_of(policy) * logp_t[:, None]
         return train_batch["rewards"][:, None] + train_batch["discounts"][:, None] * z_t
 
     @hookimpl
@@ -75,7 +77,8 @@ class TQC(SAC):
         atoms = target[:, None] if target.shape.rank == 1 else target
         errors = atoms[:, None, None, :] - z_tm1[..., None]
         levels = (tf.range(z_tm1.shape[-1], dtype=tf.float32)[:, None] + 0.5) / z_tm1.shape[-1]
-        costs = tf.abs(levels - tf.cast(errors < 0, tf.float32)) * huber_loss(errors)
+        costs = huber_loss(errors, policy.reward_scale)  # A wide threshold would fit expectiles.
+        costs *= tf.abs(levels - tf.cast(errors < 0, tf.float32))
         outputs.update(
             q_values=tf.reduce_mean(z_tm1, -1), td_error=-tf.reduce_mean(errors, [1, 2, 3])
         )

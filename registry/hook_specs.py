@@ -63,7 +63,8 @@ class EngineHooks:
         The catalog asks for one for each tower of each model. `role` is `"policy"`, `"value"` or
         `"critic"`. The layer gets observations in their space's structure, with an axis of frames
         after the rows if `model.framestack` is above 1. A critic's actions join its vector, and the
-        `fcnet_hiddens` layers follow. Default: convolutions for images, and one-hots for indices.
+        `fcnet_hiddens` layers follow. Default: standardised inputs, convolutions for images, and
+        one-hots for indices.
 
         A layer with `column_specs`, a dict of `tf.TensorSpec`s by column name, gets a dict of those
         columns and `"obs"`.
@@ -165,7 +166,7 @@ class EngineHooks:
     def relabel(
         self, train_batch: SampleBatch, timeline: Timeline, policy: Policy, seed: Seed
     ) -> Mapping[str, Any] | None:
-        """Change sampled steps while they are raw: before n-step returns and normalisation.
+        """Change sampled steps while they are raw: before n-step returns and clipping.
 
         It is called for each of the `n_step` steps of a return, with the same `seed`. A step that
         it marks as terminated ends the return. `learn_on_batch` has no timeline, and skips it.
@@ -236,7 +237,8 @@ class EngineHooks:
     ) -> list[tuple[Tensor | None, keras.Variable]] | None:
         """Return `[(gradient, variable), ...]`, which the engine then clips.
 
-        A gradient may be `None`. Default: those of the tape, which is persistent.
+        A gradient may be `None`. `loss` has been divided as the algorithm's `loss_powers` say.
+        Default: those of the tape, which is persistent.
         """
 
     @spec_with("first", none_answers=True)

@@ -11,8 +11,8 @@ import pytest
 from support import BUILT_IN, ROOT
 
 CORE = [
-    *("base", "config", "hooks", "ops", "spaces", "batch", "models", "replay", "datasets"),
-    *("xla", "agent", "envs", "policy", "teams", "loop", "runners", "runs"),
+    *("base", "config", "hooks", "ops", "spaces", "xla", "batch", "models", "replay"),
+    *("datasets", "agent", "envs", "policy", "teams", "loop", "runners", "runs"),
 ]
 LAYERS = [*(f"core/{name}" for name in CORE), "registry", "api", "plugins"]
 WITHOUT_TENSORFLOW = ["core/base", "core/config", "core/hooks"]

@@ -65,6 +65,6 @@ def test_a_run_goes_on_as_it_would_have_also_once_it_is_saved_anew(folder, tmp_p
     data = small_runs.RUNS[folder.name][2]
     env = data if callable(data) else None  # A run has its own copy of a dataset.
     hookrl.resume(run, small_runs.STEPS + 1, env=env)
-    assert json.loads((run / "run.json").read_text())["format_version"] == 2
+    assert json.loads((run / "run.json").read_text())["format_version"] == 3
     policy = hookrl.resume(run, small_runs.STEPS + small_runs.MORE, env=env).policy
     close(policy.get_weights(flat=True), np.load(folder / "later_weights.npy"), atol=1e-6)

@@ -15,6 +15,7 @@ from hookrl._cli.tuning import study as studies
 from hookrl._cli.workers import Workers
 from hookrl.core.base.errors import ConfigError, HookRLError, shell_word
 from hookrl.core.config.limits import SEEDS, TRIALS
+from hookrl.core.config.options import former_values, laid_over
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,12 +63,13 @@ def run(arguments: argparse.Namespace) -> None:
     with locked(arguments.out), Workers(most, arguments.jobs) as workers:
         settings = _settings(arguments, built, space)
         study = studies.open_study(arguments.out, settings, arguments.minimize)
+        kept = _keep_drifted_keys(arguments, built, space, study)
         _say(arguments, *built.notes, f"searching: {', '.join(space)}")
         _run_trials(arguments, space, study, workers)
         if not studies.trials_in(study, "COMPLETE"):
             raise HookRLError("No trial was completed, so there is no best config.")
         best = study.best_trial
-        config = winner.write_config(arguments.out, built.given, best)
+        config = winner.write_config(arguments.out, laid_over(built.given, kept), best)
         _say(arguments, f"best: {_described(best)}")
         scores = winner.score_again(arguments, study, best, workers)
     mean = statistics.fmean(scores.values())
@@ -112,10 +114,38 @@ def _settings(arguments: argparse.Namespace, built: building.Built, space: Any) 
         "hooks": [Path(hook).name for hook in arguments.hook],
         "columns": arguments.column,
         **({"eval_max_episode_steps": x} if (x := arguments.eval_max_episode_steps) else {}),
-        "preset": built.preset and built.preset.name,
+        "no_preset": arguments.no_preset,
         "config": built.given,
         "search space": space,
     }
+
+
+def _keep_drifted_keys(
+    arguments: argparse.Namespace, built: building.Built, space: Any, study: Any
+) -> dict[str, Any]:
+    """Have new trials run as the study's earlier ones did, if the defaults have changed since."""
+    from hookrl._cli.tuning import winner
+
+    keys = studies.trial_keys({name: x.config.to_dict() for name, x in built.policies.items()})
+    former = former_values(type(next(iter(built.policies.values())).config))
+    drifted = studies.drifted_keys(study, arguments.out, keys, former)
+    if drifted is None:
+        is_scored = not winner.waiting_seeds(arguments, study, study.best_trial)
+        if is_scored and studies.count_finished(study) >= arguments.trials:
+            return {}
+        raise HookRLError(
+            f"The trials in {arguments.out} had the defaults of an earlier hookrl, which no run "
+            "there records, so new ones could not be compared with them. Finish the study with "
+            "that release, or choose another folder."
+        )
+    # Searching `lr` drops `lr_schedule`, so a trial's value of that says nothing either.
+    searched = tuple(f".{key}" for key in (*space, *(["lr_schedule"] if "lr" in space else [])))
+    kept = {key: value for key, value in drifted.items() if not f".{key}".endswith(searched)}
+    flags = [f"{key}={json.dumps(value)}" for key, value in kept.items()]
+    arguments.set = [*arguments.set, *flags]
+    if kept:
+        _say(arguments, f"as in the study's earlier trials: {', '.join(flags)}")
+    return kept
 
 
 def _run_trials(arguments: argparse.Namespace, space: Any, study: Any, workers: Workers) -> None:

@@ -13,8 +13,7 @@ def keys_of(source: Any) -> dict[str, Any]:
     config = next(iter(policies_of(source).values())).config
     model = config.model.to_dict()
     keys = {key: model[key] for key in ACTOR_KEYS}
-    filters = {key: config[key] for key in ("observation_filter", "filter_every_box")}
-    return {"model": keys, **filters}
+    return {"model": keys, "observation_filter": config.observation_filter}
 
 
 def copy_weights(target: Any, source: Any) -> str:

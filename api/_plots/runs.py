@@ -109,8 +109,7 @@ def _setting(folder: Path) -> Setting:
         label = ", ".join(dict.fromkeys(map(" + ".join, names)))
         if "team" in run:
             label += f", a team of {len(policies)}"
-        # Runs from before and after a change of defaults are one setting.
-        config = [{**each["config"], "seed": None, "defaults_version": None} for each in policies]
+        config = [{**each["config"], "seed": None} for each in policies]
     except (KeyError, TypeError, AttributeError) as error:
         raise HookRLError(
             f"The run.json of {folder} is damaged: its env, algorithm, hooks or config is missing "

@@ -7,9 +7,21 @@ from typing import Any
 
 import numpy as np
 from environments import EXAMPLES, PaidIn, make
-from tasks import Task
+from gymnasium import spaces
+from other_units import Units, in_other_units
+from tasks import NARROW, Task
 
 DYNA = EXAMPLES / "dyna/hookrl_dyna.py"
+_FIRST_UNITS = 1000
+
+
+def units_of(task: Task, seed: int) -> Units | None:
+    return Units(_FIRST_UNITS + seed) if task.in_other_units else None
+
+
+def environment(task: Task, seed: int) -> Any:
+    env, units = make(task.env), units_of(task, seed)
+    return in_other_units(env, units) if units else env
 
 
 def build(task: Task, seed: int) -> Any:
@@ -19,10 +31,10 @@ def build(task: Task, seed: int) -> Any:
     from hookrl.core.config.presets import find_preset
 
     policy_class = hookrl.get_policy(task.algorithm)
-    preset = find_preset(policy_class.algorithm.presets, task.preset or task.env)
+    preset = find_preset(policy_class.algorithm.presets, task.env)
     config = merge(preset.config if preset else {}, nest_dotted({**task.config, "seed": seed}))
     hooks = [runpy.run_path(str(DYNA))["Dyna"]() if x == "dyna" else x for x in task.hooks]
-    env = make(task.env)
+    env = environment(task, seed)
     if not hasattr(env, "possible_agents"):
         return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
     agents = hookrl.describe_agents(env)
@@ -40,22 +52,33 @@ def build(task: Task, seed: int) -> Any:
 
 @functools.cache
 def mostly_random_steps(env: str) -> dict[str, Any]:
-    """450 episodes of uniform actions, and 50 of seed 0 of the row of `sac`."""
+    """450 episodes of uniform actions, and 50 of a trained `sac` or `ppo`."""
     import hookrl
 
-    expert = build(Task("sac", env, 20_000), 0)
-    hookrl.train(expert, env, 20_000)
+    teacher = Task("sac", env, 20_000, config=NARROW)
+    if isinstance(make(env).action_space, spaces.Discrete):
+        teacher = Task("ppo", env, 100_000)
+    expert = build(teacher, 0)
+    hookrl.train(expert, env, teacher.steps)
     novice = build(Task("sac", env, 0, config={"exploration_config.random_timesteps": 10**9}), 0)
     random = hookrl.collect(novice, env, 450, explore=True, seed=1000)
     good = hookrl.collect(expert, env, 50, seed=2000)
     return {name: np.concatenate([random[name], good[name]]) for name in good}
 
 
-def score(task: Task, policy: Any) -> float:
+def logs(task: Task, seed: int) -> dict[str, Any]:
+    steps, space = dict(mostly_random_steps(task.env)), make(task.env).observation_space
+    if units := units_of(task, seed):
+        steps |= {name: units.value(steps[name], space) for name in ("obs", "new_obs")}
+        steps["rewards"] = steps["rewards"] * units.reward
+    return steps
+
+
+def score(task: Task, seed: int, policy: Any) -> float:
     import hookrl
 
     def played() -> Any:
-        env = make(task.env)
+        env = environment(task, seed)
         return PaidIn(env, task.measure) if task.measure in ("success", "cost") else env
 
     if task.measure in ("wins", "losses"):
@@ -63,14 +86,15 @@ def score(task: Task, policy: Any) -> float:
         return round(100 * outcomes[task.measure] / task.episodes, 2)
     # A limit binds the policy that explores, as that is the one whose cost is seen.
     result = hookrl.evaluate(policy, played, task.episodes, explore=task.measure == "cost")
-    return round(result.mean_return, 2)
+    units = units_of(task, seed) if task.measure == "return" else None
+    return round(result.mean_return / (units.reward if units else 1), 2)
 
 
 def run(task: Task, seed: int) -> dict[str, Any]:
     """Train, and then play new episodes with the final policy."""
     import hookrl
 
-    lessons = mostly_random_steps(task.env) if task.is_offline else lambda: make(task.env)
+    lessons = logs(task, seed) if task.is_offline else lambda: environment(task, seed)
     started = time.perf_counter()
     policy = build(task, seed)
     stages = {"return": task.steps}
@@ -80,9 +104,10 @@ def run(task: Task, seed: int) -> dict[str, Any]:
     for name, steps in stages.items():
         rows += hookrl.train(policy, lessons, steps).metrics
         seconds += time.perf_counter() - started
-        measured[name] = score(task, policy)
+        measured[name] = score(task, seed, policy)
         started = time.perf_counter()
     assert rows[-1]["timestep"] == task.steps
     means = [(row["timestep"], row.get("episode_return_mean", np.nan)) for row in rows]
     curve = [[step, round(mean, 2)] for step, mean in means if not np.isnan(mean)]
+    curve = curve if task.has_curve else []
     return {**measured, "seconds": round(seconds, 1), "curve": curve}

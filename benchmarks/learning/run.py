@@ -31,9 +31,9 @@ def read_results() -> dict[str, Any]:
 
 
 def measure(task: Task) -> list[dict[str, Any]]:
-    """Seeds 0 to 2, and 3 and 4 too where a run takes under a minute."""
+    """Seeds 0 to 2, and 3 and 4 too where a run takes under half a minute."""
     runs = [run(task, seed) for seed in range(3)]
-    if np.mean([each["seconds"] for each in runs]) < 60:
+    if np.mean([each["seconds"] for each in runs]) < 30:
         runs += [run(task, seed) for seed in (3, 4)]
     return runs
 

@@ -10,6 +10,7 @@ from environments import (
     BLIND_PENDULUM,
     BREAKOUT,
     CONNECT_FOUR,
+    CONTROL,
     DOOR_KEY,
     MAZE,
     SPEEDING_CHEETAH,
@@ -25,7 +26,7 @@ MeanOf = Callable[[str], float]
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """One row. Its `config` lies over the algorithm's preset for `preset`, or else for `env`.
+    """One row. Its `config` lies over the algorithm's preset for `env`, if there is one.
 
     Attributes:
         target: the least that the mean should be, or a function that works it out from other rows.
@@ -35,6 +36,7 @@ class Task:
         halfway_target: the least that it should be after half of the steps, as a second row.
         learners: if given, each agent has its own policy, and these learn.
         is_offline: whether it learns from nine parts random steps and one part expert.
+        in_other_units: whether each seed draws other units, from which returns are converted back.
     """
 
     algorithm: str
@@ -45,13 +47,13 @@ class Task:
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     note: str = ""
     hooks: tuple[str, ...] = ()
-    preset: str = ""
     ceiling: float | None = None
     measure: str = "return"
     episodes: int = 50
     halfway_target: float | None = None
     learners: tuple[str, ...] = ()
     is_offline: bool = False
+    in_other_units: bool = False
 
     @property
     def label(self) -> str:
@@ -60,11 +62,12 @@ class Task:
     @property
     def has_curve(self) -> bool:
         """Self-play's returns add up to zero, and the two-step game is learnt from random moves."""
-        return not (self.is_offline or "self_play" in self.hooks or self.env == TWO_STEPS)
+        is_flat = self.is_offline or "self_play" in self.hooks or self.env == TWO_STEPS
+        return not (is_flat or self.in_other_units)
 
     @property
     def name(self) -> str:
-        return f"{self.label} {self.env}"
+        return f"{self.label} {self.env}" + (", in other units" if self.in_other_units else "")
 
 
 def twice_sac(mean_of: MeanOf) -> float:
@@ -81,24 +84,26 @@ def two_thirds_of_the_cost_with_a_frozen_speaker(mean_of: MeanOf) -> float:
 
 PENDULUM = "Pendulum-v1"
 _BLIND = {
+    "gamma": 0.99,
     "clip_param": [[0, 0.2], [200_000, 0.05]],
     "rollout_fragment_length": 64,
     "minibatch_size": 256,
     "lr_schedule": [[0, 2e-3], [200_000, 0]],
-    "observation_filter": "MeanStdFilter",
-    "normalize_rewards": True,
     "model.fcnet_hiddens": [32],
 }
 _LSTM = {"model.use_lstm": True, "model.lstm_cell_size": 32, "model.max_seq_len": 8}
-_MEMORY = {"model.use_lstm": True, "gamma": 0.95}
-_BITS = {"gamma": 0.9, "lr": 1e-3, "train_batch_size": 128, "model.fcnet_hiddens": [256]}
+NARROW = {"model.fcnet_hiddens": [128, 128]}
+_FORGETFUL = {**NARROW, "gamma": 0.95, "n_step": 1}
+_MEMORY = {**_FORGETFUL, "model.use_lstm": True}
+_SINGLE_STEPS = {**NARROW, "n_step": 1}
+_OFTEN = {**_SINGLE_STEPS, "updates_per_iteration": 10}
+_BITS = {"gamma": 0.9, "n_step": 1, "model.fcnet_hiddens": [256]}
 _MAZE = {
     "gamma": 0.98,
     "lr": 1e-3,
     "n_step": 3,
     "train_batch_size": 128,
     "model.fcnet_hiddens": [128, 128],
-    "observation_filter": "MeanStdFilter",
 }
 _CHEETAH = {
     "gamma": 0.95,
@@ -106,7 +111,6 @@ _CHEETAH = {
     "rollout_fragment_length": 1000,
     "minibatch_size": 200,
     "lr_schedule": [[0, 1e-3], [400_000, 1e-4]],
-    "observation_filter": "MeanStdFilter",
 }
 _LIMIT = {**_CHEETAH, "extensions.lagrangian.cost_limit": 500}
 # As in examples/two_step_game.py.
@@ -120,29 +124,40 @@ _TWO_STEPS = {
 _VDN = {**_TWO_STEPS, "extensions.qmix.mixer": "vdn"}
 _MIXED = ("agent_id", "qmix")
 _SELF_PLAY = ("action_mask", "self_play")
+_SAC_ON_CONTROL = {
+    "cheetah-run": "310",
+    "walker-run": "340",
+    "reacher-hard": "161",
+    "quadruped-walk": "55",
+}
 
 # Each has a table in docs/learning.md, in this order.
 SECTIONS = {
     "Standard tasks": [
         Task("simple_q", "CartPole-v1", 100_000, 475),
-        Task("dqn", "CartPole-v1", 50_000, 475, "500"),
-        Task("dqn", "Acrobot-v1", 100_000, -85, "-76.6"),
-        Task("dqn", "MountainCar-v0", 120_000, -115, "-100.8"),
-        Task("dqn", "LunarLander-v3", 100_000, 154, "154"),
+        Task("dqn", "CartPole-v1", 100_000, 475, "500"),
+        Task("dqn", "Acrobot-v1", 200_000, -85, "-76.6"),
+        Task("dqn", "MountainCar-v0", 240_000, -115, "-100.8"),
+        Task("dqn", "LunarLander-v3", 200_000, 154, "154"),
         Task("pqn", "CartPole-v1", 500_000, 475),
         Task("a2c", "CartPole-v1", 500_000, 475),
-        Task("ppo", "CartPole-v1", 100_000, 495, "500"),
-        Task("ppo", PENDULUM, 100_000, -190, "-172"),
-        Task("ppo", "LunarLander-v3", 1_000_000, 230, "242"),
-        Task("ppo", "Hopper-v5", 500_000, 2100, "2410 (on v3)"),
-        Task("sac", PENDULUM, 20_000, -170, "-157"),
+        Task("ppo", "CartPole-v1", 200_000, 495, "500"),
+        Task("ppo", PENDULUM, 200_000, -190, "-172"),
+        Task("ppo", "LunarLander-v3", 2_000_000, 230, "242"),
+        Task("ppo", "Hopper-v5", 1_000_000, 2100, "2410 (on v3)"),
+        Task("sac", PENDULUM, 40_000, -170, "-157"),
         Task("sac", "Walker2d-v5", 100_000, None, "about 700 (on v4)"),
-        Task("td3", PENDULUM, 20_000, -170, "-152"),
+        Task("td3", PENDULUM, 40_000, -170, "-152"),
         Task("ddpg", PENDULUM, 20_000),
         Task("tqc", PENDULUM, 20_000, -170),
         Task("crossq", PENDULUM, 20_000, -170),
         Task("crossq", "Walker2d-v5", 100_000, twice_sac, "about 3,900 (on v4)"),
     ],
+    "DeepMind Control": [
+        Task("sac", f"{CONTROL}{name}-v0", 50_000, published=published, episodes=10)
+        for name, published in _SAC_ON_CONTROL.items()
+    ],
+    "Other units": [],  # Filled in below.
     "Images": [
         Task("dqn", BREAKOUT, 1_000_000, 9),
         Task("ppo", DOOR_KEY, 200_000, 0.9),
@@ -150,13 +165,17 @@ SECTIONS = {
     "Memory": [
         Task("ppo", BLIND_CARTPOLE, 200_000, 450, "", _BLIND | _LSTM, " with an LSTM"),
         Task("ppo", BLIND_CARTPOLE, 200_000, config=_BLIND),
-        Task("sac", BLIND_PENDULUM, 50_000, -200, "", _MEMORY, " with an LSTM", preset=PENDULUM),
-        Task("sac", BLIND_PENDULUM, 50_000, config={"gamma": 0.95}, ceiling=-400, preset=PENDULUM),
+        Task("sac", BLIND_PENDULUM, 50_000, -200, "", _MEMORY, " with an LSTM"),
+        Task("sac", BLIND_PENDULUM, 50_000, config=_FORGETFUL, ceiling=-400),
     ],
     "Goals": [
         Task("dqn", BITS, 50_000, 90, config=_BITS, hooks=("her",), measure="success"),
         Task("dqn", BITS, 50_000, ceiling=10, config=_BITS, measure="success"),
         Task("sac", MAZE, 40_000, 90, config=_MAZE, hooks=("her",), measure="success"),
+    ],
+    "Exploration": [
+        Task("ppo", "MountainCar-v0", 300_000, -150, hooks=("rnd",)),
+        Task("ppo", "MountainCar-v0", 300_000),
     ],
     "Constraints": [
         Task(
@@ -175,13 +194,12 @@ SECTIONS = {
     "Offline": [
         Task("iql", PENDULUM, 15_000, two_thirds_from_bc_to_the_expert, is_offline=True),
         Task("bc", PENDULUM, 15_000, is_offline=True),
+        Task("dqn", "CartPole-v1", 20_000, 450, hooks=("cql",), is_offline=True),
     ],
     "A learnt model": [
-        Task("sac", PENDULUM, 2250, -200, hooks=("dyna",)),
-        Task("sac", PENDULUM, 4500, ceiling=-200, note=", stopped early"),
-        Task(
-            "sac", PENDULUM, 2250, config={"updates_per_iteration": 10}, note=", 10 updates a step"
-        ),
+        Task("sac", PENDULUM, 2250, -200, config=_SINGLE_STEPS, hooks=("dyna",)),
+        Task("sac", PENDULUM, 4500, config=_SINGLE_STEPS, note=", stopped early"),
+        Task("sac", PENDULUM, 2250, config=_OFTEN, note=", 10 updates a step"),
     ],
     "Many agents": [
         Task(
@@ -226,4 +244,20 @@ SECTIONS = {
         Task("dqn", CONNECT_FOUR, 400_000, 90, hooks=_SELF_PLAY, measure="wins", episodes=1000),
     ],
 }
+_ALSO_IN_OTHER_UNITS = [
+    *(f"dqn {env}" for env in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3")),
+    *(f"ppo {env}" for env in ("CartPole-v1", PENDULUM, "LunarLander-v3", "Hopper-v5")),
+    *(f"{algorithm} {PENDULUM}" for algorithm in ("sac", "td3", "iql", "bc")),
+    "dqn + cql CartPole-v1",
+    f"dqn + her {BITS}",
+    "ppo + rnd MountainCar-v0",
+    f"ppo + lagrangian {SPEEDING_CHEETAH}",
+    f"ppo + central_critic {TALK}",
+    f"simple_q + agent_id + qmix {TWO_STEPS}",
+]
+_BY_NAME = {task.name: task for tasks in SECTIONS.values() for task in tasks}
+SECTIONS["Other units"] += [
+    dataclasses.replace(_BY_NAME[name], in_other_units=True, published="")
+    for name in _ALSO_IN_OTHER_UNITS
+]
 TASKS = [task for tasks in SECTIONS.values() for task in tasks]

@@ -121,6 +121,9 @@ WORK = {
         {
             "num_steps_sampled_before_learning_starts": 100,
             "exploration_config.random_timesteps": 100,
+            "model.fcnet_use_layernorm": False,
+            "train_batch_size": 256,
+            "n_step": 1,
         },
         {"learning_starts": 100, "buffer_size": 100_000},
         # The actor: 1 pass for the target and 3 to learn. Each critic: 1, 3, and 2 for the actor.

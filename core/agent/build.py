@@ -25,15 +25,18 @@ from hookrl.core.agent.shards import Shards
 from hookrl.core.agent.state import State
 from hookrl.core.agent.teammates import Teammates
 from hookrl.core.base.errors import HookError, warn
+from hookrl.core.base.upgrade import Edition
+from hookrl.core.batch.clipping import RewardClipper
 from hookrl.core.batch.schema import Schema
 from hookrl.core.config.engine_keys import AlgorithmConfig, TargetConfig
 from hookrl.core.hooks.checks import Spec, plugin_label
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.hooks.plugins import Algorithm
 from hookrl.core.hooks.tenancy import Tenancy
-from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.models.catalog import CatalogModel
+from hookrl.core.models.encoder import image_places
 from hookrl.core.models.exploration import Exploration
+from hookrl.core.models.units import Units
 from hookrl.core.ops.devices import current_device
 from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs
@@ -43,6 +46,17 @@ from hookrl.core.xla.side_effects import seeded_draws
 
 _INHERITED = contextvars.ContextVar[Mapping[str, Any] | None]("inherited", default=None)
 _ONLY_WARNS = contextvars.ContextVar("only_warns", default=False)
+_EDITION = contextvars.ContextVar[Edition | None]("edition", default=None)
+
+
+@contextlib.contextmanager
+def building_as(edition: Edition) -> Iterator[None]:
+    """For the one policy that is built next. Those that its hooks build are new ones."""
+    token = _EDITION.set(edition)
+    try:
+        yield
+    finally:
+        _EDITION.reset(token)
 
 
 @contextlib.contextmanager
@@ -79,14 +93,19 @@ def build(
     caller = HookCaller(scopes, streams)
     observer = Observer(schema, state, scopes, config.gamma)
     hooks = HookManager(specs, caller, observer, policy)
-    networks = Networks(hooks, scopes, schema, codecs, algorithm.continuous_distribution)
-    exploration = Exploration(config.exploration_config, codecs.actions.policy_space)
+    edition, space = _EDITION.get() or Edition(), codecs.observation_space
+    _EDITION.set(None)
+    units = Units(space, image_places(space, config.model, edition.number), config, edition)
+    networks = Networks(hooks, scopes, schema, codecs, units, algorithm, observer.made_models)
+    unit = units.reward_scale if algorithm.acts_on_q_values else lambda: 1.0
+    exploration = Exploration(
+        config.exploration_config, codecs.actions.policy_space, counters.planned, unit
+    )
     plugins = [Defaults(networks, exploration), algorithm, *extensions]
     hooks.add_plugins(plugins, plugin_label(algorithm), tenancies)
 
-    normalizer = BatchNormalizer.of(schema, codecs.observation_space, config)
-    history = History(schema, normalizer, networks.initial_state, exploration.state_specs)
-    objectives = Objectives(hooks, state, counters, faults, config)
+    history = History(schema, units.pads_views, networks.initial_state, exploration.state_specs)
+    objectives = Objectives(hooks, state, counters, faults, config, edition)
     return Agent(
         config=config,
         algorithm=algorithm,
@@ -102,7 +121,7 @@ def build(
         caller=caller,
         observer=observer,
         hooks=hooks,
-        normalizer=normalizer,
+        clipper=RewardClipper(schema, config.clip_rewards),
         exploration=exploration,
         networks=networks,
         python_calls=PythonCalls(faults),
@@ -124,6 +143,8 @@ def set_up(agent: Agent, existing_model: Any = None) -> None:
     with agent.networks.key_reads.watching(agent.config):
         _fill(agent, existing_model, given)
         run_dummy_pass(agent)
+    # The statistics learn from the minibatches.
+    agent.schema.train_reads |= agent.networks.units.columns.keys() - {"obs"}
     agent.schema.drop_unread_agent_columns()
     findings = agent.findings
     for sentence in list(needless_keys(agent)):
@@ -149,17 +170,22 @@ def _fill(agent: Agent, existing_model: Any, given: dict[str, Any]) -> None:
         _make_models(agent, existing_model, given)
         hooks.call("setup")
         objectives.ensure_primary(networks.model)
+        for objective in objectives:
+            objective.power = agent.algorithm.loss_powers.get(objective.name, 0)
         with networks.key_reads.paused():
             objectives.make_optimizers()
     state.in_setup = False
-    state.add("observation_filter", agent.normalizer.observations.variables)
-    state.add("reward_filter", agent.normalizer.rewards.variables)
+    required, optional = networks.units.variables()
+    for name, variables in (required | optional).items():
+        state.add(name, variables)
+    state.optional.update(optional)
     counters = {
         "global_timestep": agent.counters.timestep,
         "num_grad_updates": agent.counters.num_grad_updates,
     }
     state.add_others("counters", counters)
-    state.add_others("exploration", {"head_start": agent.exploration.head_start})
+    course = {"head_start": agent.exploration.head_start, "planned": agent.counters.planned}
+    state.add_others("exploration", course)
     state.optional.add("exploration")
     agent.caller.primary_objective = objectives.primary.name
     agent.learner.divisibility = hooks.call("get_batch_divisibility_req")
@@ -183,10 +209,13 @@ def _make_models(agent: Agent, existing: Any, given: dict[str, Any]) -> None:
         who = hooks.blame("make_model") if existing is None else "existing_model"
         raise HookError(f"{who} must give a Keras 3 model, not {model!r}.")
     agent.state.add("model", model)
+    networks.actors.add(model)
+    networks.units.adopt(model)
     networks.output_names = networks.prepare(model)
     if agent.algorithm.target_network:
         target = hooks.call("make_model", **given) if existing is None else model
         networks.target_model = _clone(model) if target is model else target
+        networks.actors.add(networks.target_model)
         networks.prepare(networks.target_model)
         agent.state.add("target_model", networks.target_model)
         add_target(agent, model, networks.target_model)

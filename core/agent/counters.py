@@ -9,11 +9,16 @@ from hookrl.core.ops.state_variables import zero_variable
 
 
 class Counters:
-    """The steps that a policy has acted, and the minibatches that it has learnt from."""
+    """The steps that a policy has acted, and the minibatches that it has learnt from.
+
+    Attributes:
+        planned: the length of its run, which is where the first call of `train` was to end.
+    """
 
     def __init__(self) -> None:
         self.timestep = zero_variable([], tf.int64)
         self.num_grad_updates = zero_variable([], tf.int64)
+        self.planned = zero_variable([], tf.int64)
 
 
 class RandomStreams:

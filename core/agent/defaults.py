@@ -9,9 +9,10 @@ from hookrl.core.base.errors import HookError
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.hooks.marks import hookimpl
 from hookrl.core.models.catalog import DIST_INPUTS
-from hookrl.core.models.encoder import default_encoder
+from hookrl.core.models.encoder import LeafEncoder
 from hookrl.core.models.exploration import Exploration
 from hookrl.core.ops.transforms import zero_logps_from_actions
+from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.xla.faster_ops.adam import Adam
 
 
@@ -27,7 +28,9 @@ class Defaults:
 
     @hookimpl
     def make_encoder(self, observation_space: Any, config: Any) -> Any:
-        return default_encoder(observation_space, config)
+        leaves, model, units = leaf_spaces(observation_space), config.model, self._networks.units
+        edition = units.edition.number
+        return LeafEncoder(leaves, model.framestack, model, edition, units.observations())
 
     @hookimpl
     def make_source(self, policy: Any, config: Any, num_envs: int, sequence_length: int) -> Any:

@@ -9,7 +9,6 @@ import tree
 from hookrl.core.batch.sample_batch import INSIDE, SampleBatch, contents_of
 from hookrl.core.batch.schema import Schema
 from hookrl.core.batch.views import ViewRequirement, join_steps, shifts_of
-from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.ops.nests import zeros
 
 # A window beside that of `obs`, with 1 where it holds an observation of this episode.
@@ -27,17 +26,18 @@ class Memory(NamedTuple):
 class History:
     """Keeps a window of the latest steps of each column that acting has a view of.
 
-    The `inputs` of a step are `obs`, the `info` columns and `prev_rewards`.
+    The `inputs` of a step are `obs`, the `info` columns and `prev_rewards`. `pads_views()` says
+    whether models need to know which of the observations in a view are real.
     """
 
     def __init__(
         self,
         schema: Schema,
-        normalizer: BatchNormalizer,
+        pads_views: Callable[[], bool],
         recurrent_state: Callable[[], list[tf.Tensor]],
         noise_specs: list[tf.TensorSpec],
     ) -> None:
-        self._schema, self._normalizer = schema, normalizer
+        self._schema, self._pads_views = schema, pads_views
         self._recurrent_state, self.noise_specs = recurrent_state, noise_specs
 
     def input_specs(self) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class History:
             depths[view.data_col] = max(depths.get(view.data_col, 0), depth)
         specs = self._schema.step_specs()
         windows = {name: zeros(specs[name], depth) for name, depth in depths.items() if depth}
-        if "obs" in windows and self._normalizer.restores_zeros:
+        if "obs" in windows and self._pads_views():
             windows[_SEEN] = tf.zeros([depths["obs"]])
         return Memory(self._recurrent_state(), windows, zeros(self.noise_specs))
 
@@ -98,11 +98,11 @@ class History:
         return windows
 
     def as_batch(self, columns: dict[str, Any], recurrent: list[tf.Tensor]) -> SampleBatch:
-        """Raw columns as the acting hooks get them."""
+        """Columns as the acting hooks get them."""
         batch = SampleBatch({**columns, "state_in": recurrent} if recurrent else columns)
         contents = contents_of(batch)
         contents.columns["seq_lens"] = tf.ones([contents.rows()], tf.int32)
-        return self._normalizer(batch)
+        return batch
 
 
 def moved_on(memory: Memory, windows: dict[str, Any], actions: Any) -> dict[str, Any]:

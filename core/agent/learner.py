@@ -49,7 +49,7 @@ class _EarlierOutputs(dict[str, Any]):
 
 
 class Learner:
-    """Runs the data and learning hooks on batches that are normalised already.
+    """Runs the data and learning hooks on batches whose rewards are clipped already.
 
     Attributes:
         divisibility: what the hooks need a batch's size to be a multiple of.
@@ -71,6 +71,7 @@ class Learner:
         self._faults = faults
         self._hooks, self._scopes, self._counters = hooks, scopes, counters
         self._networks, self.objectives, self.shards = networks, objectives, shards
+        self.units = networks.units
         self.divisibility = 1
         self.adds_model_losses = True
         self.checks_order = False
@@ -120,6 +121,17 @@ class Learner:
     def relabels(self) -> bool:
         return self._hooks.is_used("relabel")
 
+    def observe(self, batch: SampleBatch) -> None:
+        """Show the statistics the inputs of the next update."""
+        updates = self._counters.num_grad_updates.read_value()
+        self.units.observe_inputs(contents_of(batch).columns, updates)
+
+    def move_statistics(self, left: tf.Tensor | None = None) -> None:
+        """After an update, by as much as its learning rate allows."""
+        rate = self.objectives.learning_rate(self.objectives.primary, left)
+        rate *= tf.cast(self._faults.are_none(), rate.dtype)
+        self.units.follow(self._counters.num_grad_updates - 1, rate)
+
     def _transformed(self, batch: SampleBatch, name: str) -> SampleBatch:
         def transform(obs: Any, stream: str) -> Any:
             with self._scopes.entered(self._scope(f"{name}/{stream}")):
@@ -136,11 +148,13 @@ class Learner:
         apply: bool = True,
         spread: bool = True,
         own_batches: Mapping[str, SampleBatch] | None = None,
+        left: tf.Tensor | None = None,
     ) -> Update:
         """Each objective's gradients; with `apply`, each steps in turn.
 
         With `spread`, the rows are shared among the devices. An objective with a source of its own
-        learns from its entry in `own_batches`, or else from `batch` before `prepare_batch`.
+        learns from its entry in `own_batches`, or else from `batch` before `prepare_batch`. `left`
+        is for `lr_decay`.
         """
         outputs: dict[str, Any] = {}
         grads: dict[str, Gradients] = {}
@@ -174,10 +188,10 @@ class Learner:
                 stats.update({f"{prefix}loss": loss, f"{prefix}grad_gnorm": norm})
                 skipped += tf.cast(~tf.math.is_finite(norm), tf.float32)
                 if apply:
-                    self.objectives.step(objective, raw, norm, clips=True)
+                    self.objectives.step(objective, raw, norm, clips=True, left=left)
             if sharded is not None:
                 outputs |= sharded.merged_outputs()
-            stats["cur_lr"] = self.objectives.learning_rate(primary)
+            stats["cur_lr"] = self.objectives.learning_rate(primary, left)
             shown = grads if len(grads) > 1 else grads[primary.name]
             given = {"train_batch": batch, "outputs": outputs}
             stats |= self._hooks.call("stats_fn", **given)
@@ -259,12 +273,15 @@ class Learner:
                     loss = sum(scope.model_losses.terms(), loss)
                     if self.ledger is not None:
                         self.ledger.lost_terms += scope.model_losses.lost
+                unitless = loss
+                if objective.power and self.units.returns:
+                    unitless = loss / self.units.returns() ** objective.power
             scope.passes.tape = scope.model_losses = None
             pairs = self._hooks.call(
                 "compute_gradients_fn",
                 tape=tape,
                 optimizer=objective.optimizer,
-                loss=loss,
+                loss=unitless,
                 variables=objective.variables,
                 objective=objective.name,
             )
@@ -274,7 +291,7 @@ class Learner:
         if self.ledger is not None:
             self.ledger.loss_reads |= contents_of(batch).reads
             pairs = list(zip(grads, objective.variables, strict=True))
-            self.ledger.note_objective(objective.name, tape, loss, pairs)
+            self.ledger.note_objective(objective.name, tape, unitless, pairs)
         return [loss, *grads]
 
     def _loss(self, objective: Objective, batch: SampleBatch, outputs: dict[str, Any]) -> tf.Tensor:

@@ -1,23 +1,26 @@
 """A policy's models, and the passes through them that its hooks share."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableSet, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 import tree
+from gymnasium import spaces
 
 from hookrl.core.agent.scopes import Scopes
-from hookrl.core.base.errors import ConfigError, HookError
+from hookrl.core.base.errors import ConfigError, HookError, did_you_mean
 from hookrl.core.batch.sample_batch import SampleBatch, contents_of
-from hookrl.core.batch.schema import Schema
+from hookrl.core.batch.schema import FLOAT, Schema
 from hookrl.core.config import limits
 from hookrl.core.config.engine_keys import AlgorithmConfig, with_model
 from hookrl.core.config.reads import KeyReads
 from hookrl.core.hooks.manager import HookManager
+from hookrl.core.hooks.plugins import Algorithm
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, Recipe, Role, column_specs
 from hookrl.core.models.distributions import DiagGaussian, Distribution
+from hookrl.core.models.encoder import LeafEncoder
 from hookrl.core.models.forward import (
     first_pass,
     initial_state,
@@ -25,7 +28,9 @@ from hookrl.core.models.forward import (
     run_encoder,
     run_model,
 )
+from hookrl.core.models.own_models import IsValue, scale_values, standardize_inputs
 from hookrl.core.models.space_distributions import distribution_for
+from hookrl.core.models.units import ColumnStatistics, Standardizer, Units, in_place, scales_in
 from hookrl.core.ops.nests import row_specs, zeros
 from hookrl.core.ops.weights import update_target_network
 from hookrl.core.spaces.codecs import Codecs
@@ -107,6 +112,8 @@ class Networks:
         output_names: the names of the outputs of `model`.
         sequence_length: the steps in a training sequence; 1 unless `model` is recurrent.
         asks_for_other_models: whether a hook has wanted the distribution of another than `model`.
+        actors: `model`, and those that are made as it is.
+        unprepared: tracked models, of which only a pass can show that they take observations.
         key_reads: the config keys that have had an effect while the policy was built.
     """
 
@@ -116,12 +123,16 @@ class Networks:
         scopes: Scopes,
         schema: Schema,
         codecs: Codecs,
-        continuous_distribution: Any = None,
+        units: Units,
+        algorithm: Algorithm,
+        actors: MutableSet[Any],
     ) -> None:
         self._hooks, self._scopes, self.schema, self._codecs = hooks, scopes, schema, codecs
+        self.units, self._learns_q_values = units, algorithm.acts_on_q_values
         self.dist_class, self.num_outputs = distribution_for(
-            codecs.actions.policy_space, continuous_distribution or DiagGaussian
+            codecs.actions.policy_space, algorithm.continuous_distribution or DiagGaussian
         )
+        self.actors, self.unprepared = actors, set[Any]()
         self.model: Any = None
         self.target_model: Any = None
         self.shared_encoder: Any = None
@@ -140,7 +151,40 @@ class Networks:
         for name, view in getattr(model, "view_requirements", {}).items():
             self.schema.add_view(name, view)
         outputs = first_pass(model, lambda: self.zero_batch(model, rows=1))
+        self._serve(model)
         return tuple(name for name in outputs if name != "state_out")
+
+    def _serve(self, model: Any) -> None:
+        """Do for a user's own model or encoders what the catalog's do, if the config says so."""
+        units, is_catalog = self.units, isinstance(model, CatalogModel)
+        for part in [tower.encoder for tower in model.towers] if is_catalog else [model]:
+            if units.serves_own_models and not isinstance(part, LeafEncoder):
+                standardize_inputs(part, units.observations())
+        is_scaled = bool(scales_in(model))
+        if not (is_catalog or is_scaled) and (units.serves_own_models or units.edition.is_old):
+            is_critic, is_actor = getattr(model, "starts_afresh", False), model in self.actors
+            if scale := units.lend_scale():
+                scale_values(model, scale, self._value_rule(is_critic, is_actor))
+
+    def _value_rule(self, is_critic: bool, is_actor: bool) -> IsValue:
+        """Tells a value by its name and its width, as a wider output may be logits."""
+        is_discrete = isinstance(self._codecs.action_space, spaces.Discrete)
+        of_critics = (self.num_outputs if is_discrete else 1) if is_critic else None
+        of_actor = self.num_outputs if is_actor and self._learns_q_values else None
+        known = {("values", 1), (DIST_INPUTS, of_actor)}
+        return lambda name, width: width == of_critics or (name, width) in known
+
+    def standardizer(self, column: str) -> Standardizer:
+        if column == "obs":
+            return Standardizer(self.units.observations())
+        specs = self.schema.acting_specs().items()
+        floats = {n: x for n, x in specs if getattr(x, "dtype", None) == tf.float32}
+        if column not in floats:
+            raise HookError(
+                f"policy.standardizer takes obs, or a view or an info column of floats that has "
+                f"been added, and not {column!r}.{did_you_mean(column, floats)}"
+            )
+        return Standardizer(self.units.column(column, floats[column]))
 
     def zero_batch(self, model: Any, rows: int) -> SampleBatch:
         """Zeros for all that a model may read."""
@@ -174,14 +218,22 @@ class Networks:
         shared: bool,
         with_actions: bool,
         role: Role | None,
+        values: Collection[str] | None,
     ) -> Any:
         """A new, built model, as the `model` keys of that config say."""
         if not isinstance(heads, Mapping):
             heads = {DIST_INPUTS: self.num_outputs if heads is None else heads}
         roles = [role or _usual_role(name, with_actions) for name in heads]
         actions = tree.flatten(self._codecs.actions.policy_space)
-        version = config.defaults_version
-        recipe = Recipe(actions, config.model, shared, with_actions, version, role == "critic")
+        if values is None:
+            is_value = self._value_rule(role == "critic", "make_model" in self._hooks.running)
+            values = [name for name, x in heads.items() if isinstance(x, int) and is_value(name, x)]
+        units, rewards = self.units, ColumnStatistics("prev_rewards")
+        if config.model.lstm_use_prev_reward:
+            rewards = units.column("prev_rewards", FLOAT)
+        scaling = frozenset(values), units.lend_scale() if values else None, rewards
+        edition, is_critic = units.edition.number, role == "critic"
+        recipe = Recipe(actions, config.model, shared, with_actions, edition, is_critic, *scaling)
         encoders = [functools.partial(self._encoder, each, config) for each in roles]
         model = CatalogModel(recipe, heads, encoders[:1] if shared else encoders)
         model.check_size(self.num_outputs)
@@ -222,7 +274,8 @@ class Networks:
         contents_of(batch).refuse_fragment("policy.features")
         training = self._is_training(batch, model)
         gather = self._loss_gatherer(training)
-        features = run_encoder(model, batch, training)
+        with in_place(self.units.stand_ins):
+            features = run_encoder(model, batch, training)
         gather()
         return features
 
@@ -238,12 +291,16 @@ class Networks:
         """`run_model`. Hooks share a pass, unless they ask for one in training mode by name."""
         contents = contents_of(batch)
         contents.refuse_fragment("A model")
+        if model in self.unprepared:
+            self.unprepared.remove(model)
+            self._serve(model)
         scope = self._scopes.current
         in_training = self._is_training(batch, model) if training is None else training
 
         def run() -> dict[str, Any]:
             gather = self._loss_gatherer(in_training)
-            outputs = run_model(model, batch, in_training, after_encode=gather)
+            with in_place(self.units.stand_ins):
+                outputs = run_model(model, batch, in_training, after_encode=gather)
             gather()
             return outputs
 

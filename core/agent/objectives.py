@@ -12,8 +12,9 @@ import tree
 from hookrl.core.agent.counters import Counters
 from hookrl.core.agent.state import State
 from hookrl.core.base.errors import HookError, did_you_mean, warn
+from hookrl.core.base.upgrade import Edition
 from hookrl.core.config.engine_keys import AlgorithmConfig
-from hookrl.core.config.schedules import Schedule
+from hookrl.core.config.schedules import Schedule, course_of
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import schedule_value
@@ -34,6 +35,8 @@ class Objective:
         lr: its own learning rate, if it has one; and likewise `grad_clip`.
         make_source: makes the source of its own minibatches, if it has one.
         schedule: what sets its optimizer's rate before each step, if anything does.
+        power: that of the reward's unit in its loss.
+        decays: whether `lr_decay` applies to it.
     """
 
     name: str
@@ -45,6 +48,8 @@ class Objective:
     make_source: Callable[..., Any] | None = None
     optimizer: Any = None
     schedule: Schedule | None = None
+    power: int = 0
+    decays: bool = False
     is_scaled_by_hooks: bool = False
 
     def loss_scale(self) -> tf.Tensor | None:
@@ -88,9 +93,10 @@ class Objectives:
         counters: Counters,
         faults: Faults,
         config: AlgorithmConfig,
+        edition: Edition,
     ) -> None:
         self._hooks, self._state, self._counters = hooks, state, counters
-        self._faults, self._config = faults, config
+        self._faults, self._config, self._edition = faults, config, edition
         self._all: list[Objective] = []
 
     def __iter__(self) -> Iterator[Objective]:
@@ -145,8 +151,10 @@ class Objectives:
                 raise HookError(f"{who} must return a Keras optimizer, not {optimizer!r}.")
             if any(optimizer is other.optimizer for other in self._all):
                 raise HookError(f"{who} must return a new optimizer for each objective.")
-            if _follows_schedule(objective, optimizer, config, who):
+            if _follows_schedule(objective, optimizer, config, who, self._edition):
                 objective.schedule = config.lr_schedule
+            may_decay = config.lr_decay > 0 and self._config.lr_schedule is None
+            objective.decays = may_decay and _has_constant_rate(optimizer, config)
             optimizer.build(objective.variables)
             objective.optimizer = optimizer
             trained = {names[id(variable)]: variable for variable in objective.variables}
@@ -170,13 +178,22 @@ class Objectives:
             limit = run_time_number(limit)
         return clipped(grads, norm, limit, self._config.grad_clip_by)
 
-    def learning_rate(self, objective: Objective) -> tf.Tensor:
+    def learning_rate(self, objective: Objective, left: tf.Tensor | None = None) -> tf.Tensor:
+        """`left` is the share of a long call of `train` that is still to come."""
+        rate = tf.convert_to_tensor(objective.optimizer.learning_rate)
         if objective.schedule is not None:
-            return schedule_value(objective.schedule, self._counters.timestep)
-        return tf.convert_to_tensor(objective.optimizer.learning_rate)
+            rate = schedule_value(objective.schedule, self._counters.timestep)
+        if left is None or not objective.decays:
+            return rate
+        return rate * tf.minimum(left / run_time_number(self._config.lr_decay), 1.0)
 
     def step(
-        self, objective: Objective, grads: Gradients, norm: tf.Tensor, clips: bool = False
+        self,
+        objective: Objective,
+        grads: Gradients,
+        norm: tf.Tensor,
+        clips: bool = False,
+        left: tf.Tensor | None = None,
     ) -> None:
         """Change the weights, unless it is not the objective's turn or something has gone wrong.
 
@@ -188,8 +205,9 @@ class Objectives:
             pairs = [
                 (g, v) for g, v in zip(final, objective.variables, strict=True) if g is not None
             ]
-            if objective.schedule is not None:
-                objective.optimizer.learning_rate = self.learning_rate(objective)
+            full, decays = self.learning_rate(objective), objective.decays and left is not None
+            if decays or objective.schedule is not None:
+                objective.optimizer.learning_rate = self.learning_rate(objective, left)
             self._hooks.call(
                 "apply_gradients_fn",
                 optimizer=objective.optimizer,
@@ -197,6 +215,8 @@ class Objectives:
                 grads=[(objective.optimizer.scale_loss(g), v) for g, v in pairs],
                 objective=objective.name,
             )
+            if decays:
+                objective.optimizer.learning_rate = full
 
         is_finite, is_turn = tf.math.is_finite(norm), self._faults.are_none()
         if objective.every > 1:
@@ -206,17 +226,29 @@ class Objectives:
             when(~is_finite & is_turn, lambda: _lower_scale(objective.optimizer))
 
 
-def _follows_schedule(objective: Objective, optimizer: Any, config: Any, who: str) -> bool:
+def _starts_at(optimizer: Any, rate: float) -> bool:
+    own = optimizer.learning_rate
+    return isinstance(own, keras.Variable) and math.isclose(own, rate, rel_tol=1e-6)
+
+
+def _has_constant_rate(optimizer: Any, config: AlgorithmConfig) -> bool:
+    """One that comes from its config, and not from an `optimizer` hook."""
+    is_constant = config.lr_schedule is None or len(course_of(config.lr_schedule)[0]) == 1
+    return is_constant and _starts_at(optimizer, config.lr)
+
+
+def _follows_schedule(
+    objective: Objective, optimizer: Any, config: Any, who: str, edition: Edition
+) -> bool:
     """A schedule replaces `lr`. An extension's objective keeps any other rate."""
     if config.lr_schedule is None:
         return False
-    has_schedule = not isinstance(optimizer.learning_rate, keras.Variable)
-    if not has_schedule and math.isclose(optimizer.learning_rate, config.lr, rel_tol=1e-6):
+    if _starts_at(optimizer, config.lr):
         return True
-    if not objective.is_algorithms and objective.lr is None and config.defaults_version > 1:
+    if not objective.is_algorithms and objective.lr is None and edition.number > 1:
         return False
     key = "lr_schedule" if objective.lr is None else "The objective's own lr"
-    if has_schedule:
+    if not isinstance(optimizer.learning_rate, keras.Variable):
         raise HookError(f"{key} is set, and the optimizer from {who} has a schedule. Drop one.")
     warn(
         f"{key} replaces the learning rate of the optimizer from {who}, for the objective "

@@ -1,6 +1,7 @@
 """What the engine does with each hook's result, beside using it."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,16 +19,23 @@ from hookrl.core.xla.variables import variables_of
 
 
 class Observer:
-    """Derives columns after each data hook, and in the dummy pass fills the `ledger`."""
+    """Derives columns after each data hook, and in the dummy pass fills the `ledger`.
+
+    Attributes:
+        made_models: what `make_model` has given, to the engine or to another hook.
+    """
 
     def __init__(self, schema: Schema, state: State, scopes: Scopes, gamma: float) -> None:
         self._schema, self._state, self._scopes, self._gamma = schema, state, scopes, gamma
         self.ledger: Ledger | None = None
+        self.made_models = weakref.WeakSet[Any]()
 
     def adopt(self, batch: SampleBatch, returned: Mapping[str, Any]) -> None:
         adopt(batch, returned)
 
     def returned(self, implementation: Implementation, result: Any, inner: Any) -> None:
+        if implementation.hook == "make_model" and isinstance(result, keras.Model):
+            self.made_models.add(result)
         if self.ledger is not None:
             self.ledger.note_result(implementation, result, inner)
 

@@ -15,11 +15,11 @@ from hookrl.core.agent.scopes import Scopes
 from hookrl.core.agent.state import State
 from hookrl.core.agent.teammates import Teammates
 from hookrl.core.base.errors import WarnOnce
+from hookrl.core.batch.clipping import RewardClipper
 from hookrl.core.batch.schema import Schema
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.hooks.plugins import Algorithm
-from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.models.exploration import Exploration
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.callbacks.python_calls import PythonCalls
@@ -51,7 +51,7 @@ class Agent:
     caller: HookCaller
     observer: Observer
     hooks: HookManager
-    normalizer: BatchNormalizer
+    clipper: RewardClipper
     exploration: Exploration
     networks: Networks
     python_calls: PythonCalls

@@ -17,7 +17,7 @@ from hookrl.core.base import upgrade
 from hookrl.core.base.errors import CheckpointError, DamagedCheckpointError
 from hookrl.core.base.npz_files import Rows, open_rows, write_arrays
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 _ARRAYS_FILE = re.compile(r"(policy|session|dataset)-[0-9a-f]{16}\.npz")
 

@@ -1,6 +1,6 @@
-"""Reads checkpoints and runs of format 1 as format 2. No other module knows of format 1.
+"""Reads checkpoints and runs of formats 1 and 2 as format 3.
 
-Each function takes what is of format 2 already as well. Format 1 went by position, so its arrays
+Each function takes what is of format 3 already as well. Format 1 went by position, so its arrays
 can be named only once the policy is built, from the order of what that has.
 """
 
@@ -32,6 +32,51 @@ _RENAMED = {
 _WORDS = ("int32", "float32", "bool")
 
 
+class Edition(NamedTuple):
+    """A stored policy keeps the networks that it was made with, however often it is saved again.
+
+    Attributes:
+        number: the format of that time.
+        filtered: how many leaves of its observation it standardised, if that is known.
+    """
+
+    number: int = 3
+    filtered: int | None = None
+
+    @property
+    def is_old(self) -> bool:
+        """Whether it standardised fewer inputs, and scaled the rewards in place of the values."""
+        return self.number < 3
+
+    def filters_integers(self, floats: int) -> bool:
+        """Given how many of its standardised leaves are floats."""
+        return self.number > 1 if self.filtered is None else self.filtered > floats
+
+
+def edition_of(description: Mapping[str, Any], arrays: Iterable[str] | None = None) -> Edition:
+    """Of one policy in a manifest that has been upgraded, with the names of its arrays."""
+    edition = Edition(description.get("edition", Edition().number))
+    if arrays is None or not edition.is_old:
+        return edition
+    counts = [name for name in arrays if re.fullmatch(r"observation_filter/\d+/count", name)]
+    return edition._replace(filtered=len(counts))
+
+
+def _with_editions(content: Any, version: int) -> Any:
+    """Format 2 had each policy's edition in its config."""
+    if version > 2 or not isinstance(content, dict):
+        return content
+    content = dict(content)
+    if isinstance(content.get("config"), dict):
+        content["config"] = dict(content["config"])
+        content["edition"] = content["config"].pop("defaults_version", version)
+    if "existing_model" in content:
+        content["existing_model"] = _with_editions(content["existing_model"], version)
+    if isinstance(policies := content.get("policies"), dict):
+        content["policies"] = {name: _with_editions(x, version) for name, x in policies.items()}
+    return content
+
+
 class Layout(NamedTuple):
     """What a run has now, each in the order in which format 1 had it.
 
@@ -48,16 +93,15 @@ class Layout(NamedTuple):
     action_leaves: Sequence[str]
 
 
-def _is_current(content: Mapping[str, Any]) -> bool:
+def _has_names(content: Mapping[str, Any]) -> bool:
     return bool(content["format_version"] > 1)
 
 
 def run(content: dict[str, Any]) -> dict[str, Any]:
     """A `run.json`, which may have been edited, and so may lack anything."""
-    if not _is_current(content):
+    if not _has_names(content):
         content = dict.fromkeys(("dataset", "env_name", "eval_env", "eval_env_name")) | content
-        if isinstance(content.get("config"), dict):
-            content["config"] = {"defaults_version": 1, **content["config"]}
+    content = _with_editions(content, content["format_version"])
     if "env_traits" in content:
         return content
     # Names that come without traits may spell out secrets.
@@ -71,9 +115,10 @@ def run(content: dict[str, Any]) -> dict[str, Any]:
 
 def manifest(content: dict[str, Any]) -> dict[str, Any]:
     """A `checkpoint.json`. It keeps its `format_version`, for the functions below."""
-    if _is_current(content):
+    content = _with_editions(content, content["format_version"])
+    if _has_names(content):
         return content
-    upgraded = {**content, "config": {"defaults_version": 1, **content["config"]}, "arrays": {}}
+    upgraded = {**content, "arrays": {}}
     for group, entry in content["arrays"].items():
         members = {name: f"arr_{place}" for place, name in enumerate(entry["names"])}
         large = [name for name in members if _MATRIX.fullmatch(name)]
@@ -100,7 +145,7 @@ def policy_arrays(
     content: Mapping[str, Any], arrays: dict[str, Any], groups: Mapping[str, Iterable[str]]
 ) -> dict[str, Any]:
     """`groups` has the names of each optimizer's variables, and those of the counters."""
-    if _is_current(content):
+    if _has_names(content):
         return arrays
     names: dict[str, str] = {}
     for group, current in groups.items():
@@ -118,7 +163,7 @@ def session_arrays(
     content: Mapping[str, Any], arrays: dict[str, Any], layout: Layout
 ) -> dict[str, Any]:
     """A checkpoint's replay, its place in the schedule, and its open episodes."""
-    if _is_current(content):
+    if _has_names(content):
         return arrays
     names = dict(_RENAMED)
     for old, new in (("inputs", "inputs"), ("state", "memory"), ("env", "env")):
@@ -139,6 +184,21 @@ def session_arrays(
         if name in layout.tables:
             upgraded[f"{_GROUP}tables/{name}"] = _table(parts, layout.tables[name])
     return upgraded
+
+
+def scaled_its_rewards(content: Mapping[str, Any]) -> bool:
+    """Whether hooks saw scaled rewards under `normalize_rewards`, and left such in the store."""
+    return bool(content["format_version"] < 3)
+
+
+def with_rewards_times(table: Rows, scale: float) -> Rows:
+    def chunks(step: int) -> Iterator[Any]:
+        for chunk in map(np.array, table.chunks(step)):
+            if "rewards" in (table.dtype.names or ()):
+                chunk["rewards"] *= scale
+            yield chunk
+
+    return Rows(table.shape, table.dtype, chunks)
 
 
 def _stats(sums: Any, names: Sequence[str]) -> dict[str, Any]:

@@ -51,9 +51,13 @@ class ExplorationConfig(Config):
     random_timesteps: int = option(0, "Act uniformly at random for this many steps.", minimum=0)
     initial_epsilon: float = option(1.0, "EpsilonGreedy: ε at first.", minimum=0, maximum=1)
     final_epsilon: float = option(0.02, "EpsilonGreedy: ε at last.", minimum=0, maximum=1)
-    epsilon_timesteps: int = option(10_000, "EpsilonGreedy: steps over which ε falls.", minimum=1)
+    epsilon_timesteps: int | None = option(
+        10_000,
+        "EpsilonGreedy: steps over which ε falls. None: a tenth of the run, or 10,000 if more.",
+        minimum=1,
+    )
     epsilon_schedule: Schedule | None = option(None, "EpsilonGreedy: replaces the three above.")
-    temperature: Schedule = option(1.0, "SoftQ: divides the Q-values before the softmax.")
+    temperature: Schedule = option(1.0, "SoftQ: divides the Q-values, in reward scales.")
     stddev: Schedule = option(0.1, "Both noises: their scale, where the action range is ±1.")
     ou_theta: float = option(
         0.15, "OrnsteinUhlenbeckNoise: the pull back to zero.", minimum=0, maximum=1
@@ -92,7 +96,9 @@ class ExplorationConfig(Config):
 class ReplayBufferConfig(Config):
     """The `replay_buffer_config` keys."""
 
-    capacity: int = option(100_000, "Steps that replay keeps.", minimum=1)
+    capacity: int | None = option(
+        100_000, "Steps that replay keeps. None: the run's, from 100,000 up to 2 GB.", minimum=1
+    )
     prioritized_replay: bool = option(False, "Sample by the size of the last TD error.")
     prioritized_replay_alpha: float = option(
         0.6, "Exponent of the priorities.", minimum=0, needs="prioritized_replay"
@@ -115,6 +121,13 @@ class AlgorithmConfig(Config):
     gamma: float = option(0.99, "Discount factor.", minimum=0, maximum=1)
     lr: float = option(3e-4, "Learning rate of every objective.", minimum=0)
     lr_schedule: Schedule | None = option(None, "The learning rate by timestep; replaces lr.")
+    lr_decay: float = option(
+        0.0,
+        "The last share of a long call of train, over which a constant rate falls to 0.",
+        minimum=0,
+        maximum=1,
+        formerly=0.0,
+    )
     adam_epsilon: float = option(1e-8, "The ε of the default optimizer.", above=0)
     grad_clip: float | None = option(None, "Limit of the gradients. None: no clipping.", above=0)
     grad_clip_by: Literal["value", "norm", "global_norm"] = option(
@@ -122,13 +135,10 @@ class AlgorithmConfig(Config):
     )
     model: ModelConfig = option(ModelConfig(), "The catalog's model.")
     exploration_config: ExplorationConfig = option(ExplorationConfig(), "Exploration.")
-    observation_filter: Literal["NoFilter", "MeanStdFilter"] = option(
-        "NoFilter", "Standardise Box observations, but for uint8 ones and those within [0, 1]."
+    observation_filter: Literal["auto", "MeanStdFilter", "NoFilter"] = option(
+        "auto", "auto: the built-in model standardises its inputs. MeanStdFilter: so does your own."
     )
-    filter_every_box: bool = option(
-        False, "Standardise those too, but for masks in a Dict.", needs="observation_filter"
-    )
-    normalize_rewards: bool = option(False, "Divide rewards by the spread of the return.")
+    normalize_rewards: bool = option(True, "Scale values and losses by the spread of the return.")
     clip_rewards: bool | float = option(
         False, "true: learn from the sign of each reward. A number: clip to ± that.", minimum=0
     )
@@ -149,14 +159,13 @@ class AlgorithmConfig(Config):
     execution: Literal["auto", "fused", "stepwise", "eager"] = option(
         "auto", "What drives training. auto: the fastest that works."
     )
-    defaults_version: int = option(
-        2, "1 builds the policy as the first release did.", minimum=1, maximum=2
-    )
     extensions: Mapping[str, Mapping[str, object]] = option({}, "Each extension's config, by name.")
 
     def _overridden_keys(self) -> Iterator[str]:
         if self.lr_schedule is not None and self.lr != self._options["lr"].default:
             yield "lr has no effect beside lr_schedule."
+        if self.lr_schedule is not None and self.lr_decay not in (0, type(self)().lr_decay):
+            yield "lr_decay has no effect beside lr_schedule."
         if self.grad_clip is None and self.grad_clip_by != self._options["grad_clip_by"].default:
             yield "grad_clip_by has no effect without grad_clip."
 

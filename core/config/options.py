@@ -22,6 +22,7 @@ class Option:
     maximum: float | None = None
     above: float | None = None
     needs: str | None = None
+    formerly: Any = ...
     annotation: Any = Any
 
     def parse(self, value: Any, key: str) -> Any:
@@ -52,13 +53,15 @@ def option(
     maximum: float | None = None,
     above: float | None = None,
     needs: str | None = None,
+    formerly: Any = ...,
 ) -> Any:
     """Declare a key of a `Config` with its default, its documentation and its range.
 
     `needs` names the switch beside it without which it does nothing. Changing the key while that
-    switch has its default gives a warning.
+    switch has its default gives a warning. `formerly` is its value in a checkpoint from before the
+    key existed, where that is not the default.
     """
-    return Option(default, doc, minimum, maximum, above, needs)
+    return Option(default, doc, minimum, maximum, above, needs, formerly)
 
 
 class Config(Mapping[str, Any]):
@@ -190,6 +193,12 @@ def leaf_keys(config: Config, prefix: str = "") -> Iterator[tuple[str, Any, Opti
             yield from leaf_keys(config[name], f"{prefix}{name}.")
         else:
             yield prefix + name, _plain(config[name]), item
+
+
+def former_values(config_class: type[Config]) -> dict[str, Any]:
+    """What the keys that an older checkpoint may lack were then."""
+    options = config_class._options.items()  # noqa: SLF001
+    return {name: item.formerly for name, item in options if item.formerly is not ...}
 
 
 def idle_keys(config: Config, prefix: str = "") -> Iterator[str]:

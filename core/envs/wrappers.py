@@ -14,11 +14,11 @@ from hookrl.core.base.env_ids.pettingzoo_ids import has_agents
 from hookrl.core.base.errors import HookRLError, warn
 
 # Where gymnasium's wrappers keep their statistics, and the config that does their work.
-_KEYS = {"obs_rms": 'observation_filter="MeanStdFilter"', "return_rms": "normalize_rewards"}
+_KEYS = {"obs_rms": "observation_filter", "return_rms": "normalize_rewards"}
 _MISSING = object()
 
 
-def layers_of(env: Any) -> Iterator[Any]:
+def wrappers_of(env: Any) -> Iterator[Any]:
     """An environment and all that it wraps, from the outside in. Copies come one after another."""
     yield env
     inner: Any = []
@@ -31,13 +31,13 @@ def layers_of(env: Any) -> Iterator[Any]:
         wrapped = filter(has_agents, map(vars(env).get, ("env", "aec_env")))
         inner = [next(wrapped, env.unwrapped)]
     for each in inner:
-        yield from layers_of(each)
+        yield from wrappers_of(each)
 
 
 def owner_of(env: Any, name: str) -> Any:
     """The outermost layer that has an attribute itself, and does not only forward it."""
     owners = (
-        x for x in layers_of(env) if inspect.getattr_static(x, name, _MISSING) is not _MISSING
+        x for x in wrappers_of(env) if inspect.getattr_static(x, name, _MISSING) is not _MISSING
     )
     return next(owners, env.unwrapped)
 
@@ -60,7 +60,7 @@ def has_time_limit(env: Any) -> bool:
     return any(
         isinstance(layer, gym.wrappers.TimeLimit)
         or getattr(getattr(layer, "spec", None), "max_episode_steps", None)
-        for layer in layers_of(env)
+        for layer in wrappers_of(env)
     )
 
 
@@ -68,7 +68,7 @@ def _normalizers(envs: Iterable[Any]) -> Iterator[tuple[str, Any, str]]:
     """Each wrapper with statistics: a name that its copies share, itself and its attribute."""
     for env, attribute in itertools.product(envs, _KEYS):
         place = 0
-        for layer in layers_of(env):
+        for layer in wrappers_of(env):
             if isinstance(vars(layer).get(attribute), RunningMeanStd):
                 yield f"{attribute}/{place}", layer, attribute
                 place += 1
@@ -112,7 +112,8 @@ def refuse_statistics_elsewhere(env: Any, in_other_processes: bool = False) -> N
         wrapper = "NormalizeObservation" if attribute == "obs_rms" else "NormalizeReward"
         raise HookRLError(
             f"The environment's {wrapper} would keep its statistics in other processes, where "
-            f"checkpoints and evaluations cannot get them. Drop it, and set {_KEYS[attribute]}."
+            f"checkpoints and evaluations cannot get them. Drop it, as {_KEYS[attribute]} does "
+            "its job."
         )
 
 

@@ -40,6 +40,7 @@ class HookManager:
         self._warn_once = WarnOnce()
         self._implementations: dict[str, list[Implementation]] = {name: [] for name in specs}
         self.called: set[str] = set()
+        self.running: list[str] = []
         self._asked: set[Implementation] = set()
         self._answered: set[Implementation] = set()
         self._pluggy = pluggy.PluginManager(PROJECT)
@@ -119,7 +120,11 @@ class HookManager:
         if set(arguments) != expected:
             raise HookError(f"{hook} takes {sorted(expected)}, and was given {sorted(arguments)}.")
         self.called.add(hook)
-        return getattr(self._pluggy.hook, hook)(call=arguments)
+        self.running.append(hook)
+        try:
+            return getattr(self._pluggy.hook, hook)(call=arguments)
+        finally:
+            self.running.pop()
 
     def _register(self, functions: Mapping[str, Callable[..., Any]], wrappers: bool) -> None:
         mark = pluggy.HookimplMarker(PROJECT)(wrapper=wrappers)

@@ -19,6 +19,9 @@ class Algorithm:
         source: where its data comes from: `Replay`, `Rollouts`, or another `Source` class.
         needs_dataset: whether it learns only from logged steps, so that environments are refused.
         target_network: whether the policy has a `target_model`.
+        acts_on_q_values: whether `model` gives a Q-value for each action, in place of logits.
+        loss_powers: by objective, the power of the reward's unit in its loss, such as 2 for a
+            squared error of values. Gradients are of the loss over that power of `return_scale`.
         action_spaces: the space classes that it can act in; empty for all.
         continuous_distribution: the distribution of `Box` actions; `None` for `DiagGaussian`.
         hookspecs: a class of `@hookspec` methods: the hooks that it adds.
@@ -32,6 +35,8 @@ class Algorithm:
     source: ClassVar[Any] = None
     needs_dataset: ClassVar[bool] = False
     target_network: ClassVar[bool] = False
+    acts_on_q_values: ClassVar[bool] = False
+    loss_powers: ClassVar[Mapping[str, int]] = MappingProxyType({})
     action_spaces: ClassVar[tuple[type, ...]] = ()
     continuous_distribution: ClassVar[Any] = None
     hookspecs: ClassVar[type | None] = None

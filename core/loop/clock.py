@@ -9,6 +9,8 @@ import tensorflow as tf
 from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.xla.faults import Faults
 
+_LONGEST_SHORT_CALL = 10_000
+
 
 class Clock:
     """Stops collecting when `timestep` reaches a limit, and all work after some updates.
@@ -23,6 +25,17 @@ class Clock:
         self.timestep, self.faults, self.copies = timestep, faults, copies
         self._until = zero_variable([], tf.int64)
         self._updates_left = zero_variable([], tf.int64)
+        self._call = zero_variable([2], tf.int64)
+
+    def begin_call(self, since: int, until: int) -> None:
+        """Note the timesteps between which a call of `train` runs."""
+        self._call.assign([until, until - since if until - since > _LONGEST_SHORT_CALL else 0])
+
+    def share_left(self, behind: int) -> tf.Tensor:
+        """Of a long call, as it was so many steps ago; of a short one, always all."""
+        until, length = tf.unstack(self._call)
+        left = tf.cast(until - self.timestep + behind, tf.float32)
+        return tf.where(length > 0, tf.maximum(left, 0.0) / tf.cast(length, tf.float32), 1.0)
 
     def allow(self, until: tf.Tensor, max_updates: tf.Tensor) -> None:
         self._until.assign(until)

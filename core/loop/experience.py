@@ -7,10 +7,11 @@ import tensorflow as tf
 
 from hookrl.core.agent.learner import Update
 from hookrl.core.base.errors import ConfigError
+from hookrl.core.batch.clipping import RewardClipper
 from hookrl.core.batch.sample_batch import SampleBatch, as_sequences, contents_of
 from hookrl.core.loop.other_agents import OtherAgents
 from hookrl.core.loop.schedule import Step
-from hookrl.core.models.batch_normalizer import BatchNormalizer
+from hookrl.core.models.statistics import ReturnScale
 from hookrl.core.ops.nests import reshape_head
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.state_variables import zero_variable
@@ -33,7 +34,7 @@ class Loan(NamedTuple):
 
 
 class Experience:
-    """A store, the source that picks from it, and the normalisers that learn from its steps.
+    """A store, the source that picks from it, and the scale that learns from its rewards.
 
     With a `fragment_length` of 0 it is given all its steps beforehand, as from a dataset.
     `own_sources` has those of the objectives that have one, by their names. A `loan` says that its
@@ -47,7 +48,8 @@ class Experience:
     def __init__(
         self,
         source: Source,
-        normalizer: BatchNormalizer,
+        clipper: RewardClipper,
+        scale: ReturnScale | None,
         gamma: float,
         fragment_length: int,
         own_sources: Mapping[str, Source] | None = None,
@@ -55,18 +57,18 @@ class Experience:
     ) -> None:
         self.has_agents, loan = loan is not None, loan or Loan()
         self.others: OtherAgents | None = None
-        self.source, self.normalizer, self.fragment_length = source, normalizer, fragment_length
-        self._schema, self._gamma = normalizer.schema, gamma
+        self.source, self.clipper, self.fragment_length = source, clipper, fragment_length
+        self.schema, self.scale, self._gamma = clipper.schema, scale, gamma
         self.own_sources = dict(own_sources or {})
         self.sources = [source, *self.own_sources.values()]
         burn_in = max(each.burn_in for each in self.sources)
         largest = max(self.sources, key=lambda each: each.capacity)
-        if burn_in and "state_in" not in self._schema.decided:
+        if burn_in and "state_in" not in self.schema.decided:
             raise ConfigError("replay_buffer_config.replay_burn_in needs a recurrent model.")
         history = burn_in + max(0, fragment_length - largest.capacity)
         replayed = isinstance(source, Replay) and fragment_length > 0
         self.store = Store(
-            self._schema,
+            self.schema,
             source.num_envs,
             max(largest.capacity, loan.steps),
             history,
@@ -74,9 +76,9 @@ class Experience:
             replayed,
             loan.columns,
         )
-        self.step_specs = {**self.store.specs, "obs": self._schema.inputs["obs"]}
-        in_team = self.has_agents and self._schema.other_reads.train is not None
-        self._reader = BatchReader(self.store, self._schema, gamma, in_team)
+        self.step_specs = self.store.specs
+        in_team = self.has_agents and self.schema.other_reads.train is not None
+        self._reader = BatchReader(self.store, self.schema, gamma, in_team)
         self._discounted_returns = zero_variable([source.num_envs], tf.float32)
         self.variables = {
             **prefixed("store/", self.store.variables),
@@ -87,7 +89,7 @@ class Experience:
             self.variables |= prefixed(f"sources/{name}/", own.variables)
 
     def add(self, columns: dict[str, Any], live: tf.Tensor) -> None:
-        """Store a step without showing it to the normalisers."""
+        """Store a step without showing it to the scale of the return."""
         self.store.add(columns, live)
         for source in self.sources:
             source.added(self.store.span(source.capacity), live)
@@ -95,13 +97,11 @@ class Experience:
     def keep(self, step: Step) -> None:
         columns, live = step
         self.add(columns, live)
-        if "obs" in columns:
-            self.normalizer.observations.observe(columns["obs"], live)
-        rewards, returns = self.normalizer.rewards, self._discounted_returns
-        if rewards.variables:
+        if self.scale is not None:
+            returns, rewards = self._discounted_returns, self.clipper.rewards(columns["rewards"])
             carried = tf.where(columns["t"] == 0, 0.0, run_time_number(self._gamma) * returns)
-            discounted = carried + rewards.clipped(columns["rewards"])
-            rewards.observe(discounted, live)
+            discounted = carried + self.scale.without_outliers(rewards)
+            self.scale.observe(discounted, live)
             returns.assign(tf.where(live, discounted, returns))
 
     def is_warm(self) -> tf.Tensor:
@@ -119,17 +119,17 @@ class Experience:
         times = tf.range(length, dtype=tf.int64)[:, None] + starts
         # A lane that lost steps to autoresets is filled up with its earlier ones.
         fresh = times >= self.store.span().fresh
-        fragment = self._reader.fragment(self._schema.fragment_reads, starts, length, fresh)
+        fragment = self._reader.fragment(self.schema.fragment_reads, starts, length, fresh)
         if self.others is not None:
             contents_of(fragment).others = self.others.fragments(times, fresh)
-        fragment = self.normalizer(fragment)
+        fragment = self.clipper(fragment)
         given = contents_of(fragment).columns
         for name in given:
-            if self._schema.column_followed(name) in self._schema.postprocessed:
+            if self.schema.column_followed(name) in self.schema.postprocessed:
                 first = self.store.span().fresh
                 given[name] = self._reader.postprocessed_view(name, times, first, given[name])
         changed = contents_of(change(fragment)).columns
-        columns = {name: changed[name] for name in self._schema.postprocessed}
+        columns = {name: changed[name] for name in self.schema.postprocessed}
         lanes = tf.broadcast_to(tf.range(count, dtype=tf.int64), times.shape)
         rows = reshape_head((times, lanes, columns, fresh), 2, [length * count])
         self.store.add_postprocessed(*rows)
@@ -137,7 +137,7 @@ class Experience:
     def sample(
         self, source: Source, update: tf.Tensor, timestep: Any, seed: tf.Tensor, relabel: Any = None
     ) -> tuple[Selection, dict[str, Any]]:
-        """A minibatch's place in the store, and its columns, of which only `rewards` is not raw.
+        """A minibatch's place in the store, and its columns, with clipped `rewards`.
 
         `relabel(steps, timeline)` may change the raw steps.
         """
@@ -151,7 +151,7 @@ class Experience:
             relabel(steps, timeline_at(times, sampled_times, lanes, stored, read, source.capacity))
 
         read = self._on_real_steps(selection) if self.has_agents else selection
-        changes = self.normalizer.rewards, with_timeline if relabel else None
+        changes = self.clipper.rewards, with_timeline if relabel else None
         columns = self._reader.minibatch(read, source.n_step, source.burn_in, *changes)
         if neighbours := self._reader.neighbours(read, source.n_step, *changes):
             columns[_NEIGHBOURS] = neighbours
@@ -179,14 +179,21 @@ class Experience:
         }
         if self.others is not None and others:
             contents_of(batch).others = self.others.as_batches(others, length)
-        return self.normalizer(batch, done={"rewards", *self._schema.postprocessed})
+        return self.clipper(batch, done={"rewards", *self.schema.postprocessed})
 
     def learned(self, selection: Selection, own: Mapping[str, Selection], update: Update) -> None:
         """Tell the sources, without the errors of rows that `prepare_batch` has appended."""
-        outputs, sampled = update.outputs, selection.valid.shape.num_elements()
+        outputs, sampled = self._scaled(update.outputs), selection.valid.shape.num_elements()
         errors: Any = outputs.get("td_error")
         if update.rows > sampled and tf.is_tensor(errors) and errors.shape[:1] == [update.rows]:
             outputs = {**outputs, "td_error": errors[:sampled]}
         self.source.learned(self.store.span(self.source.capacity), selection, outputs)
         for name, source in self.own_sources.items():
-            source.learned(self.store.span(source.capacity), own[name], update.own_errors[name])
+            errors = self._scaled(update.own_errors[name])
+            source.learned(self.store.span(source.capacity), own[name], errors)
+
+    def _scaled(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """So that priorities have no unit."""
+        if self.scale is None or not tf.is_tensor(outputs.get("td_error")):
+            return outputs
+        return {**outputs, "td_error": tf.cast(outputs["td_error"], tf.float32) / self.scale()}

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from hookrl.core.agent.counters import Counters, RandomStreams
 from hookrl.core.agent.learner import Learner
+from hookrl.core.batch.sample_batch import contents_of
 from hookrl.core.loop.experience import Experience
 from hookrl.core.loop.schedule import COLLECT, Step
 from hookrl.core.loop.tallies import EpisodeLog, StatSums
@@ -88,7 +89,8 @@ class Group:
         # would then be shuffled and postprocessed at every call, and not only when that is due.
         zero = self.phase - BEGIN
         timestep = self.counters.timestep + zero
-        experience.normalizer.rewards.commit()
+        if experience.scale is not None:
+            experience.scale.start(anew=self.counters.num_grad_updates == 0)
         self.postprocess(experience.fragment_length, zero)
         experience.source.begin(self._streams.seed("source/begin", timestep))
         for name, source in experience.own_sources.items():
@@ -120,11 +122,16 @@ class Group:
         }
         return sample(experience.source, "source/select", position), own
 
-    def learn(self, shared: Sampled, own: dict[str, Sampled]) -> None:
-        """The second half, which takes what `sample` gave."""
-        experience = self.experience
+    def learn(self, shared: Sampled, own: dict[str, Sampled], left: tf.Tensor) -> None:
+        """The second half, which takes what `sample` gave. `left` is for `lr_decay`."""
+        experience, learner = self.experience, self._learner
         own_batches = {name: experience.as_batch(*each) for name, each in own.items()}
-        update = self._learner.update(experience.as_batch(*shared), own_batches=own_batches)
+        batch = experience.as_batch(*shared)
+        learner.observe(batch)
+        if learner.relabels:  # Hindsight may give rewards long before the environment does.
+            learner.units.observe_rewards(contents_of(batch).columns, only_first=True)
+        update = learner.update(batch, own_batches=own_batches, left=left)
+        learner.move_statistics(left)
         experience.learned(shared[0], {name: each[0] for name, each in own.items()}, update)
         self.stats.add(update)
         self._targets.after_update()
@@ -132,7 +139,6 @@ class Group:
         self._advance(finished | update.outputs.get("stop_iteration", False), UPDATE, END)
 
     def end(self) -> None:
-        self.experience.normalizer.observations.commit()
         self.experience.store.end_fragment()
         self._targets.after_iteration()
         self._advance(True, END, COLLECT)

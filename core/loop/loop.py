@@ -69,8 +69,10 @@ class Loop:
             return self.due()
 
         @compiled_learner
-        def learn(*sampled: Any) -> tf.Tensor:
-            group.learn(*sampled)
+        def learn(shared: Any, own: Any) -> tf.Tensor:
+            # From the iteration's first step, so that the last one still has a rate.
+            behind = group.experience.fragment_length * (self.clock.copies or group.num_lanes)
+            group.learn(shared, own, self.clock.share_left(behind))
             self.clock.count_update()
             return self.due()
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from hookrl.core.batch.clipping import RewardClipper
 from hookrl.core.batch.other_batches import OtherBatches, given_batches
 from hookrl.core.batch.sample_batch import NEXT, as_sequences, contents_of
 from hookrl.core.batch.schema import OtherReads, Schema
-from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.ops.nests import where_rows
 from hookrl.core.replay.alignment import clock_at, find_steps, latest_clock, stretch_from
 from hookrl.core.replay.batch_reader import BatchReader
@@ -38,7 +38,7 @@ class OtherAgent:
 
     id: Any
     store: Store
-    normalizer: BatchNormalizer
+    clipper: RewardClipper
     lanes: list[int]
     is_own: list[bool]
 
@@ -57,7 +57,7 @@ class _Beside(NamedTuple):
 
 
 class OtherAgents:
-    """Each agent's rows are read and normalised as its own policy would have them.
+    """Each agent's rows are read and clipped as its own policy would have them.
 
     All agents' returns span the same steps, as they stop where one joins or leaves.
     """
@@ -68,7 +68,7 @@ class OtherAgents:
         self._store, self._others, self._reads, self._gamma = store, others, reads, gamma
 
     def _reader(self, other: OtherAgent, names: set[str] | None) -> tuple[BatchReader, set[str]]:
-        schema = other.normalizer.schema
+        schema = other.clipper.schema
         reader = BatchReader(other.store, schema, self._gamma, in_team=True)
         return reader, columns_wanted(self._reads, names, schema)
 
@@ -100,7 +100,7 @@ class OtherAgents:
             columns = contents_of(fragment).columns
             _show_joining(columns, found.joins | found.may_join)
             columns["truncateds"] |= found.may_join
-            batches[other.id] = other.normalizer(fragment)
+            batches[other.id] = other.clipper(fragment)
         return given_batches(batches)
 
     def minibatches(self, selection: Selection, source: Source) -> tuple[list[Any], tf.Tensor]:
@@ -114,7 +114,7 @@ class OtherAgents:
             theirs = Selection(found.times[:, 0], lanes, selection.weights, valid)
             lengths = source.n_step, source.burn_in
             batches.append(
-                reader.sequences_at(names, found.times, theirs, *lengths, other.normalizer.rewards)
+                reader.sequences_at(names, found.times, theirs, *lengths, other.clipper.rewards)
             )
             _show_joining(batches[-1], tf.reshape(found.joins, [-1]))
             is_whole &= ~(found.is_forgotten | found.may_join)
@@ -123,7 +123,7 @@ class OtherAgents:
     def as_batches(self, columns: list[Any], length: int) -> OtherBatches:
         """What `minibatches` gave, as the hooks get it."""
         batches = {
-            other.id: other.normalizer(as_sequences(own, length), done={"rewards"})
+            other.id: other.clipper(as_sequences(own, length), done={"rewards"})
             for other, own in zip(self._others, columns, strict=True)
         }
         return given_batches(batches)

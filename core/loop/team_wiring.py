@@ -95,9 +95,7 @@ def _others(
             lanes = [copy * len(member.ids) + place for copy in range(copies) for _ in reader.ids]
             is_own = [each == other for each in reader.ids] * copies
             if not all(is_own):
-                others.append(
-                    OtherAgent(other, group.store, member.agent.normalizer, lanes, is_own)
-                )
+                others.append(OtherAgent(other, group.store, member.agent.clipper, lanes, is_own))
     return others
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from hookrl.core.agent.parts import Agent
 from hookrl.core.base.env_ids.pettingzoo_ids import has_agents
 from hookrl.core.base.errors import ConfigError, HookError
+from hookrl.core.batch.packing import Packing
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.host_lanes import HostLanes, HostLink
@@ -25,12 +26,14 @@ from hookrl.core.loop.program import Program, Workload
 from hookrl.core.loop.schedule import Sink
 from hookrl.core.loop.target_updates import TargetUpdates
 from hookrl.core.models.catalog import CatalogModel
-from hookrl.core.models.encoder import divides_bytes
 from hookrl.core.replay.sources import Source, batch_size_key
+
+_LEAST_CAPACITY, _MOST_BYTES = 100_000, 2 * 10**9
 
 
 def lane_spec_for(agent: Agent, ids: tuple[Any, ...] = ()) -> LaneSpec:
-    scales_bytes = isinstance(agent.networks.model, CatalogModel) and divides_bytes(agent.config)
+    is_raw = agent.config.observation_filter == "NoFilter" or agent.networks.units.edition.is_old
+    scales_bytes = isinstance(agent.networks.model, CatalogModel) and is_raw
     return LaneSpec(agent.codecs, agent.schema, scales_bytes, ids)
 
 
@@ -65,6 +68,8 @@ class Sources(NamedTuple):
 
 
 def sources_for(agent: Agent, config: AlgorithmConfig, count: int) -> Sources:
+    if config.get("replay_buffer_config", {}).get("capacity", 0) is None:
+        config = config.replace({"replay_buffer_config.capacity": _whole_run(agent)})
     source = _source(agent, config, count)
     agent.learner.check_divides(source.batch_size, source.sequence_length, batch_size_key(source))
     sizes = source.num_envs, agent.networks.sequence_length
@@ -74,6 +79,12 @@ def sources_for(agent: Agent, config: AlgorithmConfig, count: int) -> Sources:
         if each.make_source
     }
     return Sources(source, own)
+
+
+def _whole_run(agent: Agent) -> int:
+    """A capacity that doesn't depend on the machine, so that a run can be resumed on any."""
+    step = Packing({**agent.schema.stored_specs(), **agent.schema.postprocessed}).row_bytes
+    return max(_LEAST_CAPACITY, min(int(agent.counters.planned), _MOST_BYTES // step))
 
 
 def _source(agent: Agent, config: AlgorithmConfig, count: int) -> Source:
@@ -92,9 +103,8 @@ def group_for(
     agent: Agent, sources: Sources, fragment_length: int, loan: Loan | None = None
 ) -> Group:
     learner, counters, config = agent.learner, agent.counters, agent.config
-    experience = Experience(
-        sources.shared, agent.normalizer, config.gamma, fragment_length, sources.own, loan
-    )
+    rewards = agent.clipper, agent.networks.units.returns, config.gamma
+    experience = Experience(sources.shared, *rewards, fragment_length, sources.own, loan)
     every = max(each.every for each in learner.objectives if each.is_algorithms)
     targets = TargetUpdates(agent.networks.targets, counters, config, every)
     stats = agent.findings.stats

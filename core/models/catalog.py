@@ -10,11 +10,14 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
+from hookrl.core.base.errors import HookError, did_you_mean
 from hookrl.core.batch.views import ViewRequirement
 from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.config.limits import WEIGHTS
 from hookrl.core.models.encoder import LeafEncoder, initialised
+from hookrl.core.models.statistics import ReturnScale
 from hookrl.core.models.tower import Tower
+from hookrl.core.models.units import ColumnStatistics
 
 DIST_INPUTS = "action_dist_inputs"
 Role = Literal["policy", "value", "critic"]
@@ -22,14 +25,22 @@ Role = Literal["policy", "value", "critic"]
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """All that makes a catalog model, but for its heads and its encoders."""
+    """All that makes a catalog model, but for its heads and its encoders.
+
+    Attributes:
+        values: the names of the outputs that are multiplied by `return_scale`, if there is one.
+        prev_rewards: the statistics of that input.
+    """
 
     actions: list[Any]
     config: ModelConfig
     shared: bool
     with_actions: bool
-    defaults_version: int
-    is_critic: bool = False
+    edition: int
+    is_critic: bool
+    values: frozenset[str]
+    return_scale: ReturnScale | None
+    prev_rewards: ColumnStatistics
 
     def views(self) -> dict[str, tuple[ViewRequirement, list[Any]]]:
         """What the model reads beside `obs`, with the spaces of the leaves of all but frames."""
@@ -58,9 +69,9 @@ class CatalogModel(keras.Model):
         self, recipe: Recipe, heads: Mapping[str, Any], encoders: Sequence[Callable[[], Any]]
     ) -> None:
         """`encoders` makes that of each tower."""
-        super().__init__()
+        super().__init__(autocast=False)
         self._recipe, config, views = recipe, recipe.config, recipe.views()
-        version = recipe.defaults_version
+        self.return_scale, self.column_statistics = recipe.return_scale, recipe.prev_rewards
         self.view_requirements = {name: view for name, (view, _) in views.items()}
         self._observed = "frames" if "frames" in views else "obs"
         # No state is stored for a critic, so it reads each sequence from its initial state.
@@ -69,7 +80,7 @@ class CatalogModel(keras.Model):
         late = ["actions"] if recipe.with_actions and recipe.is_critic and config.use_lstm else []
         self._early = tuple(name for name in views if name not in ("frames", *late))
         others = [leaf for name in self._early for leaf in views[name][1]]
-        self.towers = [Tower(make(), others, config, version) for make in encoders]
+        self.towers = [Tower(make(), others, config, recipe.edition) for make in encoders]
         self.column_specs = {
             name: spec for each in self.towers for name, spec in column_specs(each.encoder).items()
         }
@@ -77,7 +88,7 @@ class CatalogModel(keras.Model):
             keras.layers.LSTMCell(config.lstm_cell_size) for _ in encoders if config.use_lstm
         ]
         self.action_towers = [
-            Tower(keras.layers.Identity(), recipe.actions, config, version)
+            Tower(keras.layers.Identity(), recipe.actions, config, recipe.edition)
             for _ in encoders
             if late
         ]
@@ -126,6 +137,11 @@ class CatalogModel(keras.Model):
             ways[name] = [*layers, head]
         return ways
 
+    def value_heads(self) -> list[Any]:
+        """The output layers that give values."""
+        named = zip(self._head_names, self.heads, strict=True)
+        return [head for name, head in named if name in self._recipe.values]
+
     def get_initial_state(self) -> list[tf.Tensor]:
         """Each LSTM's output, and its cell."""
         return [tf.zeros([size]) for cell in self.cells for size in cell.state_size]
@@ -145,7 +161,9 @@ class CatalogModel(keras.Model):
 
     def encode(self, inputs: Any, training: bool = False) -> list[Any]:
         """Each tower's features, followed by any actions that join later."""
-        columns = self._columns(inputs)
+        columns = dict(self._columns(inputs))
+        if "prev_rewards" in self._early:
+            columns["prev_rewards"] = self.column_statistics.standardized(columns["prev_rewards"])
         others = [leaf for name in self._early for leaf in tree.flatten(columns[name])]
         encoders = {id(tower.encoder): tower.encoder for tower in self.towers}
         encoded = {key: self._encoded(each, columns, training) for key, each in encoders.items()}
@@ -166,6 +184,12 @@ class CatalogModel(keras.Model):
         for i, (name, head) in enumerate(zip(self._head_names, self.heads, strict=True)):
             result = head(features[0 if self._recipe.shared else i])
             outputs.update(result if isinstance(result, Mapping) else {name: result})
+        for name in sorted(self._recipe.values):
+            if name not in outputs:
+                hint = did_you_mean(name, outputs)
+                raise HookError(f"values has {name!r}, which is no output of the model.{hint}")
+            if self.return_scale:
+                outputs[name] = tf.cast(outputs[name], tf.float32) * self.return_scale()
         if list(outputs) == [DIST_INPUTS]:
             outputs = outputs[DIST_INPUTS]
         return (outputs, state_out) if self.cells else outputs

@@ -14,9 +14,10 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.config.engine_keys import AlgorithmConfig, ModelConfig
+from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.config.limits import WEIGHTS
 from hookrl.core.models.layer_norm import LayerNormalization
+from hookrl.core.models.units import ColumnStatistics
 from hookrl.core.ops.transforms import (
     flatten_inputs_to_1d_tensor,
     index_counts,
@@ -69,8 +70,8 @@ class _Image:
         return reshape_tail(x, 2, [frames * self.channels])
 
 
-def _image(space: Any, config: ModelConfig, version: int) -> _Image | None:
-    ranks = (2, 3) if version == 1 else (2, 3, 4)
+def _image(space: Any, config: ModelConfig, edition: int) -> _Image | None:
+    ranks = (2, 3) if edition == 1 else (2, 3, 4)
     if not isinstance(space, spaces.Box) or len(space.shape) not in ranks:
         return None
     is_stack = len(space.shape) == 4
@@ -88,6 +89,11 @@ def _image(space: Any, config: ModelConfig, version: int) -> _Image | None:
     if config.conv_filters is not None:
         return image
     return image if is_large and (len(shape) == 3 or space.dtype == np.uint8) else None
+
+
+def image_places(space: spaces.Space[Any], config: ModelConfig, edition: int) -> set[int]:
+    """Which of a space's leaves go through convolutions."""
+    return {i for i, leaf in enumerate(leaf_spaces(space)) if _image(leaf, config, edition)}
 
 
 def _filters(image: _Image, config: ModelConfig) -> Filters:
@@ -120,7 +126,7 @@ def _output_size(image: _Image, config: ModelConfig) -> int:
     return height * width * channels
 
 
-def _convolutions(image: _Image, config: ModelConfig, version: int) -> list[Any]:
+def _convolutions(image: _Image, config: ModelConfig, edition: int) -> list[Any]:
     filters = _filters(image, config)
     if not _output_size(image, config):
         size = image.height, image.width
@@ -129,9 +135,9 @@ def _convolutions(image: _Image, config: ModelConfig, version: int) -> list[Any]
             "smaller ones, or pad them with model.conv_padding.",
             "model.conv_filters",
         )
-    # Version 1 followed the global image_data_format of Keras, and its weights may depend on that.
-    layout = {} if version == 1 else {"data_format": "channels_last"}
-    normalised = config.fcnet_use_layernorm and version > 1
+    # Edition 1 followed the global image_data_format of Keras, and its weights may depend on that.
+    layout = {} if edition == 1 else {"data_format": "channels_last"}
+    normalised = config.fcnet_use_layernorm and edition > 1
     convolution = functools.partial(initialised, keras.layers.Conv2D, config, **layout)
     return [
         layer
@@ -156,8 +162,8 @@ class LeafEncoder(keras.layers.Layer):
     """A CNN for each image and a one-hot for each discrete part, side by side in one vector.
 
     It takes a nest whose leaves have the given spaces, and an axis of `frames` if that is above 1.
-    `version` is the config's `defaults_version`. With `scales_bytes`, it divides each uint8 `Box`
-    by its upper bound.
+    It standardises the leaves that have `statistics`, and divides any other uint8 `Box` by its
+    upper bound.
     """
 
     def __init__(
@@ -165,14 +171,14 @@ class LeafEncoder(keras.layers.Layer):
         leaves: list[Any],
         frames: int,
         config: ModelConfig,
-        version: int,
-        scales_bytes: bool = True,
+        edition: int,
+        statistics: ColumnStatistics,
     ) -> None:
-        super().__init__()
-        self._spaces, self._frames, self._scales_bytes = leaves, frames, scales_bytes
-        self._config, self._version = config, version
-        self._images = [_image(leaf, config, version) for leaf in leaves]
-        self.cnns = [_convolutions(each, config, version) if each else [] for each in self._images]
+        super().__init__(autocast=False)
+        self._spaces, self._frames, self.column_statistics = leaves, frames, statistics
+        self._config, self._edition = config, edition
+        self._images = [_image(leaf, config, edition) for leaf in leaves]
+        self.cnns = [_convolutions(each, config, edition) if each else [] for each in self._images]
         self.has_images = any(self._images)
         self.width = sum(
             _output_size(image, config) if image else frames * _flat_size(space)
@@ -183,34 +189,26 @@ class LeafEncoder(keras.layers.Layer):
         """Nothing of its own: its layers are built by its first call."""
 
     def clone(self) -> "LeafEncoder":
-        leaves = list(self._spaces)
-        return LeafEncoder(leaves, self._frames, self._config, self._version, self._scales_bytes)
+        leaves, statistics = list(self._spaces), self.column_statistics
+        return LeafEncoder(leaves, self._frames, self._config, self._edition, statistics)
 
     def call(self, inputs: Any) -> tf.Tensor:
-        parts = []
-        leaves = zip(tree.flatten(inputs), self._spaces, self._images, self.cnns, strict=True)
-        for x, space, image, cnn in leaves:
+        parts, statistics = [], self.column_statistics
+        values = statistics.standardized(tree.flatten(inputs))
+        leaves = zip(values, self._spaces, self._images, self.cnns, strict=True)
+        for place, (x, space, image, cnn) in enumerate(leaves):
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
                 x = one_hot(x, space)
             x = tf.cast(x, tf.float32)
             if cnn and image:
                 x = image.channels_last(x, self._frames)
-            if self._scales_bytes and isinstance(space, spaces.Box) and space.dtype == np.uint8:
+            is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
+            if is_bytes and place not in statistics.leaves:
                 x *= 1 / max(1, int(space.high.max()))
             for layer in cnn:
                 x = layer(x)
             parts.append(x)
         return flatten_inputs_to_1d_tensor(parts)
-
-
-def divides_bytes(config: AlgorithmConfig) -> bool:
-    """Whether the default encoder does, as it must not once they are standardised."""
-    return config.observation_filter == "NoFilter" or not config.filter_every_box
-
-
-def default_encoder(space: spaces.Space[Any], config: AlgorithmConfig) -> LeafEncoder:
-    model, version = config.model, config.defaults_version
-    return LeafEncoder(leaf_spaces(space), model.framestack, model, version, divides_bytes(config))
 
 
 def dense_layers(inputs: int, config: ModelConfig) -> list[Any]:

@@ -1,6 +1,7 @@
 """Turns a distribution into the actions taken in training, as `exploration_config` says."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -19,10 +20,13 @@ from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.ops.transforms import dimensions, reshape_tail, schedule_value
 
 _NOISES = ("GaussianNoise", "OrnsteinUhlenbeckNoise")
+_SHORTEST_FALL = 10_000
 
 
 class Exploration:
     """Chooses actions, and gives the log-probability with which it chose them.
+
+    `planned` is the length of the run, and `unit()` that of the temperature.
 
     Attributes:
         is_used: false if a hook chooses all the actions in its place.
@@ -30,8 +34,10 @@ class Exploration:
             no random first steps.
     """
 
-    def __init__(self, config: ExplorationConfig, structure: Any) -> None:
-        self._config, self._structure = config, structure
+    def __init__(
+        self, config: ExplorationConfig, structure: Any, planned: Any, unit: Callable[[], Any]
+    ) -> None:
+        self._config, self._structure, self._planned, self._unit = config, structure, planned, unit
         self.head_start = zero_variable([], tf.int64)
         self._leaves = tree.flatten(structure)
         self.is_used = False
@@ -71,7 +77,8 @@ class Exploration:
                 return *self._uniform(dist).sample_with_logp(seed), state
             case "SoftQ":
                 temperature = tf.maximum(self._value(config.temperature, timestep), 1e-8)
-                actions, logp = dist_class(dist.inputs / temperature).sample_with_logp(seed)
+                soft = dist_class(dist.inputs / self._unit() / temperature)
+                actions, logp = soft.sample_with_logp(seed)
             case "StochasticSampling":
                 actions, logp = dist.sample_with_logp(seed)
             case _:
@@ -107,8 +114,9 @@ class Exploration:
 
     def _epsilon(self, timestep: tf.Tensor) -> tf.Tensor:
         config = self._config
+        steps = config.epsilon_timesteps or tf.maximum(self._planned // 10, _SHORTEST_FALL)
         schedule = config.epsilon_schedule or Schedule(
-            ((0, config.initial_epsilon), (config.epsilon_timesteps, config.final_epsilon))
+            ((0, config.initial_epsilon), (steps, config.final_epsilon))
         )
         epsilon = tf.minimum(self._value(schedule, timestep), 1.0)
         if config.random_timesteps:

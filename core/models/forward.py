@@ -10,9 +10,11 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError
-from hookrl.core.batch.sample_batch import SampleBatch, contents_of
+from hookrl.core.batch.contents import Contents
+from hookrl.core.batch.sample_batch import INSIDE, SampleBatch, contents_of
 from hookrl.core.batch.views import ViewRequirement
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, column_specs
+from hookrl.core.models.units import standardizing_layers
 from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
 from hookrl.core.ops.transforms import dimensions
 
@@ -55,11 +57,22 @@ def model_inputs(model: Any, read: Callable[[str], Any]) -> Any:
     return {name: read(column) for name, column in columns.items()}
 
 
+def _inputs_of(model: Any, contents: Contents) -> Any:
+    """`model_inputs`, in which the zeros beyond an episode's ends stay zeros once standardised."""
+    inputs = model_inputs(model, contents.read)
+    for name, view in (getattr(model, "view_requirements", None) or {}).items():
+        inside = contents.columns.get(name + INSIDE) if view.data_col == "obs" else None
+        for layer in standardizing_layers(model, "obs")[:1] if inside is not None else ():
+            is_own = hasattr(layer, "is_own_model")
+            inputs[name] = layer.column_statistics.padded(inputs[name], inside, is_own)
+    return inputs
+
+
 def run_model(
     model: Any, batch: SampleBatch, training: bool, after_encode: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """The model's outputs by name, one row for each of the batch's, and its `state_out`."""
-    inputs, state = model_inputs(model, contents_of(batch).read), []
+    inputs, state = _inputs_of(model, contents_of(batch)), []
     if initial_state(model):
         features = _one_call()(run=lambda: _encode(model, inputs, training))
         after_encode()
@@ -88,7 +101,7 @@ def _check_dtypes(model: Any, before: list[Any], after: list[Any]) -> None:
 
 def run_encoder(model: Any, batch: SampleBatch, training: bool) -> Any:
     """What a catalog model's encoder gives, or the method `encode` of a user's model."""
-    inputs = model_inputs(model, contents_of(batch).read)
+    inputs = _inputs_of(model, contents_of(batch))
     if isinstance(model, CatalogModel):
         return _full_precision(model.features(inputs, training))
     if not hasattr(model, "encode"):
@@ -144,7 +157,7 @@ def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool
         burnt = _unroll(model, _context(model, steps.columns["burn_in"]), state, False)[1]
         state = [tf.stop_gradient(part[:, -1]) for part in burnt]
     if previous is not None:
-        features = _encode(model, model_inputs(model, steps.read), False)
+        features = _encode(model, _inputs_of(model, steps), False)
     timeline = reshape_head((features, steps.read("t")), 1, [sequences, length])
     if previous is None:
         before = _unroll(model, timeline, state, training)[0]
@@ -167,7 +180,7 @@ def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool
 
 def _context(model: Any, columns: dict[str, Any]) -> tuple[Any, tf.Tensor]:
     sequences, length = dimensions(columns["t"])
-    rows = reshape_head(model_inputs(model, columns.__getitem__), 2, [sequences * length])
+    rows = reshape_head(_inputs_of(model, Contents(columns)), 2, [sequences * length])
     return reshape_head(_encode(model, rows, False), 1, [sequences, length]), columns["t"]
 
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 from hookrl.core.base.errors import ConfigError, HookError
 from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.models.encoder import LeafEncoder, dense_layers
+from hookrl.core.models.units import ColumnStatistics
 from hookrl.core.ops.transforms import flatten_inputs_to_1d_tensor
 
 
@@ -20,11 +21,11 @@ class Tower(keras.layers.Layer):
         width: how many features it gives, as far as that is known before it is built.
     """
 
-    def __init__(self, encoder: Any, others: list[Any], config: ModelConfig, version: int) -> None:
+    def __init__(self, encoder: Any, others: list[Any], config: ModelConfig, edition: int) -> None:
         """`others` has the spaces of the leaves of the other inputs."""
         super().__init__()
         self.encoder, self.trains_encoder = encoder, True
-        self.others = LeafEncoder(others, 1, config, version)
+        self.others = LeafEncoder(others, 1, config, edition, ColumnStatistics(""))
         is_own = isinstance(encoder, LeafEncoder)
         has_images = self.others.has_images or not is_own or encoder.has_images
         if config.conv_filters is not None and not has_images:

@@ -49,7 +49,7 @@ class Internals:
         self.learning = NumpyLearner(
             agent.learner,
             agent.networks,
-            agent.normalizer,
+            agent.clipper,
             codecs,
             counters,
             faults,
@@ -58,7 +58,7 @@ class Internals:
         )
         state = [np.array(part) for part in agent.networks.initial_state()]
         # A run of the first release must find the same episodes again.
-        strict = config.defaults_version == 1
+        strict = agent.networks.units.edition.number == 1
         self.datasets = DatasetReader(schema, codecs, state, strict)
 
     def idle(self) -> Self:

@@ -9,43 +9,22 @@ import tree
 
 from hookrl.core.agent.networks import Networks
 from hookrl.core.agent.parts import Agent
-from hookrl.core.base.errors import ConfigError
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.models.forward import run_model
+from hookrl.core.models.units import bare
 from hookrl.core.ops.values import preserved
 from hookrl.core.policy.assembly import extension_key
 from hookrl.core.policy.provenance import Provenance, describe_policy
 
 _ORIGINS: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
-# The variables of the observation filter in the first policy that had each model.
-_FILTERS: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
 _OUTPUTS_KEPT = 16
 
 
 def note_model(agent: Agent, provenance: Provenance) -> None:
     """Call for each new policy."""
-    model = agent.networks.model
     if not provenance.shares_model:
-        _ORIGINS.setdefault(model, _maker(agent, provenance))
-    own = agent.normalizer.observations.variables
-    first = _FILTERS.setdefault(model, own)
-    if first is own or not first:
-        return
-    if [each.shape for each in own] != [each.shape for each in first]:
-        raise ConfigError(
-            "existing_model comes from a policy with observation_filter, so it would get other "
-            "inputs here. Set observation_filter to MeanStdFilter for this policy too, which then "
-            "starts from the other's statistics.",
-            "observation_filter",
-        )
-    for ours, theirs in zip(own, first, strict=True):
-        ours.assign(theirs)
-
-
-def note_filter(model: Any, variables: list[Any]) -> None:
-    """For a saved policy, whose own statistics go with the weights that it gives the model."""
-    _FILTERS[model] = variables
+        _ORIGINS.setdefault(agent.networks.model, _maker(agent, provenance))
 
 
 def model_makers(agent: Agent) -> list[object]:
@@ -78,7 +57,10 @@ def origin_of_shared_model(model: Any, provenance: Provenance) -> dict[str, Any]
 
 
 def sample_outputs(networks: Networks) -> list[float]:
-    """Some of the model's outputs on a fixed input, which tell models of one shape apart."""
+    """Some of the model's outputs on a fixed input, which tell models of one shape apart.
+
+    The statistics play no part in them.
+    """
 
     def varied(zeros: tf.Tensor) -> tf.Tensor:
         if zeros.dtype not in (tf.float32, tf.uint8):
@@ -88,7 +70,7 @@ def sample_outputs(networks: Networks) -> list[float]:
 
     model = networks.model
     columns = tree.map_structure(varied, dict(networks.zero_batch(model, rows=2)))
-    with preserved({str(i): v for i, v in enumerate(model.non_trainable_variables)}):
+    with preserved({str(i): v for i, v in enumerate(model.non_trainable_variables)}), bare(model):
         outputs = run_model(model, SampleBatch(columns), training=False)
     values = np.ravel(tree.flatten(outputs.get(DIST_INPUTS, outputs))[0])[:_OUTPUTS_KEPT]
     return list(np.nan_to_num(values).astype(float).tolist())

@@ -1,5 +1,7 @@
 """Learning from a user's batch: the learner, called with NumPy values."""
 
+import itertools
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +13,7 @@ from hookrl.core.agent.counters import Counters
 from hookrl.core.agent.learner import Learner
 from hookrl.core.agent.networks import Networks
 from hookrl.core.base.errors import DataError
+from hookrl.core.batch.clipping import RewardClipper
 from hookrl.core.batch.contents import PER_SEQUENCE
 from hookrl.core.batch.other_batches import given_batches
 from hookrl.core.batch.sample_batch import (
@@ -24,10 +27,10 @@ from hookrl.core.batch.schema import Schema
 from hookrl.core.batch.user_columns import count_rows, read_columns
 from hookrl.core.config.coerce import whole_number
 from hookrl.core.config.engine_keys import AlgorithmConfig
-from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
 from hookrl.core.ops.nests import to_numpy
 from hookrl.core.ops.transforms import dimensions
+from hookrl.core.ops.values import assign_values, read_values
 from hookrl.core.policy.train_columns import in_sequences, train_columns
 from hookrl.core.replay.batch_reader import BatchReader
 from hookrl.core.replay.row_sources import ArrayRows
@@ -41,6 +44,13 @@ def _is_numeric(nest: Any) -> bool:
     return all(tf.is_tensor(x) or isinstance(x, int | float) for x in tree.flatten(nest))
 
 
+class _Gradients(list[Any]):
+    """They carry the statistics under which they were computed, and which policy did that."""
+
+    origin: uuid.UUID
+    statistics: dict[str, Any]
+
+
 class NumpyLearner:
     """`learn_on_batch` and its relatives."""
 
@@ -48,7 +58,7 @@ class NumpyLearner:
         self,
         learner: Learner,
         networks: Networks,
-        normalizer: BatchNormalizer,
+        clipper: RewardClipper,
         codecs: Codecs,
         counters: Counters,
         faults: Faults,
@@ -56,8 +66,8 @@ class NumpyLearner:
         agents: Agents | None = None,
     ) -> None:
         self._agents = agents
-        self._learner, self._networks, self._normalizer = learner, networks, normalizer
-        self._schema, self._codecs = normalizer.schema, codecs
+        self._learner, self._networks, self._clipper = learner, networks, clipper
+        self._schema, self._codecs = clipper.schema, codecs
         self._counters, self._faults, self._config = counters, faults, config
         eager = config.execution == "eager"
         self._update = BatchFunction("learn_on_batch", self._traced_update, eager)
@@ -66,6 +76,7 @@ class NumpyLearner:
         self._gradients = BatchFunction("compute_gradients", self._traced_gradients, eager)
         self._apply = BatchFunction("apply_gradients", self._traced_apply, eager)
         self._outputs: dict[str, Any] = {}
+        self._identity, self._has_computed = uuid.uuid4(), False
         self._loaded: dict[int, tuple[list[dict[str, Any]], int]] = {}
 
     def learn(self, batch: Any) -> dict[str, Any]:
@@ -75,7 +86,28 @@ class NumpyLearner:
     def gradients(self, batch: Any) -> tuple[Any, dict[str, Any]]:
         columns, length = self._columns(batch)
         info, grads, self._outputs = self._gradients(columns, length)
-        return to_numpy(grads), self._info(info, columns["valid"])
+        grads, self._has_computed = to_numpy(grads), True
+        if isinstance(grads, dict):
+            grads = {name: self._with_statistics(own) for name, own in grads.items()}
+        else:
+            grads = self._with_statistics(grads)
+        return grads, self._info(info, columns["valid"])
+
+    def _statistics(self) -> dict[str, Any]:
+        groups = [group for part in self._learner.units.variables() for group in part.values()]
+        return {str(place): each for place, each in enumerate(itertools.chain(*groups))}
+
+    def _with_statistics(self, grads: list[Any]) -> list[Any]:
+        carrying = _Gradients(grads)
+        carrying.origin, carrying.statistics = self._identity, read_values(self._statistics())
+        return carrying
+
+    def _take_statistics(self, grads: Any) -> None:
+        """A policy that only applies gradients sees no data, and must act as their maker does."""
+        if getattr(grads, "origin", self._identity) != self._identity:
+            assign_values(self._statistics(), grads.statistics)
+        elif not self._has_computed:
+            self._learner.units.keep_raw()
 
     def _columns(self, batch: Any) -> tuple[dict[str, Any], int]:
         if self._agents is not None and self._schema.other_reads.train is not None:
@@ -94,8 +126,13 @@ class NumpyLearner:
     ) -> tuple[Any, Any]:
         batch = as_sequences(columns, length)
         contents_of(batch).dealt = dealt or {}
-        batch = self._normalizer(batch, done=self._schema.postprocessed)
+        batch = self._clipper(batch, done=self._schema.postprocessed)
+        self._learner.observe(batch)
+        if "rewards" not in self._schema.postprocessed:  # Else they were seen before the hooks ran.
+            self._learner.units.observe_rewards(contents_of(batch).columns)
         update = self._learner.update(batch, apply)
+        if apply:
+            self._learner.move_statistics()
         stats = {**update.stats, "skipped_updates": update.skipped}
         stats["num_grad_updates"] = self._counters.num_grad_updates.read_value()
         return {**update.fetches, "learner_stats": stats}, update
@@ -144,11 +181,13 @@ class NumpyLearner:
                 None if g is None else np.asarray(g, tf.as_dtype(v.dtype).as_numpy_dtype)[None]
                 for g, v in zip(given, variables, strict=True)
             ]
+        self._take_statistics(grads[names[0]])
         self._apply({"grads": tensors, "outputs": self._outputs})
 
     def _traced_apply(self, given: dict[str, Any]) -> None:
         grads = tree.map_structure(lambda g: None if g is None else g[0], given["grads"])
         self._learner.apply(grads, dict(given["outputs"]))
+        self._learner.move_statistics()
 
     def postprocess(self, batch: Any, others: Mapping[Any, Any]) -> SampleBatch:
         columns = read_columns(batch, self._schema, self._codecs)
@@ -202,11 +241,20 @@ class NumpyLearner:
         }
         others = map(as_fragment, tree.map_structure(lambda x: x[:, None], aligned))
         contents_of(fragment).others = given_batches(dict(zip(agents, others, strict=True)))
-        fragment = self._learner.postprocess(self._normalizer(fragment))
+        fragment = self._clipper(fragment)
+        self._observe_episode(contents_of(fragment).columns)
+        fragment = self._learner.postprocess(fragment)
         changed = {name for name in views if schema.column_followed(name) in schema.postprocessed}
         changed |= schema.postprocessed.keys()
         added.update({name: contents_of(fragment).columns[name] for name in changed})
         return dict(tree.map_structure(lambda x: x[:, 0], added))
+
+    def _observe_episode(self, fragment: dict[str, Any]) -> None:
+        """The hooks may compare values with rewards before there has been an update."""
+        rows = {name: x for name, x in fragment.items() if name not in PER_SEQUENCE}
+        rows = tree.map_structure(lambda x: x[:, 0], rows)
+        self._learner.units.observe_inputs(rows, self._counters.num_grad_updates, only_first=True)
+        self._learner.units.observe_rewards(rows)
 
     def load(self, batch: Any, index: int) -> int:
         columns, length = self._columns(batch)

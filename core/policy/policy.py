@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -44,7 +44,7 @@ from hookrl.core.policy.restoring.warm_start import warm_start
 from hookrl.core.policy.saving import save_checkpoint
 from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs
-from hookrl.core.xla.variables import variables_of
+from hookrl.core.xla.variables import layers_of, variables_of
 
 _Thing = TypeVar("_Thing")
 _plain_python = tf.autograph.experimental.do_not_convert
@@ -195,6 +195,7 @@ class Policy:
         with_actions: bool = False,
         recurrent: bool = True,
         role: Role | None = None,
+        values: Collection[str] | None = None,
     ) -> Any:
         """A new, built model from the catalog, for this policy's observations.
 
@@ -209,11 +210,22 @@ class Policy:
             role: what `make_encoder` is told. By default it is `"value"` for a head `"values"`,
                 `"critic"` with actions, and else `"policy"`. A model that is given `"critic"` can
                 have an LSTM of its own, which starts each sequence from its initial state.
+            values: the outputs that are values, which it multiplies by `return_scale`. By default
+                those are the heads that are given as a width and are named `"values"`, or give a
+                Q-value for each action in a `"critic"` or in the model of a Q-learner.
         """
         networks = self._in_setup("build_model").networks
         own = networks.model_config(self.config, config, recurrent)
         role = coerce(role, Role | None, "role")
-        return networks.from_catalog(heads, own, shared, with_actions, role)
+        return networks.from_catalog(heads, own, shared, with_actions, role, values)
+
+    def standardizer(self, column: str = "obs") -> keras.Layer:
+        """A layer without weights, which standardises a column as the built-in encoder would.
+
+        It takes `obs`, whose indices it leaves alone, or a view or an `info` column of floats. The
+        statistics are the policy's. With `observation_filter="NoFilter"` it changes nothing.
+        """
+        return self._in_setup("standardizer").networks.standardizer(column)
 
     def track(
         self,
@@ -239,6 +251,8 @@ class Policy:
         agent = self._in_setup("track")
         if isinstance(thing, keras.Model) and hasattr(thing, "view_requirements"):
             agent.networks.prepare(thing)
+        else:
+            agent.networks.unprepared.update(layers_of(thing))
         if not variables_of(thing):
             raise HookError(
                 f"policy.track({name!r}, ...) found no variables in {thing!r}. Pass a tf.Variable, "
@@ -422,6 +436,23 @@ class Policy:
         return self._counter(self._agent.counters.num_grad_updates)
 
     @property
+    def return_scale(self) -> tf.Tensor:
+        """About how much returns differ, or 1 without `normalize_rewards`.
+
+        A value head multiplies by it, and an error of values over it has no unit.
+        """
+        return self._idle().agent.networks.units.return_scale()
+
+    @property
+    def reward_scale(self) -> tf.Tensor:
+        """About the size of one step's reward, or 1 without `normalize_rewards`.
+
+        It is `return_scale` over a quarter of the steps that a return lasts, or at most over 25.
+        Multiply a bonus or a temperature by it.
+        """
+        return self._idle().agent.networks.units.reward_scale()
+
+    @property
     def view_requirements(self) -> dict[str, ViewRequirement]:
         """The columns that are stored, and the views of them that hooks read."""
         advice = "Call policy.add_view in setup."
@@ -559,7 +590,7 @@ class Policy:
     # Weights and files.
 
     def get_weights(self, *, flat: bool = False) -> Any:
-        """Copies of the models, targets, tracked state and normalisers, as a dict by name.
+        """Copies of the models, targets, tracked state and statistics, as a dict by name.
 
         With `flat`, their floating-point values as one float64 vector.
         """
@@ -585,7 +616,7 @@ class Policy:
     def warm_start(self, other: "Policy") -> tuple[list[str], list[str]]:
         """Copy the weights that fit from another policy, which may be of another algorithm.
 
-        That is the encoder, the actor, any critics of the same name, and the normalisers. Each
+        That is the encoder, the actor, any critics of the same name, and the statistics. Each
         network is copied from its inputs on, as far as the layers are alike. Targets and other
         tracked copies of it follow, and optimizers and counters stay as they are. Returns the
         names, as in `get_weights`, of the weights that were copied and of those that were left.

@@ -52,6 +52,7 @@ def describe_policy(agent: Agent, provenance: Provenance) -> dict[str, Any]:
         "algorithm": {"name": provenance.algorithm, "distribution": provenance.distribution},
         "hooks": [dataclasses.asdict(record) for record in provenance.hooks],
         "config": config,
+        "edition": agent.networks.units.edition.number,
         "observation_space": space_to_json(agent.codecs.observation_space),
         "action_space": space_to_json(agent.codecs.action_space),
         "versions": {package: _version(package) for package in packages},

@@ -75,7 +75,7 @@ class Source:
         raise NotImplementedError
 
     def learned(self, span: Span, selection: Selection, outputs: dict[str, Any]) -> None:
-        """Called after each update with its `outputs`."""
+        """Called after each update with its `outputs`, whose `td_error` is in return scales."""
 
     def _inside(self, span: Span, times: tf.Tensor, envs: tf.Tensor) -> tf.Tensor:
         steps = times[:, None] + list(range(self.sequence_length))

@@ -41,7 +41,7 @@ class RunnerFeed(Feed):
         self._warn_once, self._runs_ahead = warn_once, runs_ahead
         (self._group,) = loop.learners
         self._own(pool.close)
-        self._layout = FragmentLayout(self._group.experience.normalizer.schema.stored_specs())
+        self._layout = FragmentLayout(self._group.experience.schema.stored_specs())
         lanes = self._group.num_lanes
         self._episodes = state_variable(tf.range(lanes) - lanes)
         self.variables = {"eps_id": self._episodes}

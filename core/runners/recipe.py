@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from hookrl.core.agent.build import excusing
+from hookrl.core.agent.build import building_as, excusing
 from hookrl.core.agent.parts import Agent
 from hookrl.core.base.env_ids.ids import record_env
 from hookrl.core.base.errors import ConfigError
@@ -45,6 +45,7 @@ class RunnerRecipe:
             self._origin_of_model = origin_of_shared_model(policy.model, provenance)
             if self._origin_of_model is None:
                 self._model = _pack_model(policy.model)
+        self._edition = internals.agent.networks.units.edition
         self._spaces = policy.observation_space, policy.action_space
         self._config = {**policy.config.to_dict(), "num_devices": 1}
         if policy.config.device == "gpu":  # Ray gives a runner none.
@@ -75,7 +76,9 @@ class RunnerRecipe:
             model = self._model and self._model.open()
             if self._origin_of_model:
                 model = remake_model(self._origin_of_model, hooks, self._resolver)
-            policy = policy_class(*self._spaces, self._config, hooks=hooks, existing_model=model)
+            with building_as(self._edition):
+                given = {"hooks": hooks, "existing_model": model}
+                policy = policy_class(*self._spaces, self._config, **given)
         env, spec = self._env.open()
         if spec is not None:
             gym.registry.setdefault(spec.id, spec)

@@ -12,13 +12,18 @@ from hookrl.core.base.redacting import without_secrets
 from hookrl.core.config.coerce import coerce, whole_number
 
 # What a checkpoint decides, whatever `run.json` says.
-_OF_A_POLICY = ("algorithm", "hooks", "config", "observation_space", "action_space", "agents")
+_OF_A_POLICY = (
+    *("algorithm", "hooks", "config", "edition"),
+    *("observation_space", "action_space", "agents"),
+)
 _DESCRIBED = (*_OF_A_POLICY, "team", "policies")
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """How a run goes, as `run.json` keeps it. `until` is the timestep at which it is complete.
+
+    `since` is the one at which the latest call of `train` began.
 
     `env` and `eval_env` are ids with keywords, where the environments came from such; the names
     and traits are there for any environment. A run on a dataset has its `path` under `dataset`, and
@@ -39,6 +44,7 @@ class Plan:
     info_keys: tuple[str, ...] = ()
     env_traits: Traits | None = None
     eval_env_traits: Traits | None = None
+    since: int = 0
 
     def in_environments(self, env: Any, eval_env: Any, made: Any) -> "Plan":
         """With those that the run has now. `made` is a copy of `env`, if any."""
@@ -79,7 +85,7 @@ def _traits(traits: Traits | None, record: Mapping[str, Any] | None) -> Traits:
 def read_plan(run: Mapping[str, Any], path: Path) -> Plan:
     fields = [field.name for field in dataclasses.fields(Plan)]
     optional = ("env_traits", "eval_env_traits", "eval_max_episode_steps")
-    run = {"info_keys": [], **dict.fromkeys(optional), **run}
+    run = {"info_keys": [], "since": 0, **dict.fromkeys(optional), **run}
     if missing := [name for name in fields if name not in run]:
         raise CheckpointError(f"{path} is damaged: it lacks {missing[0]!r}.")
     try:
@@ -89,8 +95,8 @@ def read_plan(run: Mapping[str, Any], path: Path) -> Plan:
 
 
 def _parse(name: str, value: Any) -> Any:
-    if name in ("until", "eval_every", "report_every", "eval_episodes"):
-        return whole_number(value, name, minimum=0 if name in ("until", "eval_every") else 1)
+    if name in ("since", "until", "eval_every", "report_every", "eval_episodes"):
+        return whole_number(value, name, minimum=int(name in ("report_every", "eval_episodes")))
     if name == "eval_max_episode_steps":
         return value if value is None else whole_number(value, name, minimum=1)
     if name == "checkpoint_seconds":

@@ -88,7 +88,7 @@ def resume_run(
                 roster.first, dataset["fingerprint"], dataset_rows(arrays)
             )
         else:
-            with preserved(internals.agent.state.variables()):  # A dataset moves the normalisers.
+            with preserved(internals.agent.state.variables()):  # A dataset moves the statistics.
                 session = open_session(roster, env)
         with roster.uncounted(), _blaming(changes):
             plan = _in_environments(saved, env, eval_env, session.example_env, change_env)

@@ -10,12 +10,14 @@ from hookrl.core.base.archive import write_array_file
 from hookrl.core.base.errors import CheckpointError, DataError, warn
 from hookrl.core.base.npz_files import Rows
 from hookrl.core.base.run_layout import DATASET
+from hookrl.core.loop.carrying import replays
 from hookrl.core.loop.feeds.dataset_feed import DatasetFeed
-from hookrl.core.loop.group import FrozenGroup, Group
+from hookrl.core.loop.group import UPDATE, FrozenGroup, Group
 from hookrl.core.ops.nests import by_path
 from hookrl.core.ops.values import assign_values, prefixed, read_values, under
 from hookrl.core.runs.session import Session
 from hookrl.core.spaces.agents import id_to_json
+from hookrl.core.xla.compiling import Compiled
 
 _FEED, _EPISODES = "feed/", "episodes/"
 
@@ -99,16 +101,22 @@ def restore_snapshot(
         for prefix, group in _groups(session).items():
             group.stats.restore(under(f"{prefix}stats/", arrays))
             tables = under(f"{prefix}tables/", arrays)
+            scale = _scale_of_stored_rewards(manifest, group)
+            if scale and "postprocessed" in tables:
+                tables["postprocessed"] = upgrade.with_rewards_times(tables["postprocessed"], scale)
             # A dataset whose copy is damaged has been stored anew, and brings no tables.
             if group.store is not None and (tables or not data["dataset"]):
                 group.store.fill(tables)
-            if isinstance(feed, DatasetFeed) and tables:
+            if isinstance(feed, DatasetFeed) and tables and not scale:
                 feed.saved_as = data["dataset"]["steps"]
     except DataError as error:
         raise OtherShapesError(
             f"The run's stored steps don't fit its hooks or keys. {error}"
         ) from error
     session.loop.clock.timestep.assign(data["timestep"])
+    for group in session.loop.learners:
+        if _scale_of_stored_rewards(manifest, group) and not replays(group):
+            _postprocess_again(group)
     session.updated = {name for name, x in session.groups.items() if x.counters.num_grad_updates}
     session.scores.restore(data.get("scores", [data]))
     session.info_means.restore(data.get("recent_infos", {}))
@@ -117,6 +125,19 @@ def restore_snapshot(
             f"New episodes start here, so the run is not exactly as if it had never stopped: "
             f"{obstacle}."
         )
+
+
+def _scale_of_stored_rewards(manifest: Mapping[str, Any], group: Group | FrozenGroup) -> float:
+    """What an older format has divided the results of `postprocess_trajectory` by, or else 0."""
+    if isinstance(group, Group) and group.postprocesses and upgrade.scaled_its_rewards(manifest):
+        return float(group.experience.scale()) if group.experience.scale else 0.0
+    return 0.0
+
+
+def _postprocess_again(group: Group) -> None:
+    """For the updates that are still owed on a rollout."""
+    if int(group.phase) == UPDATE:
+        Compiled(lambda: group.postprocess(group.experience.fragment_length), False, jit=False)()
 
 
 def _check_fit(session: Session, data: Mapping[str, Any]) -> None:

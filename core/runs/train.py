@@ -80,6 +80,10 @@ def train(
         run_layout.refuse_used(Path(out))
     refuse_missing_secrets(roster)
     dataset = open_dataset(env) if is_dataset(env) else None
+    if slot_of(roster).session is None:
+        for name in roster.trained:
+            counters = roster.internals[name].agent.counters
+            counters.planned.assign(int(counters.timestep) + steps)
     session = open_session(roster, dataset or env)
     refuse_spent_rates(roster, session, session.timestep + steps)
     if eval_every is None:
@@ -99,6 +103,7 @@ def train(
         dataset=dataset.record() if dataset else None,
         info_keys=tuple(info_keys),
         eval_max_episode_steps=eval_max_episode_steps,
+        since=session.timestep,
     )
     folder: Any = contextlib.nullcontext()
     if out is not None:

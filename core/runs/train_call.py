@@ -105,6 +105,9 @@ class TrainCall:
         for each in self._members.values():
             each.activity.stop_requested = False
         warn_of_spent_rates(self._roster, session, self._plan.until)
+        session.loop.clock.begin_call(self._plan.since, self._plan.until)
+        for name in self._learners if self._plan.until > self._first else ():
+            self._members[name].agent.networks.units.wait_for_data()
         with self._interrupts, contextlib.closing(self._progress), self._roster.uncounted():
             session.feed.prepare(self._interrupts.pending)
             with folder as self._folder:

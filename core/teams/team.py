@@ -25,7 +25,7 @@ class Team:
         policy_mapping_fn: gives the name of an agent's policy, as a function of the agent's id or
             as a dict. By default an agent gets the policy of its own name, or else the only one.
         policies_to_train: the names of those that learn. Default: all. The others act as they do
-            in training, and their weights and normalisers stay as they are.
+            in training, and their weights and statistics stay as they are.
     """
 
     def __init__(

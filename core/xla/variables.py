@@ -18,6 +18,11 @@ def layers_of(thing: Any) -> list[Any]:
     return [part for part in _walk(thing, None) if isinstance(part, keras.Layer)]
 
 
+def inner_layers(layer: Any) -> list[Any]:
+    """A Keras layer, and then all that lie in it."""
+    return list(layer._flatten_layers()) if isinstance(layer, keras.Layer) else []  # noqa: SLF001
+
+
 def _walk(thing: Any, seen: set[int] | None) -> Iterator[Any]:
     seen = set() if seen is None else seen
     if id(thing) in seen:

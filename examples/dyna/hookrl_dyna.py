@@ -1,7 +1,7 @@
 """Dyna (Sutton 1990), with one-step rollouts from replayed states as in MBPO (Janner et al. 2019).
 
 pip install examples/dyna
-hookrl train sac Pendulum-v1 --hook dyna --steps 2250
+hookrl train sac Pendulum-v1 --hook dyna --set n_step=1 --steps 2250
 """
 
 import tensorflow as tf

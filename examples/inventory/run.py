@@ -54,8 +54,7 @@ def clone(logs: Path, folder: Path) -> Any:
         "eps_id": "period",
     }
     spaces = Inventory.observation_space, Inventory.action_space
-    config = {"seed": 0, "observation_filter": "MeanStdFilter"}
-    policy = hookrl.get_policy("bc")(*spaces, config, hooks=["action_mask"])
+    policy = hookrl.get_policy("bc")(*spaces, {"seed": 0}, hooks=["action_mask"])
     # Not for long: a clone that is sure of itself leaves ppo nothing to explore with.
     hookrl.train(policy, hookrl.read_dataset(logs, columns), steps=300, out=folder)
     return policy
@@ -65,7 +64,7 @@ def tune(start: Path, folder: Path) -> list[Path]:
     """Returns the winner's runs, each on a new seed."""
     command = [sys.executable, "-m", "hookrl", "tune", "ppo", f"{HERE / 'inventory.py'}:Inventory"]
     command += ["--hook", "action_mask", "--init-from", start, "--info-key", "fill_rate"]
-    command += ["--set", "normalize_rewards=true", "--set", "minibatch_size=256"]
+    command += ["--set", "minibatch_size=256"]
     command += ["--steps", STEPS, "--trials", TRIALS, "--final-seeds", SEEDS, "--out", folder]
     subprocess.run([str(word) for word in command], check=True)
     return sorted(folder.glob("trial-*/seed-*"))

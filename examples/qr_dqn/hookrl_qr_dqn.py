@@ -33,7 +33,8 @@ class QRDQN(SimpleQ):
 
     @hookimpl
     def make_model(self, policy, config):
-        return policy.build_model(QuantileHead(policy.num_outputs, config.num_quantiles))
+        head = QuantileHead(policy.num_outputs, config.num_quantiles)
+        return policy.build_model(head, values=["action_dist_inputs", "quantiles"])
 
     @hookimpl
     def loss(self, policy, train_batch, outputs):
@@ -53,6 +54,7 @@ class QRDQN(SimpleQ):
         )
         count = policy.config.num_quantiles
         levels = (tf.range(count, dtype=tf.float32)[:, None] + 0.5) / count
-        costs = tf.abs(levels - tf.cast(errors < 0, tf.float32)) * huber_loss(errors)
+        costs = huber_loss(errors, policy.reward_scale)
+        costs *= tf.abs(levels - tf.cast(errors < 0, tf.float32))
         outputs.update(q_values=now["action_dist_inputs"], td_error=-tf.reduce_mean(errors, [1, 2]))
         return train_batch.mean(train_batch["weights"] * tf.reduce_sum(tf.reduce_mean(costs, 2), 1))

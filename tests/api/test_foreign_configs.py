@@ -129,7 +129,7 @@ def test_the_first_standard_deviation_is_in_the_environments_units(file, algorit
         ("crossq", 'policy_kwargs: "dict(net_arch=[9])"', {"critic_hiddens": [9]}),
         ("ppo", "n_timesteps: 10, clip_range_vf: lin_0.2", {"vf_clip_param": [[0, 0.2], [10, 0]]}),
         ("ppo", "clip_range_vf: 0.2, verbose: 1", {"vf_clip_param": 0.2}),
-        ("ppo", "normalize: {clip_obs: 10.0}", {"filter_every_box": True}),
+        ("ppo", "normalize: {clip_obs: 10.0}", {"observation_filter": "MeanStdFilter"}),
         ("a2c", "use_rms_prop: False", {"rmsprop_epsilon": None}),
         (
             "a2c",
@@ -322,9 +322,9 @@ def test_an_experiment_of_rllib_trains_in_its_environment_for_its_steps(file, tm
     assert [line.split(":")[0].strip() for line in printed.err.splitlines()[1:]] == [
         "stop.sampler_results/episode_reward_mean"
     ]
-    wanted = {"lambda_": 0.5, "vf_clip_param": None, "vf_share_layers": True, "gamma": 0.99}
+    wanted = {"lambda_": 0.5, "vf_clip_param": None, "vf_share_layers": True, "lr_decay": 0}
     wanted |= {"vf_loss_limit": 10, "adaptive_kl_coeff": 0.3}
-    has(hookrl.load(tmp_path / "run").config, wanted)  # The preset's gamma is 0.98.
+    has(hookrl.load(tmp_path / "run").config, wanted)
 
 
 def test_rllibs_keys_for_replay(file):

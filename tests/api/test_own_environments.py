@@ -123,7 +123,7 @@ def test_cloning_a_csv_file_starting_ppo_from_it_and_changing_a_key(command, tmp
     command("train", "bc", SHOP, *data, "--steps", 2, "--out", "bc", "--eval-every", 0, *SMALL)
     flags = ["--steps", 8, "--set", "execution=eager", "--eval-every", 0]
     printed = command("train", "ppo", SHOP, "--init-from", "bc", "--out", "ppo", *flags)
-    assert "from bc: copied 4 weight arrays, and left 4" in printed
+    assert "from bc: copied 11 weight arrays, and left 11" in printed
     clone, policy = hookrl.load("bc"), hookrl.load("ppo")
     assert_same_weights(
         *(
@@ -159,9 +159,9 @@ def test_minigrid_and_minatar_train_with_one_command(command, algorithm, env, st
 
 
 def test_preset_is_what_the_command_line_uses(command):
-    config, steps = hookrl.preset("dqn", "tensor/CartPole-v1")
+    config, steps = hookrl.preset("simple_q", "tensor/CartPole-v1")
     shown = json.loads(
-        command("explain", "dqn", "CartPole-v1", "--set", "execution=eager", "--json")
+        command("explain", "simple_q", "CartPole-v1", "--set", "execution=eager", "--json")
     )
-    assert steps == 50_000 and shown["config"]["lr_schedule"]["value"] == config["lr_schedule"]
+    assert steps == 100_000 and shown["config"]["lr_schedule"]["value"] == config["lr_schedule"]
     assert hookrl.preset("dqn", "Mine-v0") == hookrl.preset("bc", "CartPole-v1") == ({}, 100_000)

@@ -18,16 +18,21 @@ pytestmark = pytest.mark.filterwarnings("default::hookrl.HookRLWarning")
 
 
 def test_a_presets_schedules_are_stretched_over_the_steps(tmp_path, capsys):
-    command = "train ppo CartPole-v1 --steps 130000 --eval-every 0 --set execution=eager"
+    command = "train simple_q CartPole-v1 --steps 130000 --eval-every 0 --set execution=eager"
     (tmp_path / "stop.py").write_text(
         "import hookrl\n@hookrl.hookimpl\ndef on_train_start(policy):\n    policy.request_stop()\n"
     )
-    own = ["--set", "entropy_coeff=[[0,1],[50,0]]", "--hook", str(tmp_path / "stop.py")]
+    own = [
+        "--set",
+        "exploration_config.epsilon_schedule=[[0,1],[50,0]]",
+        "--hook",
+        str(tmp_path / "stop.py"),
+    ]
     assert main([*command.split(), *own, "--out", str(tmp_path / "run")]) == 0
     config = json.loads((tmp_path / "run/run.json").read_text())["config"]
     assert config["lr_schedule"] == [[0, 1e-3], [130_000, 0]]
-    assert config["clip_param"] == [[0, 0.2], [130_000, 0]]
-    assert config["entropy_coeff"] == [[0, 1], [50, 0]] and "warning" not in capsys.readouterr().err
+    assert config["exploration_config"]["epsilon_schedule"] == [[0, 1], [50, 0]]
+    assert "warning" not in capsys.readouterr().err
 
 
 class Game(gym.Env):

@@ -11,6 +11,7 @@ from support import (
     AT_ONCE,
     BUILT_IN,
     EXTENSIONS,
+    RAW,
     close,
     constant_outputs,
     make,
@@ -213,7 +214,7 @@ def test_masked_taxi(algorithm, config, steps):
 
 
 def test_munchausen_against_numpy():
-    config = {"gamma": 0.5, "extensions.munchausen": {"temperature": 2, "clip": 1.5}}
+    config = {**RAW, "gamma": 0.5, "extensions.munchausen": {"temperature": 2, "clip": 1.5}}
     policy = make(config, [constant_outputs([0, 2]), "munchausen"])
     batch = {**random_batch(policy), "actions": np.arange(6) % 2}
     soft = 2 * np.log(1 + np.e)  # τ · logsumexp(q / τ)
@@ -223,7 +224,7 @@ def test_munchausen_against_numpy():
 
 
 def test_cql_against_numpy():
-    policies = [make(hooks=[constant_outputs([0, 2]), *more]) for more in ([], ["cql"])]
+    policies = [make(RAW, [constant_outputs([0, 2]), *more]) for more in ([], ["cql"])]
     batch = {**random_batch(policies[0]), "actions": [0, 0, 0, 0, 1, 1]}
     plain, penalised = (each.learn_on_batch(batch)["learner_stats"]["loss"] for each in policies)
     close(penalised - plain, np.log(1 + np.e**2) - 2 * 2 / 6)
@@ -235,7 +236,7 @@ def test_cql_on_a_box_counts_its_samples():
         return 0 * (values["q1"] + values["q2"]) + [[3.0, 4.0]]
 
     flat = plugin(critic_values=critic_values)
-    policy = make(hooks=["cql", flat], algorithm="sac", actions=spaces.Box(0, 1, (1,)))
+    policy = make(RAW, ["cql", flat], algorithm="sac", actions=spaces.Box(0, 1, (1,)))
     # Two critics that value all 1 + 2 · 4 actions alike.
     close(policy.learn_on_batch(random_batch(policy))["learner_stats"]["cql_gap"], 2 * np.log(9))
 

@@ -108,14 +108,6 @@ def test_an_n_step_return_is_that_of_the_new_goal(env, mode):
     close(batch["new_obs/desired_goal"], goals)
 
 
-def test_rewards_come_from_raw_goals_which_are_then_normalised():
-    raw = replayed(Walk())
-    batch = replayed(Walk(), {"observation_filter": "MeanStdFilter"})
-    close(batch["rewards"], raw["rewards"])
-    assert raw["rewards"].any()
-    assert abs(batch["obs/desired_goal"]).max() <= 10 < raw["obs/desired_goal"].min()
-
-
 def test_every_stacked_frame_of_the_episode_gets_the_new_goal():
     batch = replayed(Walk(), {"model.framestack": 2})
     goals, is_first = batch["obs/desired_goal"], batch["obs/achieved_goal"] % 10 == 0

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
-from support import AT_ONCE, EAGER, Seen, close, make, slow
+from support import AT_ONCE, EAGER, RAW, Seen, close, make, slow
 from support.envs import Bandit, Counter
 
 
@@ -12,7 +12,7 @@ def test_the_multiplier_by_hand_and_what_replay_is_charged():
     keys = {"key": "clock", "cost_limit": 2, "integral_gain": 0.1, "proportional_gain": 0.5}
     env, seen = Counter((2,)), Seen("rewards", "t")
     config = {**AT_ONCE, **EAGER, "extensions": {"lagrangian": keys}}
-    result = hookrl.train(make(config, ["lagrangian", seen], env=env), env, 6, report_every=1)
+    result = hookrl.train(make(config | RAW, ["lagrangian", seen], env=env), env, 6, report_every=1)
     # The integral rises by 0.1 with each episode, and the gain adds 0.5.
     close([row["cost_multiplier"] for row in result.metrics], [0, 0.6, 0.6, 0.7, 0.7, 0.8])
     close(result.metrics[-1]["episode_cost"], 4)
@@ -24,7 +24,7 @@ def test_the_multiplier_by_hand_and_what_replay_is_charged():
 def test_under_the_limit_nothing_is_charged():
     env, seen = Counter((2,)), Seen("rewards", "t")
     config = {**AT_ONCE, **EAGER, "extensions": {"lagrangian": {"key": "clock", "cost_limit": 5}}}
-    hookrl.train(make(config, ["lagrangian", seen], env=env), env, 4)
+    hookrl.train(make(config | RAW, ["lagrangian", seen], env=env), env, 4)
     close(seen.batches[-1]["rewards"], seen.batches[-1]["t"] + 1)
 
 
@@ -41,7 +41,7 @@ class Throttle(Bandit):
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "steps"), [("sac", 8000), ("ppo", 100_000)])
 def test_it_ends_at_the_limit(algorithm, steps):
-    keys = {"cost_limit": 0.3, "integral_gain": 0.0005, "cost_window": 100}
+    keys = {"cost_limit": 0.3, "integral_gain": 0.002, "cost_window": 100}
     config = {"lr": 3e-3, "model.fcnet_hiddens": [32], "extensions": {"lagrangian": keys}}
     config |= {"rollout_fragment_length": 32} if algorithm == "ppo" else {}
     policy, env = make(config, ["lagrangian"], algorithm=algorithm, env=Throttle()), Throttle()
@@ -64,7 +64,7 @@ class Costly(Bandit):
 def multipliers(cost_of, limit, steps):
     """λ after each hundred episodes."""
     config = {**AT_ONCE, "extensions": {"lagrangian": {"cost_limit": limit}}}
-    policy = make(config, ["lagrangian"], env=(env := Costly(cost_of)))
+    policy = make(config | RAW, ["lagrangian"], env=(env := Costly(cost_of)))
     found = []
     for _ in range(steps // 100):
         hookrl.train(policy, env, 100)

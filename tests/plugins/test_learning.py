@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
-from support import AT_ONCE, EAGER, close, make, slow
+from support import AT_ONCE, EAGER, RAW, close, make, slow
 from support.envs import Bandit, Recall
 
 
@@ -58,7 +58,7 @@ SWITCHES = {
     "dueling": {"dueling": True},
     "n_step": {"n_step": 3},
     "prioritised": {"replay_buffer_config.prioritized_replay": True},
-    "c51": {"num_atoms": 11, "v_min": 0, "v_max": 1},
+    "c51": {"num_atoms": 11, "v_min": 0, "v_max": 5},
     "noisy": {"noisy": True},
 }
 
@@ -138,7 +138,7 @@ def test_the_kl_stop_ends_a_rollouts_updates():
 
 def test_td3_delays_its_actor_and_its_targets():
     env = Bandit(spaces.Box(-1, 1, (1,)), np.sum)
-    policy = make({**REPLAY, **EAGER, "policy_delay": 3}, algorithm="td3", env=env)
+    policy = make({**REPLAY, **EAGER, **RAW, "policy_delay": 3}, algorithm="td3", env=env)
     before = policy.get_weights()
     for steps, expected in [
         (2, ["tracked/critic"]),

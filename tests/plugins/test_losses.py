@@ -6,11 +6,22 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 
+import hookrl
+import support
 from hookrl import HookRLError
-from support import close, make, plugin, random_batch
+from support import RAW, close, plugin, random_batch
 
 ROWS = np.arange(6)
 UNIT = spaces.Box(-1, 1, (1,))
+
+
+def make(config=None, *more, algorithm, **keywords):
+    """As in the papers: with no scaling, no layer normalisation, and a temperature of 1."""
+    papers = {"initial_alpha": 1, "element_entropy": -1}
+    keys = hookrl.get_policy(algorithm).algorithm.Config()
+    config = {key: papers[key] for key in papers if key in keys} | RAW | (config or {})
+    config["model.fcnet_use_layernorm"] = algorithm == "pqn"
+    return support.make(config, *more, algorithm=algorithm, **keywords)
 
 
 def prepared(algorithm, config=None, hooks=(), actions=None):

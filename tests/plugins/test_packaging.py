@@ -12,7 +12,7 @@ from hookrl import HookRLError
 from hookrl._cli.main import main
 from hookrl.core.base.env_ids.ids import make_env
 from hookrl.core.config.schedules import zero_from
-from support import BOX, BUILT_IN, ROOT, make, slow, without_updates
+from support import BOX, BUILT_IN, ROOT, make, without_updates
 
 ALGORITHMS = list(BUILT_IN["hookrl.algorithms"])
 
@@ -41,7 +41,7 @@ def test_a_variant_of_sac_calls_nothing_of_its_parent(name):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_presets_are_valid_and_own_keys_are_documented(name):
     algorithm = hookrl.get_policy(name).algorithm
-    presets = "" if algorithm.needs_dataset else algorithm.presets.read_text()
+    presets = algorithm.presets.read_text() if algorithm.presets else ""
     for table in tomllib.loads(presets).values():
         assert table["steps"] > 0 and algorithm.Config(table["config"]) != algorithm.Config()
     page = (ROOT / "docs/algorithms" / f"{name}.md").read_text("utf-8")
@@ -53,7 +53,7 @@ def test_presets_are_valid_and_own_keys_are_documented(name):
         assert f"| `{key}" in section
 
 
-@pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"bc", "iql"}))
+@pytest.mark.parametrize("name", [x for x in ALGORITHMS if hookrl.get_policy(x).algorithm.presets])
 def test_no_preset_gives_a_warning(name):
     algorithm = hookrl.get_policy(name).algorithm
     is_discrete = not algorithm.action_spaces or spaces.Discrete in algorithm.action_spaces
@@ -67,23 +67,19 @@ def test_no_preset_gives_a_warning(name):
 
 
 @pytest.mark.parametrize(
-    ("flags", "preset", "updates"),
+    ("flags", "preset", "n_step"),
     [
-        slow([], "CartPole-v1", 20),
-        (
-            ["--set", "num_epochs=3", "--set", "execution=eager", "--eval-every", "0"],
-            "CartPole-v1",
-            3,
-        ),
-        slow(["--no-preset"], "none", 0),
+        ([], "CartPole-v1", 5),
+        (["--set", "n_step=3"], "CartPole-v1", 3),
+        (["--no-preset"], "none", 1),
     ],
 )
 @without_updates
-def test_set_wins_over_the_preset(flags, preset, updates, tmp_path, capsys):
-    out = tmp_path / "run"
-    assert main(["train", "ppo", "CartPole-v1", "--steps", "256", "--out", str(out), *flags]) == 0
+def test_set_wins_over_the_preset(flags, preset, n_step, tmp_path, capsys):
+    flags = [*flags, "--set=execution=eager", "--eval-every=0", f"--out={tmp_path}"]
+    assert main(["train", "simple_q", "CartPole-v1", "--steps", "2", *flags]) == 0
     assert f"preset: {preset}" in capsys.readouterr().out
-    assert hookrl.load(out).num_grad_updates == updates
+    assert hookrl.load(tmp_path).config.n_step == n_step
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):

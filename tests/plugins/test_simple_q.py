@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
-from support import AT_ONCE, EAGER, close, make, reference
+from support import AT_ONCE, EAGER, RAW, close, make, reference
 from support.envs import Bandit, Counter
 
 
@@ -14,7 +14,7 @@ def test_matches_rllib(case, execution):
     policy = hookrl.get_policy("simple_q")(
         spaces.Box(-np.inf, np.inf, (case["obs_dim"],)),
         spaces.Discrete(case["num_actions"]),
-        {**case["config"], "execution": execution},
+        {**case["config"], **RAW, "execution": execution},
     )
     policy.model.set_weights([np.array(w) for w in case["weights"]])
     policy.target_model.set_weights([np.array(w) for w in case["target_weights"]])

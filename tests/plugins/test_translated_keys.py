@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
-from support import AT_ONCE, EAGER, Spy, close, make, plugin, random_batch, slow
+from support import AT_ONCE, EAGER, RAW, Spy, close, make, random_batch
 from support.envs import Counter
 
 
@@ -23,12 +23,12 @@ def stats(policy, batch):
 
 
 def test_the_value_loss_has_its_cap():
-    policy = make({**EAGER, "vf_loss_limit": 4}, algorithm="ppo")
+    policy = make({**EAGER, **RAW, "vf_loss_limit": 4}, algorithm="ppo")
     close(stats(policy, ppo_batch(policy, 1))["vf_loss"], 4)
 
 
 def test_the_reach_of_a_value_follows_its_schedule():
-    policy = make({**EAGER, "vf_clip_param": [[0, 0.5], [10, 0]]}, algorithm="ppo")
+    policy = make({**EAGER, **RAW, "vf_clip_param": [[0, 0.5], [10, 0]]}, algorithm="ppo")
     batch = ppo_batch(policy, 1)
     batch.update(vf_preds=batch["vf_preds"] - 2)  # Held at 0.5 from there, it is 4.5 off.
     close(stats(policy, batch)["vf_loss"], 4.5**2)
@@ -42,7 +42,8 @@ def test_the_kl_penalty_steers_to_its_target():
 
 
 def test_rmsprop_takes_its_first_step():
-    policy = make({**EAGER, "lr": 0.1, "grad_clip": None, "rmsprop_epsilon": 0.64}, algorithm="a2c")
+    config = {"lr": 0.1, "grad_clip": None, "rmsprop_epsilon": 0.64}
+    policy = make(config | EAGER | RAW, algorithm="a2c")
     batch = ppo_batch(policy, 1)
     stats(policy, batch)
     # The value's bias has the gradient -3, so its mean square is 0.09.
@@ -54,21 +55,6 @@ def test_rewards_are_clipped_to_a_number(limit, wanted):
     spy, env = Spy(32, rewards=[]), Counter((4,))
     hookrl.train(make({**AT_ONCE, **EAGER, "clip_rewards": limit}, [spy], env=env), env, 5)
     assert set(spy["rewards"]) == wanted
-
-
-@pytest.mark.parametrize("execution", ["eager", slow("auto")])
-def test_bytes_are_standardised_and_not_divided_again(execution, tmp_path):
-    config = {"observation_filter": "MeanStdFilter", "filter_every_box": True}
-    features = plugin(
-        extra_action_out_fn=lambda policy, input_dict: {
-            "features": policy.model.features(input_dict["obs"])
-        }
-    )
-    space = spaces.Box(0, 255, (1,), np.uint8)
-    policy = make({**AT_ONCE, **config, "execution": execution}, [features], obs=space)
-    hookrl.train(policy, {**random_batch(policy, 2), "obs": np.array([[1], [3]], np.uint8)}, 1)
-    policy.save(tmp_path)
-    close(hookrl.load(tmp_path, [features]).compute_single_action([5])[2]["features"], [3])
 
 
 @pytest.mark.parametrize(("padding", "side"), [("valid", 1), ("same_but_last", 2), ("same", 4)])

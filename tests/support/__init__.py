@@ -25,6 +25,8 @@ BOX = spaces.Box(-10, 10, (2,), np.float32)
 TWO = spaces.Discrete(2)
 SMALL = {"seed": 0, "model.fcnet_hiddens": [8]}
 EAGER = {"execution": "eager"}
+# For values that are worked by hand.
+RAW = {"observation_filter": "NoFilter", "normalize_rewards": False}
 AT_ONCE = {"num_steps_sampled_before_learning_starts": 0, "rollout_fragment_length": 1}
 
 # Marks for tests that do on purpose what hookrl warns of.
@@ -44,9 +46,11 @@ def reference(name):
 def make(config=None, hooks=(), obs=BOX, actions=TWO, algorithm="simple_q", env=None, **more):
     if env is not None:
         obs, actions = env.observation_space, env.action_space
-    config = {**SMALL, **(config or {})}
+    policy_class = hookrl.get_policy(algorithm)
+    single_steps = {"n_step": 1} if "n_step" in policy_class.algorithm.Config() else {}
+    config = {**SMALL, **single_steps, **(config or {})}
     with excusing(SMALL):
-        return hookrl.get_policy(algorithm)(obs, actions, config, hooks=hooks, **more)
+        return policy_class(obs, actions, config, hooks=hooks, **more)
 
 
 def random_batch(policy, rows=6, seed=0):

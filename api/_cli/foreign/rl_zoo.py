@@ -107,7 +107,7 @@ def _defaults(algorithm: str) -> dict[str, Any]:
     text = resources.files(__package__).joinpath("sb3_defaults.toml").read_text("utf-8")
     tables = tomllib.loads(text)
     own = tables.get(algorithm, {})
-    return {"n_envs": 1, **tables.get(own.get("like"), own)}
+    return {**tables["all"], **tables.get(own.get("like"), own)}
 
 
 def _with_expressions_read(entry: ConfigFile) -> ConfigFile:

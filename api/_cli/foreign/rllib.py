@@ -90,6 +90,8 @@ _ONLY_REMARKED = {
 }
 # Its defaults, for a file that relies on one to complete another setting.
 _ATARI_FRAMES, _IMPALA_FRAGMENT, _KL_COEFF, _RMSPROP_EPSILON = 4, 50, 0.2, 0.1
+# Its rates are constant, and keys such as `v_max` and `vf_clip_param` are in the reward's units.
+_AS_WRITTEN = {"lr_decay": 0, "normalize_rewards": False}
 _WIDTHS = tuple[int, ...]
 
 
@@ -115,7 +117,7 @@ def translate(
     file: ConfigFile, algorithm: str, config: Config, env_id: str, flags: Mapping[str, Any]
 ) -> Translated:
     file = _flattened(file)
-    keys = Translation(file, config, {}, flags)
+    keys = Translation(file, config, _AS_WRITTEN, flags)
     for key, value in file.values.items():
         # It writes -1 for a key that it has given up.
         is_unset = typed(value) in (None, "auto") or (typed(value) == -1 and not keys.has(key))
@@ -225,7 +227,6 @@ def _preprocessing(keys: Translation, is_atari: bool) -> None:
         keys.take("model.grayscale")
     if str(keys.theirs.get("observation_filter")).endswith("MeanStdFilter"):
         keys.move("observation_filter", "observation_filter", lambda _: "MeanStdFilter")
-        keys.set("filter_every_box", True, "observation_filter")
 
 
 def _model(keys: Translation, is_atari: bool) -> None:

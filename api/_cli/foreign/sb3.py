@@ -133,7 +133,6 @@ def _normalizing(keys: Translation) -> None:
         return
     if keys.take("normalize.norm_obs", bool) is not False:
         keys.set("observation_filter", "MeanStdFilter", "normalize")
-        keys.set("filter_every_box", True, "normalize")
     keys.drop("", {"normalize.gamma": keys.value("gamma", float)})
     if keys.take("normalize.norm_reward", bool) is not False:
         keys.set("normalize_rewards", True, "normalize")

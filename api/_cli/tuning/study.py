@@ -4,13 +4,15 @@ import contextlib
 import json
 import re
 import sqlite3
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from hookrl.core.base.archive import refuse_newer, writing
 from hookrl.core.base.errors import CheckpointError, import_extra
 from hookrl.core.base.redacting import HIDDEN, without_secrets
-from hookrl.core.base.run_layout import LOCK, refuse_used
+from hookrl.core.base.run_layout import LOCK, RUN_FILE, read_run, refuse_used
+from hookrl.core.config.options import dotted
 
 STUDY_FILE, _NAME = "study.db", "hookrl"
 FORMAT_VERSION = 1
@@ -18,6 +20,7 @@ FORMAT_VERSION = 1
 STAGES = 5
 _RANDOM_TRIALS = 5
 _INTERRUPTED, TASK, _NO_SECRETS = "interrupted", "task", "names_have_no_secrets"
+_KEYS = "keys"
 
 
 def import_optuna() -> Any:
@@ -83,6 +86,8 @@ def open_study(folder: Path, settings: dict[str, Any], minimizes: bool) -> Any:
     for name in ("env", "eval_env") if _NO_SECRETS not in study.user_attrs else ():
         if _differ_by_secrets(saved.get(name) or "", settings.get(name) or ""):
             saved[name] = settings.get(name)
+    if "no_preset" not in saved:  # A preset may come and go with releases, and that flag may not.
+        saved["no_preset"] = settings.get("no_preset") and not saved.get("preset")
     for name, value in settings.items():
         if saved.get(name) != value:
             raise CheckpointError(
@@ -94,6 +99,43 @@ def open_study(folder: Path, settings: dict[str, Any], minimizes: bool) -> Any:
     study.set_user_attr(_NO_SECRETS, True)
     _repeat_interrupted(study)
     return study
+
+
+def drifted_keys(
+    study: Any, folder: Path, keys: dict[str, Any], former: Any
+) -> dict[str, Any] | None:
+    """The keys that the study's trials have had, where today's defaults or presets give others.
+
+    `keys` are all that this command gives a trial, and `former` is as from `former_values`. The
+    result is `None` if nothing records them.
+    """
+    keys = json.loads(json.dumps(without_secrets(keys)))
+    if _KEYS not in study.user_attrs:
+        earlier = _keys_of_winner(folder, former) if trials_in(study, "COMPLETE") else keys
+        if earlier is None:
+            return None
+        study.set_user_attr(_KEYS, earlier)
+    had = study.user_attrs[_KEYS]
+    return {key: had[key] for key in keys if had.get(key, keys[key]) != keys[key]}
+
+
+def trial_keys(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """From each policy's config by its name, which is empty outside a team."""
+    return {
+        key: value
+        for name, config in configs.items()
+        for key, value in dotted(config, f"{name}." if name else "").items()
+        if key.rpartition(".")[2] != "seed"
+    }
+
+
+def _keys_of_winner(folder: Path, former: Any) -> dict[str, Any] | None:
+    """For a study from before its keys were kept."""
+    for path in sorted(folder.glob(f"trial-*/seed-*/{RUN_FILE}")):
+        run = read_run(path.parent)
+        policies = run.get("policies", {"": run})
+        return trial_keys({name: former | each["config"] for name, each in policies.items()})
+    return None
 
 
 def _differ_by_secrets(stored: str, name: str) -> bool:

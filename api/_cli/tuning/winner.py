@@ -33,13 +33,22 @@ def runs_folder(folder: Path, trial: Any) -> Path:
     return folder / f"trial-{trial.number}"
 
 
+def _score_names(arguments: argparse.Namespace, trial: Any) -> dict[int, str]:
+    first = arguments.seed + _FIRST_NEW_SEED
+    return {x: f"score/{trial.number}/{x}" for x in range(first, first + arguments.final_seeds)}
+
+
+def waiting_seeds(arguments: argparse.Namespace, study: Any, trial: Any) -> list[int]:
+    names = _score_names(arguments, trial)
+    return [seed for seed, name in names.items() if name not in study.user_attrs]
+
+
 def score_again(
     arguments: argparse.Namespace, study: Any, trial: Any, workers: Workers
 ) -> dict[int, float]:
     """By seed. A score is kept in the study, so no run is made twice."""
-    first, folder = arguments.seed + _FIRST_NEW_SEED, runs_folder(arguments.out, trial)
-    names = {x: f"score/{trial.number}/{x}" for x in range(first, first + arguments.final_seeds)}
-    waiting = [seed for seed, name in names.items() if name not in study.user_attrs]
+    names, folder = _score_names(arguments, trial), runs_folder(arguments.out, trial)
+    waiting = waiting_seeds(arguments, study, trial)
     for seed in waiting:
         shutil.rmtree(folder / f"seed-{seed}", ignore_errors=True)  # One that was interrupted.
     task = functools.partial(run_winner, arguments, keys_of(trial), folder)

@@ -33,7 +33,7 @@ from hookrl.core.replay.timeline import timeline_at
 from hookrl.core.xla import model_losses
 from hookrl.core.xla.faster_ops.convolutions import convolutions_in
 from hookrl.core.xla.side_effects import watching_ops
-from hookrl.core.xla.variables import layers_of
+from hookrl.core.xla.variables import inner_layers, layers_of
 
 _ENVS, _STEPS = 3, 5
 # A minibatch has a multiple of this many rows, which few other axes have by chance.
@@ -57,26 +57,21 @@ def run_dummy_pass(agent: Agent) -> None:
 
 
 def _first_attempt(agent: Agent, inventory: Inventory) -> Ledger:
-    """Integers are standardised unless the model or a hook turns out to use them as indices."""
-    if not agent.normalizer.observations.changes_integers:
+    """A user's model gets integers standardised, unless it turns out to use them as indices."""
+    layers = [inner for each in layers_of(agent.state.things) for inner in inner_layers(each)]
+    integers = agent.networks.units.integers_for_own_models()
+    if not (integers and any(hasattr(layer, "is_own_model") for layer in layers)):
         return _attempt(agent, inventory)
-    layers = [inner for each in layers_of(agent.state.things) for inner in _nested_layers(each)]
     if not any(isinstance(layer, keras.layers.Embedding) for layer in layers):
         with contextlib.suppress(HookError):
             return _attempt(agent, inventory)
-    agent.normalizer.observations.spare_integers()
+    agent.networks.units.observations().for_own_models -= integers
     agent.findings.note(
-        "observation_filter leaves the integer observations as they are, since the model or a hook "
+        "observation_filter leaves the integer observations as they are for your model, which "
         "needs them as integers. Declare indices as Discrete or MultiDiscrete.",
         is_certain=False,
     )
     return _attempt(agent, inventory)
-
-
-def _nested_layers(layer: Any) -> Iterator[Any]:
-    yield layer
-    for inner in getattr(layer, "layers", ()):
-        yield from _nested_layers(inner)
 
 
 def _attempt(agent: Agent, inventory: Inventory) -> Ledger:
@@ -226,7 +221,7 @@ def _visit_postprocessing(agent: Agent) -> tuple[dict[str, Any], SampleBatch]:
     hooks = agent.hooks.implementations("postprocess_trajectory")
     if any("other_agent_batches" in each.arguments for each in hooks):
         contents_of(fragment).on_others()
-    fragment = agent.learner.postprocess(agent.normalizer(fragment))
+    fragment = agent.learner.postprocess(agent.clipper(fragment))
     contents = contents_of(fragment)
     schema.fragment_reads = set(contents.reads)
     for name in set(fragment) - set(contents.origins):
@@ -261,7 +256,7 @@ def _visit_learning(
     StandIns(agent).accompany(batch, "train", zero_batch)
     contents_of(batch).on_mean = note_square
     relabelled = _visit_relabelling(agent, batch, rows)
-    batch = agent.normalizer(batch, done=agent.schema.postprocessed)
+    batch = agent.clipper(batch, done=agent.schema.postprocessed)
     findings.stats = list(agent.learner.update(batch, spread=False).stats)
     agent.schema.train_reads = set(contents_of(batch).reads)
     for name in agent.schema.train_reads:

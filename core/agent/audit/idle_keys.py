@@ -11,6 +11,7 @@ from hookrl.core.config.engine_keys import ReplayConfig, RolloutConfig, TargetCo
 from hookrl.core.config.options import Config, Option, dotted, options_of
 from hookrl.core.config.schedules import Schedule
 from hookrl.core.hooks.code import names_in
+from hookrl.core.models.catalog import CatalogModel
 from hookrl.core.xla.variables import variables_of
 
 # `needless_keys` speaks for these.
@@ -29,11 +30,14 @@ def needless_keys(agent: Agent) -> Iterator[str]:
             "model.share_encoder has no effect without critics, and an encoder that has weights, "
             "as that of an image has. A value function shares its layers by vf_share_layers."
         )
-    is_asked = config.observation_filter not in ("NoFilter", defaults.observation_filter)
-    if is_asked and not (agent.normalizer.observations.variables or agent.findings.doubts):
+    statistics = agent.networks.units.columns.get("obs")
+    is_own = not isinstance(agent.networks.model, CatalogModel)
+    is_served = statistics and (statistics.for_own_models if is_own else statistics.leaves)
+    if config.observation_filter == "MeanStdFilter" and not (is_served or agent.findings.doubts):
+        spared = ", but for your own model neither bytes nor one from 0 to 1" if is_own else ""
         yield (
             f"observation_filter has no effect on {agent.codecs.observation_space}: it "
-            "standardises a Box that is not uint8, and reaches beyond [0, 1]."
+            f"standardises a Box{spared}."
         )
 
 

@@ -59,7 +59,7 @@ class StandIns:
                     Schema(codecs.observations.specs, codecs.actions.specs).learning_specs()
                 )
             else:
-                rows = self._agent.normalizer(zeros(own.learning_specs()))
+                rows = self._agent.clipper(zeros(own.learning_specs()))
             contents_of(rows).reads = reads
             return rows
 

@@ -38,7 +38,7 @@ class DatasetFeed(Feed):
 def store_dataset(group: Group, columns: dict[str, Any], eager: bool) -> None:
     """Keep and postprocess all its steps, a few thousand at a time."""
     experience, rows = group.experience, len(columns["t"])
-    layout = FragmentLayout(experience.normalizer.schema.stored_specs())
+    layout = FragmentLayout(experience.schema.stored_specs())
     ends = np.arange(1, rows + 1)
     if group.postprocesses:  # The hook gets whole episodes.
         ends = np.r_[np.flatnonzero(columns["t"][1:] == 0) + 1, rows]
@@ -52,8 +52,8 @@ def store_dataset(group: Group, columns: dict[str, Any], eager: bool) -> None:
         repeat(lambda time: time < length, keep_one, 0)
 
     def postprocess() -> None:
-        experience.normalizer.observations.commit()
-        experience.normalizer.rewards.commit()
+        if experience.scale is not None:
+            experience.scale.start(anew=group.counters.num_grad_updates == 0)
         group.postprocess(length)
         experience.store.end_fragment()
 

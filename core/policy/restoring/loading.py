@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from hookrl.core.agent.build import excusing
+from hookrl.core.agent.build import building_as, excusing
 from hookrl.core.agent.parts import Agent
 from hookrl.core.agent.state import State
 from hookrl.core.base import upgrade
 from hookrl.core.base.errors import CheckpointError, DataError, HookRLWarning, warn
 from hookrl.core.base.redacting import hidden_keys, without_secrets
-from hookrl.core.config.options import dotted, laid_over, merge, nest_dotted
+from hookrl.core.config.options import dotted, former_values, laid_over, merge, nest_dotted
 from hookrl.core.hooks.plugins import Extension
 from hookrl.core.ops.values import assign_values, read_values
 from hookrl.core.policy.assembly import extension_key, resolve_hooks
-from hookrl.core.policy.model_origins import note_filter, sample_outputs
+from hookrl.core.policy.model_origins import sample_outputs
 from hookrl.core.policy.policy import Policy, internals_of
 from hookrl.core.policy.provenance import HookRecord
 from hookrl.core.policy.restoring.changed_keys import ChangedKeys
@@ -45,8 +45,7 @@ def restore_policy(
         )
     description = _without_unnamed_trackers(manifest, hooks, changes or {}, resolver)
     saved_config = _with_secrets(description["config"], hooks, changes or {})
-    if existing_model is not None:
-        note_filter(existing_model, [])
+    edition = upgrade.edition_of(manifest, values)
 
     given = [each for each in resolve_hooks(hooks, resolver)[1] if not each.is_callback]
     has_own_hooks = not _hook_names(given) - _saved_hook_names(manifest)
@@ -54,7 +53,8 @@ def restore_policy(
     def build(keys: Mapping[str, Any]) -> Policy:
         config = laid_over(saved_config, keys) if keys else saved_config
         with excusing(saved_config, faults=has_own_hooks):
-            return rebuild({**description, "config": config}, hooks, resolver, existing_model)
+            changed = {**description, "config": config}
+            return rebuild(changed, edition, hooks, resolver, existing_model)
 
     changed = ChangedKeys(changes, build) if changes else None
     policy = build(changes or {})
@@ -84,7 +84,6 @@ def restore_policy(
             )
         # This fails as above, unless the changed keys are the cause.
         restore_policy(folder, manifest, values, hooks, resolver, existing_model)
-    note_filter(policy.model, internals.agent.normalizer.observations.variables)
     for group in replaced:
         warn(f"{folder} was saved with other optimizer variables, so {group} starts afresh.")
     return policy
@@ -174,7 +173,11 @@ def _gives(agent: Agent, saved: list[float]) -> bool:
 
 
 def rebuild(
-    description: Mapping[str, Any], hooks: Sequence[Any], resolver: Any, existing_model: Any = None
+    description: Mapping[str, Any],
+    edition: upgrade.Edition,
+    hooks: Sequence[Any],
+    resolver: Any,
+    existing_model: Any = None,
 ) -> Policy:
     """A new policy as `describe_policy` gave it. `hooks` supplies those that are not installed."""
     plugins, records = resolve_hooks(hooks, resolver)
@@ -191,14 +194,15 @@ def rebuild(
             raise _missing_hook(saved.name)
     policy_class: type[Policy] = resolver.policy_class(**description["algorithm"])
     agents = description.get("agents")
-    return policy_class(
-        space_from_json(description["observation_space"]),
-        space_from_json(description["action_space"]),
-        description["config"],
-        hooks=ordered + [plugin for _, plugin in given],
-        existing_model=existing_model,
-        agents=agents and agents_from_json(agents),
-    )
+    with building_as(edition):
+        return policy_class(
+            space_from_json(description["observation_space"]),
+            space_from_json(description["action_space"]),
+            {**former_values(policy_class.algorithm.Config), **description["config"]},
+            hooks=ordered + [plugin for _, plugin in given],
+            existing_model=existing_model,
+            agents=agents and agents_from_json(agents),
+        )
 
 
 def _missing_hook(name: str) -> CheckpointError:
@@ -216,8 +220,7 @@ def remake_model(origin: Mapping[str, Any], hooks: Sequence[Any], resolver: Any)
     # That policy only lends its model, so what it would leave untrained doesn't matter.
     quietly = warnings.catch_warnings(action="ignore", category=HookRLWarning)
     with quietly, excusing(origin["config"], faults=True):
-        model = rebuild(origin, hooks, resolver).model
-    note_filter(model, [])
+        model = rebuild(origin, upgrade.edition_of(origin), hooks, resolver).model
     for weight, trainable in zip(model.weights, origin["trainable"], strict=False):
         weight.trainable = trainable
     return model

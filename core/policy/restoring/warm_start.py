@@ -10,13 +10,14 @@ import tensorflow as tf
 from hookrl.core.agent.parts import Agent
 from hookrl.core.base.errors import HookRLError, warn
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel
+from hookrl.core.models.encoder import LeafEncoder
+from hookrl.core.models.units import standardizing_layers
 from hookrl.core.ops.weights import update_target_network
 from hookrl.core.spaces.reader import leaf_spaces
-from hookrl.core.xla.variables import layers_of, variables_of
+from hookrl.core.xla.variables import inner_layers, layers_of, variables_of
 
 # Our variable, and the one whose value it gets.
 Pairs = list[tuple[Any, Any]]
-_FILTERS = ("observation_filter", "reward_filter")
 # Layers of the same shapes compute something else if these differ.
 _LAYER_KEYS = ("activation", "strides", "padding")
 # The keys of `model` that decide what an actor computes from its weights.
@@ -37,9 +38,7 @@ def warm_start(ours: Agent, theirs: Agent) -> tuple[list[str], list[str]]:
     pairs = [(own, other) for own, other in pairs if id(own) in known]
     if not pairs:
         raise HookRLError(f"No weight of the other policy fits this one.{_advice(ours, theirs)}")
-    _check_filters(ours, theirs)
-    for name in _FILTERS:
-        pairs += _pairs(ours.state.things[name], theirs.state.things[name]) or []
+    statistics = _statistics_pairs(ours, theirs, pairs)
     copied = {id(own) for own, _ in pairs}
     copies = [
         (copy, weight)
@@ -49,6 +48,9 @@ def warm_start(ours: Agent, theirs: Agent) -> tuple[list[str], list[str]]:
     ours.codecs.restore_statistics(theirs.codecs.statistics_to_json())
     for own, other in pairs:
         own.assign(tf.convert_to_tensor(other))
+    for own, other in statistics:
+        own.take_over(other)
+        copied.update(map(id, [*own.variables, *own.settings, getattr(own, "step_share", None)]))
     for copy, weight in copies:
         copy.assign(tf.broadcast_to(weight, copy.shape))
     copied |= {id(copy) for copy, _ in copies}
@@ -188,8 +190,45 @@ def _go_on_exploring(ours: Agent, theirs: Agent) -> None:
         ours.exploration.head_start.assign(1)
 
 
+def _statistics_pairs(ours: Agent, theirs: Agent, pairs: Pairs) -> Pairs:
+    """Ours that copied weights depend on, each with theirs, or `None` if they had none."""
+    own, other = ours.networks.units, theirs.networks.units
+    found: Pairs = []
+    if any(len(variable.shape) > 1 for variable, _ in pairs):
+        _check_filters(ours, theirs)
+        for name in own.columns.keys() & theirs.schema.train_reads:
+            leaves = other.columns[name].leaves if name in other.columns else {}
+            for place, statistics in own.columns[name].leaves.items():
+                if place not in leaves or leaves[place].mean.shape == statistics.mean.shape:
+                    found.append((statistics, leaves.get(place)))
+    if other.returns and not own.returns and _gives_values(theirs, [x for _, x in pairs]):
+        raise HookRLError(
+            "The other policy scales its values, so the copied layers would give other values "
+            "here. Set normalize_rewards to true."
+        )
+    if own.returns and _gives_values(ours, [variable for variable, _ in pairs]):
+        found.append((own.returns, other.returns))
+    return found
+
+
+def _gives_values(agent: Agent, variables: list[Any]) -> bool:
+    layers = [inner for each in layers_of(agent.state.things) for inner in inner_layers(each)]
+    scaled = [each for each in layers if getattr(each, "return_scale", None)]
+    heads = [each.value_heads() if isinstance(each, CatalogModel) else each for each in scaled]
+    return bool(set(map(id, variables_of(heads))) & set(map(id, variables)))
+
+
 def _check_filters(ours: Agent, theirs: Agent) -> None:
-    if _pairs(*(each.state.things["observation_filter"] for each in (ours, theirs))) is None:
+    """The built-in encoder can leave raw what the other's did."""
+
+    def standardizes(agent: Agent) -> tuple[bool, bool]:
+        """Anything at all, and the inputs of a user's own layers."""
+        layers = standardizing_layers(agent.networks.model, "obs")
+        wrapping = (any(isinstance(x, LeafEncoder) for x in inner_layers(y)) for y in layers)
+        return bool(layers), not all(wrapping)
+
+    (own, own_users), (other, other_users) = standardizes(ours), standardizes(theirs)
+    if other > own or own_users != other_users:
         raise HookRLError(
             "The two policies normalise their observations differently, so the copied layers would "
             f"get other inputs here. Set observation_filter to {theirs.config.observation_filter}."

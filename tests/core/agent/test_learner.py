@@ -8,6 +8,7 @@ from hookrl import HookRLError, hookimpl
 from support import (
     AT_ONCE,
     MODES,
+    RAW,
     assert_same_weights,
     close,
     make,
@@ -81,7 +82,7 @@ def test_a_gradient_that_is_not_finite_skips_the_update_and_is_counted():
     def extra_loss(policy, model):
         return model.weights[1][0] * tf.where(policy.num_grad_updates < 3, np.nan, 0.0)
 
-    policy = make(AT_ONCE, [plugin(extra_loss=extra_loss)], env=Counter())
+    policy = make(AT_ONCE | RAW, [plugin(extra_loss=extra_loss)], env=Counter())
     before = policy.get_weights()
     assert hookrl.train(policy, Counter, 3, report_every=3).metrics[0]["skipped_updates"] == 3
     assert_same_weights(policy, before)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, hookimpl
-from support import AT_ONCE, EAGER, Seen, close, make, plugin, random_batch, slow
+from support import AT_ONCE, EAGER, RAW, Seen, close, make, plugin, random_batch, slow
 from support.envs import Counter
 
 
@@ -107,7 +107,7 @@ def extending(objective):
 def test_an_extended_objective_trains_the_new_variable(algorithm, objective):
     descent = plugin(optimizer=lambda: keras.optimizers.SGD(0.5))
     policy = make(
-        {**EAGER, "grad_clip": None}, [extending(objective), descent], algorithm=algorithm
+        {**EAGER, **RAW, "grad_clip": None}, [extending(objective), descent], algorithm=algorithm
     )
     policy.learn_on_batch(random_batch(policy))
     close(policy.tracked["x"], -1.5)

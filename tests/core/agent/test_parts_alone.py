@@ -22,10 +22,11 @@ from hookrl.core.agent.observer import Observer
 from hookrl.core.agent.scopes import Scope, Scopes
 from hookrl.core.agent.shards import Shards
 from hookrl.core.agent.state import State
+from hookrl.core.base.upgrade import Edition
 from hookrl.core.batch.schema import Schema
 from hookrl.core.hooks.checks import read_specs
 from hookrl.core.hooks.manager import HookManager
-from hookrl.core.models.batch_normalizer import BatchNormalizer
+from hookrl.core.models.units import Units
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla.faults import Faults
 from hookrl.registry.hook_specs import EngineHooks
@@ -75,7 +76,8 @@ def given():
         read_specs(EngineHooks), caller, Observer(schema, state, scopes, 1.0), lambda: None
     )
     hooks.add_plugins([Linear()], "linear", {})
-    networks = Networks(hooks, scopes, schema, CODECS)
+    units = Units(BOX, set(), CONFIG, Edition())
+    networks = Networks(hooks, scopes, schema, CODECS, units, hookrl.Algorithm(), set())
     layer = keras.layers.Dense(2, use_bias=False, kernel_initializer="identity")
     networks.model = keras.Sequential([keras.Input([2]), layer])
     state.add("model", networks.model)
@@ -85,7 +87,7 @@ def given():
 
 
 def test_an_actor(given):
-    history = History(given.schema, BatchNormalizer.of(given.schema, BOX, CONFIG), list, [])
+    history = History(given.schema, lambda: False, list, [])
     actor = Actor(given.hooks, given.scopes, Faults(), given.networks, history, CODECS.actions)
     inputs = {"obs": tf.constant([[1.0, 2.0], [4.0, 3.0]]), "prev_rewards": tf.zeros([2])}
     decision = actor.act(inputs, [], Scope("act", 0, 0))
@@ -94,7 +96,7 @@ def test_an_actor(given):
 
 def test_a_learner(given):
     counters, model = Counters(), given.networks.model
-    objectives = Objectives(given.hooks, given.state, counters, Faults(), CONFIG)
+    objectives = Objectives(given.hooks, given.state, counters, Faults(), CONFIG, Edition())
     objectives.ensure_primary(model)
     objectives.make_optimizers()
     learner = Learner(

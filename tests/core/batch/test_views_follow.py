@@ -67,10 +67,8 @@ def test_the_changes_of_all_hooks_add_up_in_their_order():
     close(batch["around"], expected(batch["t"], lambda t: 402 * (t + 1)))
 
 
-@pytest.mark.parametrize("key", ["clip_rewards", "normalize_rewards"])
-def test_a_view_is_clipped_and_scaled(key):
-    batch = seen_by_learning([], {key: True, "gamma": 0})
-    reward_at = np.ones_like if key == "clip_rewards" else lambda t: (t + 1) / np.std([1, 2, 3, 4])
+def test_a_view_is_clipped():
+    batch, reward_at = seen_by_learning([], {"clip_rewards": True, "gamma": 0}), np.ones_like
     close(batch["around"], expected(batch["t"], reward_at))
 
 

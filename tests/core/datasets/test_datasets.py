@@ -130,13 +130,11 @@ def test_n_step_returns_stay_in_their_episodes_and_steps_count_updates():
 
 
 def test_every_row_of_a_long_dataset_is_stored_once():
-    rows, policy = 4096 + 7, make({"observation_filter": "MeanStdFilter"}, algorithm="bc")
+    rows, policy = 4096 + 7, make(algorithm="bc")
     obs = np.arange(2.0 * rows).reshape(rows, 2)
     hookrl.train(policy, {"obs": obs, "actions": np.zeros(rows, int)}, 0)
     times = tf.range(rows, dtype=tf.int64)
     close(store_of(policy).rows(times, 0 * times).column("obs"), obs)
-    (mean,) = (x for name, x in policy.get_weights().items() if name.endswith("/mean"))
-    close(mean, obs.mean(0))
 
 
 def test_the_loss_of_bc_and_what_each_algorithm_refuses():

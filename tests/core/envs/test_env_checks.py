@@ -12,7 +12,20 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import hookrl
 from hookrl import HookRLError
-from support import AT_ONCE, EAGER, MODES, TWO, Seen, Spy, close, make, plugin, random_batch, told
+from support import (
+    AT_ONCE,
+    EAGER,
+    MODES,
+    RAW,
+    TWO,
+    Seen,
+    Spy,
+    close,
+    make,
+    plugin,
+    random_batch,
+    told,
+)
 from support.envs import Counter
 
 QUICK = {**AT_ONCE, **EAGER}
@@ -202,10 +215,11 @@ def test_an_image_that_is_far_dimmer_than_declared_is_told_with_its_remedy():
     image = np.full((7, 7, 3), 10, np.uint8)
     env = Scripted(spaces.Box(0, 255, image.shape, np.uint8), image)
     with told(r"has not been above 10.*TransformObservation.*Box\(0, 10, \(7, 7, 3\)"):
-        train(env)
+        train(env, QUICK | RAW)
+    train(env)  # By default it is scaled by what it is.
     true_space = spaces.Box(0, 10, (7, 7, 3), np.uint8)
-    train(gym.wrappers.TransformObservation(env, lambda obs: obs, true_space))
-    train(Scripted(env.observation_space, image, obs=20 * image))
+    train(gym.wrappers.TransformObservation(env, lambda obs: obs, true_space), QUICK | RAW)
+    train(Scripted(env.observation_space, image, obs=20 * image), QUICK | RAW)
 
 
 class Costly(Counter):

@@ -73,7 +73,7 @@ def test_statistics_that_are_unknown_or_out_of_reach_are_refused():
     with pytest.raises(HookRLError, match="NormalizeObservation has empty statistics"):
         hookrl.evaluate(policy, normalised, 1)
     policy = make({**QUICK, "gym_env_vectorize_mode": "async", "num_envs": 1}, env=normalised())
-    with pytest.raises(HookRLError, match=r"in other processes.*MeanStdFilter"):
+    with pytest.raises(HookRLError, match=r"in other processes.*observation_filter"):
         hookrl.train(policy, normalised, 4)
 
 

@@ -16,7 +16,7 @@ from hookrl import HookRLError, hookimpl
 from hookrl.core.hooks.checks import read_specs
 from hookrl.distributions import Categorical
 from hookrl.registry.hook_specs import EngineHooks
-from support import AT_ONCE, MODES, close, constant_outputs, make, plugin, with_toy_losses
+from support import AT_ONCE, MODES, RAW, close, constant_outputs, make, plugin, with_toy_losses
 from support.envs import Counter
 
 STEPS = 6
@@ -110,7 +110,7 @@ def learning_run(mode):
     env, hooks = Counter(), Learning()
     config = {**AT_ONCE, "execution": mode, "grad_clip": None}
     config["exploration_config.epsilon_schedule"] = 0
-    policy = make(config, [constant_outputs([100, 0]), hooks], env=env)
+    policy = make(config | RAW, [constant_outputs([100, 0]), hooks], env=env)
     result = hookrl.train(policy, env, 100, report_every=3)
     assert result.execution == mode
     return types.SimpleNamespace(env=env, hooks=hooks, policy=policy, stats=result.metrics[-1])

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from gymnasium import spaces
 
 import hookrl
 from hookrl.core.agent.counters import Counters, RandomStreams
 from hookrl.core.agent.learner import Update
 from hookrl.core.agent.networks import Targets
+from hookrl.core.batch.clipping import RewardClipper
 from hookrl.core.batch.schema import FLOAT, INT, Schema
 from hookrl.core.loop.clock import Clock
 from hookrl.core.loop.experience import Experience
@@ -19,7 +19,6 @@ from hookrl.core.loop.program import Program, Workload
 from hookrl.core.loop.schedule import COLLECT, Step
 from hookrl.core.loop.tallies import StatSums
 from hookrl.core.loop.target_updates import TargetUpdates
-from hookrl.core.models.batch_normalizer import BatchNormalizer
 from hookrl.core.ops.nests import zeros
 from hookrl.core.xla.faults import Faults
 from support import MODES
@@ -33,7 +32,13 @@ class Summing:
     def __init__(self, counters):
         self.counters, self.total = counters, tf.Variable(0.0)
 
-    def update(self, batch, own_batches):
+    def observe(self, batch):
+        pass
+
+    def move_statistics(self, left):
+        pass
+
+    def update(self, batch, own_batches, left):
         self.total.assign_add(tf.reduce_sum(batch["rewards"]))
         self.counters.num_grad_updates.assign_add(1)
         return Update([], {}, {}, {}, skipped=tf.constant(0.0), rows=0)
@@ -56,15 +61,15 @@ class Counting(Feed):
 
 
 def step_of(group, number):
-    columns = zeros(group.experience.normalizer.schema.stored_specs(), group.num_lanes)
+    columns = zeros(group.experience.schema.stored_specs(), group.num_lanes)
     columns["rewards"] += tf.cast(number, tf.float32)
     return Step(columns, tf.ones([group.num_lanes], tf.bool))
 
 
 def summing_group(lanes, fragment_length, epochs, faults):
     config = hookrl.RolloutConfig(rollout_fragment_length=fragment_length, num_epochs=epochs)
-    normalizer = BatchNormalizer.of(Schema(FLOAT, INT), spaces.Box(0, 1, ()), config)
-    experience = Experience(hookrl.Rollouts(config, lanes, 1), normalizer, 1.0, fragment_length)
+    clipper = RewardClipper(Schema(FLOAT, INT))
+    experience = Experience(hookrl.Rollouts(config, lanes, 1), clipper, None, 1.0, fragment_length)
     counters = Counters()
     learner, targets = Summing(counters), TargetUpdates(Targets(), counters, config)
     return Group(experience, learner, targets, counters, RandomStreams(0), faults, []), learner

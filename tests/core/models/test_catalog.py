@@ -47,22 +47,6 @@ def test_a_model_of_the_wrong_width_is_named():
         make(hooks=[narrow])
 
 
-def test_normalisers_match_numpy_and_are_saved(tmp_path):
-    spy, env = Spy(32, obs=[2], rewards=[], t=[]), Counter((5,))
-    echo = plugin("Echo", extra_action_out_fn=lambda input_dict: {"seen": input_dict["obs"]})
-    config = {**AT_ONCE, **EAGER, "observation_filter": "MeanStdFilter", "normalize_rewards": True}
-    policy = make({**config, "gamma": 0.5}, [spy, echo], env=env)
-    hookrl.train(policy, env, 20)
-    seen = np.array([[episode, t] for episode in range(4) for t in range(5)])
-    returns = [sum(0.5 ** (t - k) * (k + 1) for k in range(t + 1)) for t in range(5)]
-    close(spy["rewards"], (spy["t"] + 1) / np.std(returns))
-    # The last update came before the last step joined the statistics.
-    close(spy["obs"][:, 1], (spy["t"] - seen[:19, 1].mean()) / seen[:19, 1].std())
-    policy.save(tmp_path)
-    loaded = hookrl.load(tmp_path, [Spy(32, **spy.shapes), echo])
-    close(loaded.compute_single_action([3, 1])[2]["seen"], ([3, 1] - seen.mean(0)) / seen.std(0))
-
-
 def test_rewards_are_clipped_step_by_step_and_reported_whole():
     spy, env = Spy(32, rewards=[], n_steps=[]), Counter((4,))
     policy = make(

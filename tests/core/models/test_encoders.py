@@ -10,7 +10,7 @@ import hookrl
 from hookrl import HookRLError, SampleBatch
 from hookrl.core.models.layer_norm import LayerNormalization
 from hookrl.ops import random_uniform
-from support import AT_ONCE, EAGER, Seen, close, make, plugin, random_batch, told
+from support import AT_ONCE, EAGER, RAW, Seen, close, make, plugin, random_batch, told
 from support.envs import Counter
 
 UNIT = spaces.Box(-1, 1, (1,))
@@ -33,7 +33,7 @@ class SumOfFrames(keras.layers.Layer):
 
 def test_it_gets_the_spaces_structure_with_frames_and_a_critics_actions_join_it():
     space = spaces.Dict(x=spaces.Box(-9, 9, (2,)), n=spaces.Discrete(5))
-    config = {**EAGER, "model.framestack": 3, "model.fcnet_hiddens": []}
+    config = {**EAGER, **RAW, "model.framestack": 3, "model.fcnet_hiddens": []}
     frames = {"x": tf.constant([[[1.0, 2], [3, 4], [5, 6]]]), "n": tf.constant([[0, 0, 4]])}
     obs = {"x": frames["x"][:, -1], "n": frames["n"][:, -1]}
     batch = SampleBatch(obs=obs, frames=frames, actions=tf.constant([[0.5]]))
@@ -60,7 +60,7 @@ def test_a_loss_on_the_features_reaches_the_encoder_alone():
         return tf.reduce_sum(policy.features(train_batch))
 
     encoder, term = plugin(make_encoder=dense_encoder), plugin(extra_loss=extra_loss)
-    config = {**EAGER, "grad_clip": None}
+    config = {**EAGER, **RAW, "grad_clip": None}
     plain, changed = make(config, [encoder]), make(config, [encoder, term])
     batch = random_batch(plain)
     before, after = (policy.compute_gradients(batch)[0] for policy in (plain, changed))

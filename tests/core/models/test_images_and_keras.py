@@ -11,7 +11,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from hookrl import HookRLError
-from support import EAGER, close, make, plugin, random_batch
+from support import EAGER, RAW, close, make, plugin, random_batch
 
 
 def image(*shape):
@@ -97,7 +97,7 @@ def test_mixed_precision_is_named_where_it_fails(keras_settings):
         )
     )
     with pytest.raises(HookRLError, match="global dtype policy of Keras is mixed_float16"):
-        make(hooks=[hook])
+        make(RAW, [hook])
 
 
 def test_another_backend_is_named():

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import hookrl
 from hookrl import hookimpl
-from support import AT_ONCE, EAGER, Spy, close, make, plugin, slow, without_updates
+from support import AT_ONCE, EAGER, RAW, Spy, close, make, plugin, slow, without_updates
 from support.envs import Counter, Recall
 from support.inside import session_of
 
@@ -126,7 +126,7 @@ def test_a_recurrent_critic_remembers_observations_and_not_the_actions_that_it_v
 
     config = {**EAGER, "model.use_lstm": True, "model.lstm_cell_size": 4, "model.max_seq_len": 4}
     hooks = [plugin(extra_learn_fetches_fn=extra_learn_fetches_fn)]
-    policy = make(config, hooks, actions=gym.spaces.Box(-1, 1, (1,)), algorithm="td3")
+    policy = make(config | RAW, hooks, actions=gym.spaces.Box(-1, 1, (1,)), algorithm="td3")
     rng = np.random.default_rng(0)
     obs, actions = rng.normal(size=(5, 2)), rng.uniform(-1, 1, (4, 1))
 

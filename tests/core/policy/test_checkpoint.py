@@ -58,7 +58,7 @@ def test_holds_only_json_and_arrays_however_often_it_is_saved(policy, tmp_path):
     policy.save(tmp_path)
     policy.save(tmp_path)
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".npz", ".txt"]
-    assert json.loads((tmp_path / "checkpoint.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "checkpoint.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_holds_only_json_and_arrays_however_often_it_is_saved(policy, tmp_path):
         ("*.npz", lambda data: data[:-9], "is damaged: policy-.* does not match"),
         ("*.json", lambda data: data[:99], "is damaged: checkpoint.json cannot be read"),
         ("*.json", lambda data: data.replace(b"0.99", b"0.98"), "is damaged.*checksum"),
-        ("*.json", lambda data: data.replace(b'_version": 2', b'_version": 3'), "format version 3"),
+        ("*.json", lambda data: data.replace(b'_version": 3', b'_version": 4'), "format version 4"),
     ],
 )
 def test_refuses_what_it_cannot_trust(policy, tmp_path, pattern, change, message):

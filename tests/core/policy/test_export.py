@@ -142,7 +142,9 @@ def test_an_input_that_is_not_finite_gives_valid_false_and_an_action_in_bounds(k
     state = np.zeros([5, 1, 3], np.float32)
     state[4] = np.nan
     policy.set_weights(np.full_like(policy.get_weights(flat=True), 5))
-    outputs = run_export(policy, tmp_path, kind, obs=obs, state_0=state)
+    outputs = run_export(
+        policy, tmp_path, kind, obs=obs, state_0=state, state_1=np.ones([5, 1], "f")
+    )
     assert outputs["valid"][[0, 1, 2, 4]].tolist() == [True, False, False, False]
     assert all(map(watts.contains, outputs["action"]))
     assert np.isfinite(outputs["state_out_0"]).all()

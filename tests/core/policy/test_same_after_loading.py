@@ -88,8 +88,6 @@ def test_a_shared_model_brings_the_statistics_of_its_inputs(tmp_path):
     hookrl.train(donor, Bandit(TWO, float, BOX), 4)
     taker = make(filtered, existing_model=donor.model)
     close(*(each.compute_single_action(obs)[2]["action_dist_inputs"] for each in (donor, taker)))
-    with pytest.raises(HookRLError, match="Set observation_filter to MeanStdFilter"):
-        make(EAGER, existing_model=donor.model)
     make(EAGER, existing_model=make(EAGER).model).save(tmp_path)
     assert hookrl.load(tmp_path, existing_model=donor.model).model is donor.model
 

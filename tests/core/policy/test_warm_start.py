@@ -6,17 +6,29 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError
-from support import BOX, EAGER, TWO, assert_same_weights, close, make, plugin, random_batch, told
+from support import (
+    BOX,
+    EAGER,
+    RAW,
+    TWO,
+    assert_same_weights,
+    close,
+    make,
+    plugin,
+    random_batch,
+    told,
+)
 from support.agent_envs import Signal, policy_for
 from support.envs import Bandit
 
 FORCE = spaces.Box(-2, 2, (1,), np.float32)
 IMAGE = spaces.Box(0, 255, (8, 8, 3), np.uint8)
+PLAIN = {"model.fcnet_use_layernorm": False}
 RELU = {"model.fcnet_activation": "relu"}
 
 
 def policy_of(algorithm, seed, keys=(), **more):
-    return make({**EAGER, "seed": seed, **dict(keys)}, algorithm=algorithm, **more)
+    return make({**EAGER, **RAW, **PLAIN, "seed": seed, **dict(keys)}, algorithm=algorithm, **more)
 
 
 def outputs(policy):
@@ -46,11 +58,10 @@ def test_ppo_acts_as_the_cloned_policy_does(obs, actions, keys):
     assert len(copied) == len(clone.get_weights()) + (2 if obs is IMAGE else 0)
 
 
-def test_normalisers_come_along_and_a_missing_one_is_refused():
+def test_statistics_come_along_and_a_policy_without_them_is_refused():
     filtered = {"observation_filter": "MeanStdFilter"}
     clone = policy_of("bc", 1, filtered)
-    weights = clone.get_weights()
-    clone.set_weights({n: x + 2 if "filter" in n else x for n, x in weights.items()})
+    clone.learn_on_batch(random_batch(clone))
     policy = policy_of("ppo", 2, {**RELU, **filtered})
     policy.warm_start(clone)
     close(outputs(policy), outputs(clone))
@@ -58,6 +69,20 @@ def test_normalisers_come_along_and_a_missing_one_is_refused():
     with pytest.raises(HookRLError, match=r"normalise.*Set observation_filter to MeanStdFilter"):
         policy.warm_start(clone)
     assert_same_weights(policy, before)
+
+
+def test_so_does_the_scale_of_values():
+    scaled = {"normalize_rewards": True}
+    teacher, plain = policy_of("dqn", 1, scaled), policy_of("dqn", 1)
+    for other in (teacher, plain):
+        other.learn_on_batch(random_batch(other))
+        policy = policy_of("dqn", 2, {**scaled, "lr": 1e-4})
+        policy.warm_start(other)
+        close(outputs(policy), outputs(other))
+        policy.learn_on_batch({**random_batch(policy), "rewards": np.full(6, 1e3)})
+        assert policy.return_scale == other.return_scale
+    with pytest.raises(HookRLError, match="Set normalize_rewards to true"):
+        plain.warm_start(teacher)
 
 
 def test_layers_of_the_same_shape_with_another_activation_are_not_copied():

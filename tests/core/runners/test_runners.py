@@ -32,7 +32,7 @@ from support.inside import agent_of, session_of, store_of
 
 
 def sent_by(policy):
-    return {**policy.get_weights(), "exploration/head_start": 0}
+    return {**policy.get_weights(), "exploration/head_start": 0, "exploration/planned": 0}
 
 
 @pytest.fixture(scope="module", autouse=True)

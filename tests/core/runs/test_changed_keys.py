@@ -13,6 +13,7 @@ from hookrl import HookRLError
 from support import (
     AT_ONCE,
     EAGER,
+    RAW,
     assert_same_weights,
     close,
     make,
@@ -31,7 +32,7 @@ def rate_of(policy):
 
 @pytest.mark.parametrize("before", [{"lr": 0.5}, {"lr_schedule": [[0, 0.5], [100, 0.1]]}])
 def test_a_new_lr_wins_over_the_optimizers_saved_one(before, tmp_path):
-    policy = make({**EAGER, **before})
+    policy = make({**EAGER, **RAW, **before})
     rate_of(policy)
     policy.save(tmp_path)
     loaded = hookrl.load(tmp_path, config={"lr": 0, "gamma": 0.5, "seed": 3})
@@ -55,7 +56,7 @@ def test_a_rate_that_a_hook_has_adapted_stays_unless_its_key_changes(tmp_path):
     ("keys", "message"),
     [
         ({"model.fcnet_hiddens": [9], "lr": 0.1}, r"^model.fcnet_hiddens cannot.*\(2, 8\) to"),
-        ({"observation_filter": "MeanStdFilter"}, "^observation_filter cannot"),
+        ({"observation_filter": "NoFilter"}, "^observation_filter cannot"),
         ({"gama": 0.5}, "Did you mean gamma"),
         ([("lr", 1)], "must be a dict"),
     ],
@@ -71,7 +72,7 @@ def test_a_key_that_only_sets_a_first_value_applies_until_that_value_has_been_le
         policy.track("unseeded", tf.Variable(np.random.default_rng().random(), trainable=False))
 
     hooks = [plugin(setup=setup)]
-    policy = make(EAGER, hooks, algorithm="sac")
+    policy = make({**EAGER, "initial_alpha": 1}, hooks, algorithm="sac")
     policy.save(tmp_path)
     close(
         hookrl.load(tmp_path, hooks, config={"initial_alpha": 0.1}).tracked["log_alpha"], -2.302585
@@ -97,7 +98,7 @@ def start(folder, steps=12, algorithm="simple_q", **keys):
 
 
 def test_a_run_goes_on_under_a_changed_key_and_keeps_it(tmp_path):
-    before = start(tmp_path, target_network_update_freq=1000)
+    before = start(tmp_path, target_network_update_freq=1000, **RAW)
     resumed = hookrl.resume(tmp_path, 16, config={"lr": 0})
     assert resumed.policy.num_grad_updates == 16
     assert json.loads((tmp_path / "run.json").read_text())["config"]["lr"] == 0

@@ -98,7 +98,7 @@ def test_refusals_of_resume(run):
     named = {**described, "env": {"id": "antigravity:CartPole-v1", "keywords": {}}}
     for content, message in [
         (named, "no module is imported"),
-        ({"format_version": 3}, "version 3"),
+        ({"format_version": 4}, "version 4"),
     ]:
         (run / "run.json").write_text(json.dumps(content))
         with pytest.raises(HookRLError, match=message):

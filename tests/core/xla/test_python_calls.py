@@ -10,6 +10,7 @@ from support import (
     AT_ONCE,
     EAGER,
     MODES,
+    RAW,
     assert_same_weights,
     close,
     make,
@@ -64,7 +65,7 @@ def test_its_exception_is_raised_and_no_weight_changes(mode):
     def fail(obs):
         raise ZeroDivisionError("mine")
 
-    policy = make({**AT_ONCE, "execution": mode}, [rewarding(fail)], env=Counter())
+    policy = make({**AT_ONCE, **RAW, "execution": mode}, [rewarding(fail)], env=Counter())
     before = policy.get_weights()
     with pytest.raises(ZeroDivisionError, match="mine"):
         hookrl.train(policy, Counter(), 5)

@@ -9,7 +9,17 @@ from gymnasium import spaces
 from hookrl import HookRLError, hookimpl
 from hookrl.distributions import Categorical
 from hookrl.testing import Conformance
-from support import EAGER, assert_same_weights, close, make, plugin, random_batch, refused, told
+from support import (
+    EAGER,
+    RAW,
+    assert_same_weights,
+    close,
+    make,
+    plugin,
+    random_batch,
+    refused,
+    told,
+)
 
 TORQUE = spaces.Box(-1, 1, (1,))
 BOTH_WAYS = pytest.mark.parametrize("way", [EAGER, {}], ids=["eager", "traced"])
@@ -29,7 +39,7 @@ def gradients(policy):
 @pytest.mark.parametrize(("algorithm", "way"), [("sac", EAGER), ("td3", {})])
 def test_a_term_serves_the_objective_whose_variables_it_reaches(algorithm, way):
     plain, hooked = (
-        make(way, h, actions=TORQUE, algorithm=algorithm) for h in ([], [SmallLogits()])
+        make(way | RAW, h, actions=TORQUE, algorithm=algorithm) for h in ([], [SmallLogits()])
     )
     (before, plain_info), (after, info) = gradients(plain), gradients(hooked)
     logits = hooked.model(random_batch(hooked)["obs"]).numpy()
@@ -152,7 +162,7 @@ def dense_model(*before, **options):
 @BOTH_WAYS
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_models_own_losses_count_once(way, by_hand):
-    config, l2 = {**way, "grad_clip": None}, keras.regularizers.L2
+    config, l2 = {**way, **RAW, "grad_clip": None}, keras.regularizers.L2
     adds = [plugin(extra_loss=lambda model: tf.add_n(model.losses))] if by_hand else []
     plain = make(config, [dense_model()])
     policy = make(config, [dense_model(kernel_regularizer=l2(100)), *adds])
@@ -222,7 +232,8 @@ def test_a_pass_after_the_step_has_the_new_weights(way):
     def stats_fn(policy, train_batch):
         return {"before": train_batch["before"], "after": logits(policy, train_batch)}
 
-    policy = make({**way, "lr": 0.1}, [plugin(prepare_batch=prepare_batch, stats_fn=stats_fn)])
+    hook = plugin(prepare_batch=prepare_batch, stats_fn=stats_fn)
+    policy = make({**way, **RAW, "lr": 0.1}, [hook])
     batch = random_batch(policy)
     before = np.mean(policy.model(batch["obs"]))
     stats = policy.learn_on_batch(batch)["learner_stats"]

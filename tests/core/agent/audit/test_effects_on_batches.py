@@ -2,6 +2,7 @@
 
 import re
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -13,7 +14,9 @@ import hookrl
 from support import (
     AT_ONCE,
     EAGER,
+    RAW,
     ROOT,
+    Seen,
     Spy,
     assert_same_weights,
     close,
@@ -38,6 +41,7 @@ def test_stacked_frames_follow_the_observations(way):
     config = {
         **AT_ONCE,
         **way,
+        **RAW,
         "model.framestack": 4,
         "n_step": 2,
         "exploration_config.type": "Random",
@@ -160,7 +164,7 @@ def test_added_rows_leave_the_real_steps_their_priorities():
 
     replay = {"prioritized_replay": True, "prioritized_replay_alpha": 1}
     hook = plugin(prepare_batch=prepare_batch, extra_learn_fetches_fn=extra_learn_fetches_fn)
-    policy = make({**AT_ONCE, **EAGER, "replay_buffer_config": replay}, [hook], env=Counter())
+    policy = make(AT_ONCE | EAGER | RAW | {"replay_buffer_config": replay}, [hook], env=Counter())
     hookrl.train(policy, Counter((9,)), 3)
     close(session_of(policy).groups["main"].experience.source.variables["tree/0"][0, :3], [1, 2, 3])
 
@@ -200,23 +204,25 @@ def test_postprocessing_gets_a_datasets_episodes_whole():
     close(spy["to_go"], spy["obs"][:, 0] * 1e3, atol=0.01)
 
 
-def test_a_normalised_view_has_zeros_outside_the_episode():
-    def setup(policy):
-        policy.add_view("ahead", "obs", 1)
+def test_a_standardised_stack_has_zeros_outside_the_episode():
+    seen = Seen("t", "features", "new_features")
 
-    spy = Spy(32, frames=[3, 2], new_frames=[3, 2], ahead=[2], t=[])
-    shown = plugin(
-        setup=setup, extra_action_out_fn=lambda input_dict: {"shown": input_dict["frames"]}
-    )
-    config = {**AT_ONCE, **EAGER, "model.framestack": 3, "observation_filter": "MeanStdFilter"}
-    policy, env = make(config, [spy, shown], env=Counter()), Counter((2,), first_episode=10)
+    def prepare_batch(policy, train_batch):
+        train_batch["features"] = policy.features(train_batch)
+        train_batch["new_features"] = policy.features(train_batch.next())
+
+    def extra_action_out_fn(policy, input_dict):
+        return {"shown": tf.reshape(policy.features(input_dict), [-1, 3, 2])}
+
+    hook = plugin(prepare_batch=prepare_batch, extra_action_out_fn=extra_action_out_fn)
+    config = {**AT_ONCE, **EAGER, "model.framestack": 3, "rollout_fragment_length": 8}
+    policy, env = make(config, [seen, hook], env=Counter()), Counter((2,), first_episode=10)
     hookrl.train(policy, env, 8)
-    first = spy["t"] == 0
-    assert first.any() and not spy["frames"][first, :2].any() and spy["frames"][:, 2].all()
-    assert not spy["new_frames"][first, 0].any() and spy["new_frames"][first, 1].all()
-    assert not spy["ahead"][~first].any() and spy["ahead"][first].all()
+    first, (now, later) = seen.batches[-1]["t"] == 0, map(seen.batches[-1].get, seen.names[1:])
+    assert first.any() and not now[first, :4].any() and now[:, 5].all()
+    assert not later[first, :2].any() and later[first, 3].all()
 
-    _, state, extra = policy.compute_single_action([0, 0])  # Real zeros are normalised.
+    _, state, extra = policy.compute_single_action([0, 0])  # Real zeros are standardised.
     assert extra["shown"].any(1).tolist() == [False, False, True]
     extra = policy.compute_single_action([0, 0], state)[2]
     assert extra["shown"].any(1).tolist() == [False, True, True]
@@ -238,15 +244,18 @@ def test_integers_are_standardised_unless_they_are_indices():
         spaces.Box(0, 10_000, (1,), np.int64),
         {**EAGER, "observation_filter": "MeanStdFilter"},
     )
-    seen = plugin(extra_action_out_fn=lambda input_dict: {"seen": input_dict["obs"]})
-    policy = make({**config, **AT_ONCE}, [seen], obs=space)
-    batch = {**random_batch(policy, 2), "obs": np.array([[1000], [3000]])}
-    hookrl.train(policy, batch, 1)
-    close(policy.compute_single_action([5000])[2]["seen"], [3])
 
-    hot = plugin(extra_action_out_fn=lambda input_dict: {"hot": tf.one_hot(input_dict["obs"], 2)})
+    def own(*layers):
+        return plugin(make_encoder=lambda: keras.Sequential([*layers, keras.layers.Flatten()]))
+
+    policy = make({**config, **AT_ONCE}, [own()], obs=space)
+    policy.learn_on_batch({**random_batch(policy, 2), "obs": np.array([[1000], [3000]])})
+    close(policy.model.features(np.int32([[5000]])), [[3]])
+
+    table = keras.layers.Embedding(2, 2, embeddings_initializer="identity")
     with told("leaves the integer observations as they are"):
-        policy = make(config, [hot], obs=space)
-    close(policy.compute_single_action([1])[2]["hot"], [[0, 1]])
+        policy = make(config, [own(table)], obs=space, algorithm="bc")
+    policy.learn_on_batch({"obs": [[0], [0], [0], [1]], "actions": [0, 0, 0, 0]})
+    close(policy.model.features(np.int32([[1]])), [[0, 1]], 0.01)
     with told("observation_filter has no effect"):
         make(config, obs=spaces.Discrete(3))

@@ -34,7 +34,7 @@ MODEL, SAMPLER = plugin(make_model=lambda: dense(2)), plugin(action_sampler_fn=g
         ("dqn", SAMPLER, "exploration_config.final_epsilon", 0.1),  # As in one preset.
         ("dqn", SAMPLER, "exploration_config.type", "SoftQ"),
         ("sac", SAMPLER, "exploration_config.random_timesteps", 50),
-        ("dqn", MODEL, "model.fcnet_hiddens", [128, 128]),
+        ("dqn", MODEL, "model.fcnet_hiddens", [96, 96]),
         ("dqn", MODEL, "model.framestack", 4),
         ("ppo", MODEL, "model.framestack", 4),  # Only its critic would get the frames.
         ("sac", MODEL, "model.use_lstm", True),

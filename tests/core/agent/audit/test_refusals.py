@@ -12,7 +12,17 @@ import hookrl
 from hookrl import HookRLError, hookimpl, hookspec
 from hookrl._cli.main import main
 from hookrl.core.agent.build import excusing
-from support import AT_ONCE, EAGER, assert_same_weights, close, make, plugin, random_batch, told
+from support import (
+    AT_ONCE,
+    EAGER,
+    RAW,
+    assert_same_weights,
+    close,
+    make,
+    plugin,
+    random_batch,
+    told,
+)
 from support.envs import Counter
 
 BOTH_WAYS = pytest.mark.parametrize("way", [EAGER, {}], ids=["eager", "traced"])
@@ -87,7 +97,7 @@ def test_a_variable_that_changes_is_saved_without_being_tracked(kind, way, tmp_p
     policy.save(tmp_path)
     hookrl.load(tmp_path, [again])
     assert hook.total == again.total == 21
-    assert not [name for name in policy.get_weights() if "fixed" in name]
+    assert not [name for name in policy.get_weights() if "fixed" in name and "filter" not in name]
 
 
 def test_a_model_that_a_callback_sets_is_saved_and_a_teacher_is_not(tmp_path):
@@ -179,7 +189,7 @@ def test_a_constant_zero_switches_a_term_or_an_objective_off(way):
 
     policy = make(way, [plugin(loss=loss, extra_loss=lambda: tf.zeros([]))], algorithm="sac")
     policy.learn_on_batch(random_batch(policy))
-    assert policy.tracked["log_alpha"] == 0
+    close(policy.tracked["log_alpha"], np.log(0.1), 0)
 
 
 def test_a_coefficient_that_a_callback_sets_is_not_refused():
@@ -226,7 +236,7 @@ def test_rows_that_are_rearranged_under_prioritised_replay_change_no_weight():
     def prepare_batch(train_batch):
         return {name: column[::-1] for name, column in train_batch.items()}
 
-    config = {**EAGER, "num_steps_sampled_before_learning_starts": 4}
+    config = {**EAGER, **RAW, "num_steps_sampled_before_learning_starts": 4}
     config["replay_buffer_config.prioritized_replay"] = True
     policy = make(config, [plugin(prepare_batch=prepare_batch)], env=Counter())
     before = policy.get_weights()
