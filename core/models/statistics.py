@@ -155,14 +155,14 @@ class InputStatistics(_Moments):
 class ReturnScale(_Moments):
     """The spread of the discounted returns that are not 0, and at least a quarter of their mean.
 
-    With a `gamma`, it also finds which share of that one step's reward is. Without, that is all.
+    Where it `has_steps`, it also finds which share of that one step's reward is.
     """
 
-    def __init__(self, gamma: float | None = None) -> None:
+    def __init__(self, has_steps: bool = True) -> None:
         super().__init__([], 0.0)
         self.step_share: Any = None
-        if gamma is not None:
-            self.step_share = tf.Variable(_step_share(1.0 - gamma), False, name="step_share")
+        if has_steps:
+            self.step_share = tf.Variable(_step_share(0.0), False, name="step_share")
 
     def of_one_step(self) -> tf.Tensor:
         return self() if self.step_share is None else self() * self.step_share

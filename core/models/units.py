@@ -135,8 +135,9 @@ class Units:
         self._leaves, self._images, self.edition = leaf_spaces(space), images, edition
         self._standardizes = config.observation_filter != "NoFilter"
         self.columns: dict[str, ColumnStatistics] = {}
-        gamma = None if edition.is_old else config.gamma
-        self.returns = ReturnScale(gamma) if config.normalize_rewards else None
+        self.returns = (
+            ReturnScale(has_steps=not edition.is_old) if config.normalize_rewards else None
+        )
         self.serves_own_models = config.observation_filter == "MeanStdFilter"
         self.stand_ins: dict[int, InputStatistics] = {}
         self._has_lent_scale = False

@@ -142,9 +142,9 @@ def case(algorithm, *hooks, kind=Wander, way="train", quick=False, **keys):
 
 
 CASES = [
-    *(case(x, quick=x in ("dqn", "ppo", "sac")) for x in BUILT_IN["hookrl.algorithms"]),
+    *(case(x, quick=x == "ppo") for x in BUILT_IN["hookrl.algorithms"]),
     case("dqn", num_atoms=11, replay_buffer_config__prioritized_replay=True),
-    case("dqn", model__framestack=3, model__lstm_use_prev_reward=True, quick=True),
+    case("dqn", model__framestack=3, model__lstm_use_prev_reward=True),
     case("simple_q", exploration_config__type="SoftQ"),
     case("simple_q", way="learn_on_batch", quick=True),
     case("sac", way="learn_on_batch"),
@@ -185,6 +185,7 @@ def test_a_term_of_ones_own_is_weighed_against_a_loss_in_the_environments_units(
     close([info["learner_stats"]["loss"], grads[1][0]], [1200 + 25, (-20 + 5) / 20**2])
 
 
+@pytest.mark.slow
 def test_without_the_scaling_they_differ():
     for key in [("observation_filter", "NoFilter"), ("normalize_rewards", False)]:
         plain, other = (learnt("simple_q", (), (key,), Wander, x, "train") for x in (None, 3))

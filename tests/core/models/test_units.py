@@ -17,7 +17,6 @@ from support import (
     make,
     plugin,
     refused,
-    slow,
 )
 from support.envs import Bandit, Counter
 
@@ -233,7 +232,8 @@ def test_only_the_heads_that_give_values_are_scaled():
 
 
 @pytest.mark.parametrize("key", ["auto", "NoFilter"])
-@pytest.mark.parametrize("lr", [slow(0), 1e-7])
+@pytest.mark.parametrize("lr", [0, 1e-7])
+@pytest.mark.slow
 def test_after_a_warm_start_the_inputs_stay_as_the_weights_know_them(key, lr):
     wide = spaces.Box(-12, 12, (2,))
     logs = {"obs": np.random.default_rng(0).uniform([-1, -12], [1, 12], (64, 2))}
@@ -248,6 +248,7 @@ def test_after_a_warm_start_the_inputs_stay_as_the_weights_know_them(key, lr):
     close(q_values(policy, obs), q_values(clone, obs), 1e-4)
 
 
+@pytest.mark.slow
 def test_at_the_rate_0_a_trained_policy_acts_as_before_wherever_it_goes_on(tmp_path):
     policy = make({**EAGER, **AT_ONCE}, obs=KELVIN)
     policy.learn_on_batch(two_rooms())

@@ -21,6 +21,7 @@ def rates(policy, steps, **more):
     return [row["cur_lr"] for row in metrics]
 
 
+@pytest.mark.slow
 def test_each_long_call_ends_with_a_falling_rate_and_a_short_one_does_not():
     policy = cartpole_policy(SPARSE)
     # The last two iterations begin with 4,000 and 2,000 of the last 6,000 steps left.
