@@ -105,6 +105,7 @@ def test_a_run_goes_on_under_a_changed_key_and_keeps_it(tmp_path):
     assert_same_weights(hookrl.resume(tmp_path, 20).policy, before)
 
 
+@pytest.mark.slow
 def test_a_buffer_that_is_not_full_can_grow_and_the_run_is_as_if_it_had_been_larger(tmp_path):
     start(tmp_path / "grown", **{"replay_buffer_config.capacity": 14})
     grown = hookrl.resume(tmp_path / "grown", 24, config={"replay_buffer_config.capacity": 50})

@@ -141,6 +141,7 @@ class Curriculum:
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_a_curriculum_and_a_threshold_and_the_run_ends_with_a_checkpoint(mode, tmp_path):
     hook, settings = Curriculum(), {"report_every": 9, "eval_every": 9, "eval_episodes": 1}
     policy = make({**AT_ONCE, "execution": mode}, [hook], env=Shop())
@@ -161,6 +162,7 @@ def test_a_hook_that_changes_the_policy_must_still_be_passed_to_load(tmp_path):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_optuna_prunes_a_run_which_ends_with_a_checkpoint(mode, tmp_path):
     def objective(trial):
         def report(policy, result):

@@ -54,6 +54,7 @@ def test_the_three_modes_compute_the_same():
         assert_same_weights(policies[0], policy, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_bits_do_not_depend_on_how_a_run_is_cut():
     config = {"num_steps_sampled_before_learning_starts": 50, "updates_per_iteration": 3}
     whole, cut = cartpole(config), cartpole(config)
@@ -92,6 +93,7 @@ def test_failures_of_the_environment(mode):
 
 
 @pytest.mark.parametrize("mode", ["fused", slow("stepwise")])
+@pytest.mark.slow
 def test_ctrl_c_stops_a_long_run_and_leaves_a_policy_that_can_be_saved(mode, tmp_path):
     def interrupt(result):
         os.kill(os.getpid(), signal.SIGINT)

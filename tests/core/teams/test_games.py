@@ -82,6 +82,7 @@ def test_a_forbidden_move_is_refused(env):
         hookrl.Team({"both": policy}).compute_actions({"player_1": board}, explore=False)
 
 
+@pytest.mark.slow
 def test_agents_that_wait_in_a_parallel_game_give_the_steps_of_the_turn_based_one():
     batches = []
     for env in (in_turn, in_parallel):

@@ -82,6 +82,7 @@ def test_other_agents_rows_are_those_of_the_same_steps(mode):
     assert store_of(team, "frozen").specs.keys().isdisjoint({"actions", "new_obs"})
 
 
+@pytest.mark.slow
 def test_agents_that_take_turns_never_act_at_the_same_step():
     hook = InMinibatches()
     hookrl.train(policy_for(DriftersInTurn, None, SOON, [hook]), DriftersInTurn, 100)

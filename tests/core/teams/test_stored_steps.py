@@ -192,6 +192,7 @@ def test_the_loser_of_tic_tac_toe_gets_minus_one_for_its_last_move():
 
 
 @pytest.mark.parametrize("algorithm", ["simple_q", slow("a2c")])
+@pytest.mark.slow
 def test_an_agent_that_never_appears_gives_no_data_and_no_nan(algorithm):
     def stats_fn(train_batch):  # It would be NaN on a row of zeros.
         return {"ratio": tf.reduce_mean(train_batch["obs"][:, 3] / train_batch["obs"][:, 3])}
