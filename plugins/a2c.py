@@ -25,11 +25,12 @@ from hookrl.ops import explained_variance, gae
 class A2CConfig(RolloutConfig):
     """The config of `a2c`."""
 
-    lr = 2e-3
+    gamma = 0.995
+    lr = 3e-3
     lr_decay = 1.0
     adam_epsilon = 1e-5
     grad_clip = 0.5
-    rollout_fragment_length = 16
+    rollout_fragment_length = 32
     model = ModelConfig(fcnet_activation="tanh", fcnet_kernel_initializer="orthogonal")
     lambda_: float = option(0.95, "GAE's weight of longer returns.", minimum=0, maximum=1)
     vf_loss_coeff: float = option(0.5, "The weight of the squared value error.", minimum=0)

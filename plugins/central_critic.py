@@ -1,6 +1,6 @@
 """Critics that see everything: MAPPO (Yu et al. 2022) and MADDPG (Lowe et al. 2017)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 from gymnasium import spaces
@@ -21,6 +21,7 @@ class CentralCritic(Extension):
     """A value function also gets the state, and a Q-function the other agents' actions too."""
 
     name = "central_critic"
+    algorithm_defaults: ClassVar = {"n_step": 1}  # The teammates' later actions are outdated.
     hook_api_version = 2
 
     @hookimpl

@@ -32,6 +32,7 @@ class CriticConfig(ReplayConfig, TargetConfig):
     lr_decay = 0.3
     tau = 0.01
     n_step = 3
+    dataset_n_step = 1
     target_network_update_freq = 0
     train_batch_size = 128
     model = ModelConfig(fcnet_hiddens=(256, 256), fcnet_use_layernorm=True)

@@ -21,6 +21,7 @@ _UNUSED_TAU = 0.005
 class CrossQConfig(SACConfig):
     """The config of `crossq`."""
 
+    lr = 1e-3
     tau = _UNUSED_TAU
     n_step = 1
     train_batch_size = 256

@@ -17,10 +17,11 @@ class DQNConfig(SimpleQConfig):
     """The config of `dqn`. n-step returns and prioritised replay are keys of `Replay`."""
 
     gamma = 0.995
-    n_step = 5
+    n_step = 3
+    dataset_n_step = 1
     train_batch_size = 128
+    target_network_update_freq = 500
     model = ModelConfig(fcnet_hiddens=(128, 128), fcnet_use_layernorm=True)
-    exploration_config = SimpleQConfig().exploration_config.replace(final_epsilon=0.05)
     double_q: bool = option(True, "The online network picks the next action; the target values it.")
     dueling: bool = option(True, "Q is a state's value plus an action's centred advantage.")
     num_atoms: int = option(

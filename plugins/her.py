@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -51,6 +51,7 @@ class HER(Extension):
     """Replays steps as if a goal that their episode achieved had been the desired one."""
 
     name = "her"
+    algorithm_defaults: ClassVar = {"n_step": 1}  # The later actions were aimed at another goal.
     Config = HERConfig
 
     @hookimpl

@@ -1,6 +1,5 @@
 """IMPALA (Espeholt et al. 2018): `a2c` whose runners don't wait, corrected by V-trace."""
 
-from pathlib import Path
 from typing import Any
 
 from hookrl import Policy, SampleBatch, hookimpl, option
@@ -11,9 +10,8 @@ from hookrl.plugins.a2c import A2C, A2CConfig
 class IMPALAConfig(A2CConfig):
     """The config of `impala`."""
 
-    rollout_fragment_length = 32
+    lr = 2e-3
     async_env_runners = True
-    lambda_ = 1.0
     vtrace_clip_rho_threshold: float = option(1.0, "Limits the values' importance weight.", above=0)
     vtrace_clip_pg_rho_threshold: float = option(1.0, "Limits that of the advantages.", above=0)
 
@@ -22,7 +20,6 @@ class IMPALA(A2C):
     """An actor-critic that learns from steps which older weights chose (Espeholt et al. 2018)."""
 
     Config = IMPALAConfig
-    presets = Path(__file__).parent / "presets" / "impala.toml"
 
     @hookimpl
     def advantages(

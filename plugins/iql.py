@@ -15,7 +15,7 @@ class IQLConfig(CriticConfig):
     """The config of `iql`."""
 
     lr = 3e-4
-    n_step = 1  # Longer returns would be those of the data's policy.
+    n_step = 1
     train_batch_size = 256
     expectile: float = option(0.7, "The expectile of Q that V learns.", above=0, maximum=1)
     beta: float = option(3.0, "The actor's inverse temperature, per reward scale.", minimum=0)

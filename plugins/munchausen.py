@@ -1,6 +1,6 @@
 """Munchausen Q-learning (Vieillard et al. 2020)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 from gymnasium import spaces
@@ -21,6 +21,7 @@ class Munchausen(Extension):
     """Adds the scaled log-policy to the reward, and bootstraps from the soft value."""
 
     name = "munchausen"
+    algorithm_defaults: ClassVar = {"n_step": 1}  # Only a return's first action earns the bonus.
     Config = MunchausenConfig
 
     @hookimpl

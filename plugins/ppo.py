@@ -12,7 +12,6 @@ from hookrl.plugins.a2c import A2C, A2CConfig
 class PPOConfig(A2CConfig):
     """The config of `ppo`."""
 
-    gamma = 0.995
     lr = 7e-4
     rollout_fragment_length = 256
     num_epochs = 10

@@ -1,6 +1,5 @@
 """Q(λ) on parallel environments, without replay or a target network (Gallici et al. 2024)."""
 
-from pathlib import Path
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -43,7 +42,6 @@ class PQN(SimpleQ):
     Config = PQNConfig  # type: ignore[assignment]
     source = Rollouts  # type: ignore[assignment]
     target_network = False
-    presets = Path(__file__).parent / "presets" / "pqn.toml"
     search_space: ClassVar = {
         "lr": "log:5e-5..5e-3",
         "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],

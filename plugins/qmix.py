@@ -1,7 +1,7 @@
 """One team's Q-value from its agents': QMIX (Rashid et al. 2018) and VDN (Sunehag et al. 2018)."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import keras
 import tensorflow as tf
@@ -83,6 +83,7 @@ class QMIX(Extension):
     """Learns the team's value from the mean reward of the agents that acted."""
 
     name = "qmix"
+    algorithm_defaults: ClassVar = {"n_step": 1}  # The teammates' later actions are outdated.
     Config = QMIXConfig
     hook_api_version = 2
 

@@ -24,6 +24,8 @@ from hookrl.plugins.critics import ActorCritic, CriticConfig, CriticHooks
 class SACConfig(CriticConfig):
     """The config of `sac`."""
 
+    lr = 6e-4
+    tau = 0.025
     exploration_config = ExplorationConfig(random_timesteps=1000)
     initial_alpha: float = option(0.1, "The first temperature, in reward scales.", above=0)
     alpha_lr: Schedule | None = option(None, "The temperature's own learning rate. None: lr.")

@@ -1,6 +1,6 @@
 """Self-play against a pool of the policy's own earlier weights (Bansal et al. 2018)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -37,6 +37,7 @@ class SelfPlay(Extension):
     """In an episode against the pool, the policy takes one seat, and earlier weights the others."""
 
     name = "self_play"
+    algorithm_defaults: ClassVar = {"n_step": 1}  # The opponent plays otherwise by now.
     Config = SelfPlayConfig
     hook_api_version = 2
 

@@ -28,7 +28,10 @@ class SimpleQConfig(ReplayConfig, TargetConfig):
     lr_decay = 1.0
     grad_clip = 40.0
     rollout_fragment_length = 4
-    exploration_config = ExplorationConfig(type="EpsilonGreedy", epsilon_timesteps=None)
+    target_network_update_freq = 100
+    exploration_config = ExplorationConfig(
+        type="EpsilonGreedy", final_epsilon=0.05, epsilon_timesteps=None
+    )
     replay_buffer_config = ReplayConfig().replay_buffer_config.replace(capacity=None)
 
 
@@ -78,8 +81,9 @@ class SimpleQ(Algorithm):
         return policy.distribution(batch, policy.target_model, next=True).deterministic_sample()
 
     def cost(self, policy: Policy, batch: SampleBatch, q_tm1: Any, target: Any) -> tf.Tensor:
-        """Each row's loss."""
-        return huber_loss(q_tm1 - target, policy.return_scale)
+        """Each row's loss. A narrow threshold would undervalue what is large and rare."""
+        threshold = 100.0 if policy.config.normalize_rewards else 1.0
+        return huber_loss(q_tm1 - target, threshold * policy.return_scale)
 
     @hookimpl
     def extra_action_out_fn(self, outputs: Outputs) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from tasks import SECTIONS, TASKS, Task
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[2] / "docs"
+SEEDS = range(3)
 REMARKS = {
     "return": "",
     "success": ": % of goals",
@@ -30,12 +31,14 @@ def read_results() -> dict[str, Any]:
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
-def measure(task: Task) -> list[dict[str, Any]]:
-    """Seeds 0 to 2, and 3 and 4 too where a run takes under half a minute."""
-    runs = [run(task, seed) for seed in range(3)]
-    if np.mean([each["seconds"] for each in runs]) < 30:
-        runs += [run(task, seed) for seed in (3, 4)]
-    return runs
+def write_results(results: dict[str, Any]) -> None:
+    lines = [f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results)]
+    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def current_runs(results: dict[str, Any], task: Task) -> list[dict[str, Any]]:
+    """A run that names a `release` was measured with the defaults of that one."""
+    return [each for each in results.get(task.name, []) if "release" not in each]
 
 
 def verdict(task: Task, mean: float, results: dict[str, Any]) -> str:
@@ -76,6 +79,8 @@ def table(tasks: list[Task], results: dict[str, Any]) -> str:
         if task.name not in results:
             continue
         runs = results[task.name]
+        if not current_runs(results, task):
+            task = dataclasses.replace(task, note=f"{task.note} †")
         seconds = float(np.mean([each["seconds"] for each in runs]))
         if task.halfway_target is not None:
             half = dataclasses.replace(
@@ -112,20 +117,30 @@ def publish(results: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="measure again only the rows that match this")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="rows to run at once")
+    parser.add_argument("--only", default="", help="measure only the rows that match this")
+    parser.add_argument("--again", action="store_true", help="drop the runs that those rows have")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs to make at once")
     arguments = parser.parse_args()
     os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_CPP_MIN_LOG_LEVEL="3")
     chosen = [task for task in TASKS if re.search(arguments.only, task.name)]
+    results = read_results()
+    for task in chosen if arguments.again else ():
+        results.pop(task.name, None)
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(arguments.jobs, context) as pool:
-        names = {pool.submit(measure, task): task.name for task in chosen}
-        for done in concurrent.futures.as_completed(names):
-            results = {**read_results(), names[done]: done.result()}
-            lines = [f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results)]
-            RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-            print(names[done], [each["return"] for each in done.result()], flush=True)
-    publish(read_results())
+        jobs = {
+            pool.submit(run, task, seed): (task, seed)
+            for task in chosen
+            for seed in SEEDS
+            if seed not in [each["seed"] for each in current_runs(results, task)]
+        }
+        for done in concurrent.futures.as_completed(jobs):
+            task, seed = jobs[done]
+            runs = [*current_runs(results, task), {"seed": seed, **done.result()}]
+            results[task.name] = sorted(runs, key=lambda each: each["seed"])
+            write_results(results)
+            print(f"{task.name}, seed {seed}: {done.result()['return']}", flush=True)
+    publish(results)
 
 
 if __name__ == "__main__":

@@ -28,9 +28,9 @@ from hookrl.core.models.forward import (
     run_encoder,
     run_model,
 )
-from hookrl.core.models.own_models import IsValue, scale_values, standardize_inputs
+from hookrl.core.models.own_models import IsValue, serve
 from hookrl.core.models.space_distributions import distribution_for
-from hookrl.core.models.units import ColumnStatistics, Standardizer, Units, in_place, scales_in
+from hookrl.core.models.units import ColumnStatistics, Standardizer, Units, scales_in
 from hookrl.core.ops.nests import row_specs, zeros
 from hookrl.core.ops.weights import update_target_network
 from hookrl.core.spaces.codecs import Codecs
@@ -156,15 +156,13 @@ class Networks:
 
     def _serve(self, model: Any) -> None:
         """Do for a user's own model or encoders what the catalog's do, if the config says so."""
-        units, is_catalog = self.units, isinstance(model, CatalogModel)
-        for part in [tower.encoder for tower in model.towers] if is_catalog else [model]:
-            if units.serves_own_models and not isinstance(part, LeafEncoder):
-                standardize_inputs(part, units.observations())
-        is_scaled = bool(scales_in(model))
-        if not (is_catalog or is_scaled) and (units.serves_own_models or units.edition.is_old):
-            is_critic, is_actor = getattr(model, "starts_afresh", False), model in self.actors
-            if scale := units.lend_scale():
-                scale_values(model, scale, self._value_rule(is_critic, is_actor))
+        if isinstance(model, CatalogModel):
+            for tower in model.towers:
+                if not isinstance(tower.encoder, LeafEncoder):
+                    serve(tower.encoder, self.units)
+            return
+        rule = self._value_rule(getattr(model, "starts_afresh", False), model in self.actors)
+        serve(model, self.units, None if scales_in(model) else rule)
 
     def _value_rule(self, is_critic: bool, is_actor: bool) -> IsValue:
         """Tells a value by its name and its width, as a wider output may be logits."""
@@ -274,7 +272,7 @@ class Networks:
         contents_of(batch).refuse_fragment("policy.features")
         training = self._is_training(batch, model)
         gather = self._loss_gatherer(training)
-        with in_place(self.units.stand_ins):
+        with self.units.running():
             features = run_encoder(model, batch, training)
         gather()
         return features
@@ -299,7 +297,7 @@ class Networks:
 
         def run() -> dict[str, Any]:
             gather = self._loss_gatherer(in_training)
-            with in_place(self.units.stand_ins):
+            with self.units.running():
                 outputs = run_model(model, batch, in_training, after_encode=gather)
             gather()
             return outputs

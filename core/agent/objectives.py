@@ -205,7 +205,8 @@ class Objectives:
             pairs = [
                 (g, v) for g, v in zip(final, objective.variables, strict=True) if g is not None
             ]
-            full, decays = self.learning_rate(objective), objective.decays and left is not None
+            decays = objective.decays and left is not None
+            full = self.learning_rate(objective) if decays else None
             if decays or objective.schedule is not None:
                 objective.optimizer.learning_rate = self.learning_rate(objective, left)
             self._hooks.call(

@@ -53,7 +53,7 @@ class ExplorationConfig(Config):
     final_epsilon: float = option(0.02, "EpsilonGreedy: ε at last.", minimum=0, maximum=1)
     epsilon_timesteps: int | None = option(
         10_000,
-        "EpsilonGreedy: steps over which ε falls. None: a tenth of the run, or 10,000 if more.",
+        "EpsilonGreedy: steps over which ε falls. None: a quarter of the run, or 10,000 if more.",
         minimum=1,
     )
     epsilon_schedule: Schedule | None = option(None, "EpsilonGreedy: replaces the three above.")
@@ -179,6 +179,13 @@ class ReplayConfig(AlgorithmConfig):
         1000, "Steps before the first update.", minimum=0
     )
     n_step: int = option(1, "Rewards summed before bootstrapping.", minimum=1)
+    dataset_n_step: int | None = option(
+        None,
+        "n_step on a dataset, whose later actions are another policy's. None, or if you set only "
+        "n_step: that.",
+        minimum=1,
+        formerly=None,
+    )
     replay_buffer_config: ReplayBufferConfig = option(ReplayBufferConfig(), "Replay.")
 
 

@@ -28,7 +28,7 @@ BY_KEY = {
     "rollout_fragment_length": Limit(10**8, "steps in a fragment"),
     "train_batch_size": Limit(10**8, "steps in a minibatch"),
     "num_epochs": Limit(10**6, "passes over a rollout"),
-    "n_step": Limit(10_000, "steps in a return"),
+    **dict.fromkeys(["n_step", "dataset_n_step"], Limit(10_000, "steps in a return")),
     "model.framestack": Limit(10_000, "stacked frames"),
     "model.max_seq_len": Limit(100_000, "steps in a sequence"),
     "model.lstm_cell_size": Limit(2**14, "units in an LSTM"),

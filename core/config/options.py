@@ -268,6 +268,8 @@ def laid_over(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
         base.pop("lr_schedule", None)
     elif given.get("lr_schedule") is not None:
         base.pop("lr", None)
+    if "n_step" in given and "dataset_n_step" in base:
+        base["dataset_n_step"] = None
     old, new = (each.get("exploration_config") for each in (base, given))
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         if new.keys() & {"initial_epsilon", "final_epsilon", "epsilon_timesteps"}:

@@ -59,6 +59,8 @@ class Extension:
         name: its key under `extensions`; for an installed one, the name of its entry point.
         Config: its config class.
         config: its keys.
+        algorithm_defaults: other defaults for the algorithm, such as `{"n_step": 1}`. The user's
+            keys win, and a key that the algorithm doesn't have is left out.
         sends_data: whether it sends a run's data elsewhere, as a tracker does. A saved policy gets
             it back only if the user names it again, and what it tracks is not among the weights.
         hook_api_version: the version of the hooks that it was written for.
@@ -66,6 +68,7 @@ class Extension:
 
     name: ClassVar[str]
     Config: ClassVar[type[configs.Config]] = configs.Config
+    algorithm_defaults: ClassVar[Mapping[str, Any]] = MappingProxyType({})
     sends_data: ClassVar[bool] = False
     hook_api_version: ClassVar[int] = 1
     config: Any

@@ -42,7 +42,7 @@ def check_carrying(new: Group) -> None:
 def carry_replay(old: Group, new: Group) -> None:
     """`new` has no steps yet. The scale of the return has seen these already."""
     if int(old.phase) <= BEGIN and np.any(old.store.fresh_steps()):
-        Compiled(lambda: old.postprocess(old.experience.fragment_length), False, jit=False)()
+        old.finish_fragment_now()
     schema = new.experience.schema
     # An episode whose start is gone counts its steps anew, unless a hook would be misled by that.
     needs_starts = "t" in schema.learning_reads and "state_in" not in schema.decided

@@ -179,7 +179,7 @@ class Experience:
         }
         if self.others is not None and others:
             contents_of(batch).others = self.others.as_batches(others, length)
-        return self.clipper(batch, done={"rewards", *self.schema.postprocessed})
+        return batch
 
     def learned(self, selection: Selection, own: Mapping[str, Selection], update: Update) -> None:
         """Tell the sources, without the errors of rows that `prepare_batch` has appended."""

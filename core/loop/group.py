@@ -15,6 +15,7 @@ from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.ops.values import prefixed
 from hookrl.core.replay.sources import Selection, Source
 from hookrl.core.replay.store import Store
+from hookrl.core.xla.compiling import Compiled
 from hookrl.core.xla.faults import Faults
 
 # An iteration's phases are COLLECT and these.
@@ -89,9 +90,7 @@ class Group:
         # would then be shuffled and postprocessed at every call, and not only when that is due.
         zero = self.phase - BEGIN
         timestep = self.counters.timestep + zero
-        if experience.scale is not None:
-            experience.scale.start(anew=self.counters.num_grad_updates == 0)
-        self.postprocess(experience.fragment_length, zero)
+        self.finish_steps(experience.fragment_length, zero)
         experience.source.begin(self._streams.seed("source/begin", timestep))
         for name, source in experience.own_sources.items():
             source.begin(self._streams.seed(f"source/begin/{name}", timestep))
@@ -101,10 +100,16 @@ class Group:
     def postprocesses(self) -> bool:
         return self._learner.postprocesses
 
-    def postprocess(self, length: int, offset: Any = 0) -> None:
-        """Run the hooks on the last steps of each lane, whose times are moved by `offset`."""
+    def finish_steps(self, length: int, offset: Any = 0) -> None:
+        """Ready the last steps of each lane for learning. Their times are moved by `offset`."""
+        if self.experience.scale is not None:
+            self.experience.scale.start(anew=self.counters.num_grad_updates == 0)
         if length and self.postprocesses:
             self.experience.postprocess(length, offset, self._learner.postprocess)
+
+    def finish_fragment_now(self) -> None:
+        """From outside the schedule."""
+        Compiled(lambda: self.finish_steps(self.experience.fragment_length), False, jit=False)()
 
     def sample(self) -> tuple[Sampled, dict[str, Sampled]]:
         """The first half of the phase UPDATE: the shared minibatch, and objectives' own ones."""

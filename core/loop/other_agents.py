@@ -123,7 +123,7 @@ class OtherAgents:
     def as_batches(self, columns: list[Any], length: int) -> OtherBatches:
         """What `minibatches` gave, as the hooks get it."""
         batches = {
-            other.id: other.clipper(as_sequences(own, length), done={"rewards"})
+            other.id: as_sequences(own, length)
             for other, own in zip(self._others, columns, strict=True)
         }
         return given_batches(batches)

@@ -46,6 +46,7 @@ def loop_on_dataset(agent: Agent, rows: int) -> Loop:
     """Its source has room for the whole dataset, and makes one update in each iteration."""
     config = agent.config.replace(
         {"replay_buffer_config.capacity": rows},
+        n_step=agent.config.dataset_n_step or agent.config.n_step,
         updates_per_iteration=1,
         num_steps_sampled_before_learning_starts=0,
     )

@@ -203,7 +203,7 @@ class LeafEncoder(keras.layers.Layer):
             if cnn and image:
                 x = image.channels_last(x, self._frames)
             is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
-            if is_bytes and place not in statistics.leaves:
+            if is_bytes and place not in statistics.in_effect().leaves:
                 x *= 1 / max(1, int(space.high.max()))
             for layer in cnn:
                 x = layer(x)

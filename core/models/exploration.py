@@ -114,7 +114,7 @@ class Exploration:
 
     def _epsilon(self, timestep: tf.Tensor) -> tf.Tensor:
         config = self._config
-        steps = config.epsilon_timesteps or tf.maximum(self._planned // 10, _SHORTEST_FALL)
+        steps = config.epsilon_timesteps or tf.maximum(self._planned // 4, _SHORTEST_FALL)
         schedule = config.epsilon_schedule or Schedule(
             ((0, config.initial_epsilon), (steps, config.final_epsilon))
         )

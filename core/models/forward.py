@@ -62,9 +62,9 @@ def _inputs_of(model: Any, contents: Contents) -> Any:
     inputs = model_inputs(model, contents.read)
     for name, view in (getattr(model, "view_requirements", None) or {}).items():
         inside = contents.columns.get(name + INSIDE) if view.data_col == "obs" else None
-        for layer in standardizing_layers(model, "obs")[:1] if inside is not None else ():
-            is_own = hasattr(layer, "is_own_model")
-            inputs[name] = layer.column_statistics.padded(inputs[name], inside, is_own)
+        if inside is not None and (layers := standardizing_layers(model, "obs")):
+            is_own = hasattr(layers[0], "is_own_model")
+            inputs[name] = layers[0].column_statistics.padded(inputs[name], inside, is_own)
     return inputs
 
 

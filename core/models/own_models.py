@@ -4,24 +4,47 @@ The object stays what it was, so whoever calls it gets the same as `policy.forwa
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 import tree
 
+from hookrl.core.base.errors import ConfigError
 from hookrl.core.models.catalog import DIST_INPUTS, column_specs
 from hookrl.core.models.forward import initial_state
 from hookrl.core.models.statistics import ReturnScale
-from hookrl.core.models.units import ColumnStatistics, in_place
+from hookrl.core.models.units import ColumnStatistics, Units, leaving_out
 
 # Says from an output's name and width whether it is a value.
 IsValue = Callable[[str, int], bool]
+# The units of the first policy that had each model or encoder.
+_FIRST_USERS: "weakref.WeakKeyDictionary[Any, weakref.ref[Units]]" = weakref.WeakKeyDictionary()
 
 
-def standardize_inputs(layer: Any, statistics: ColumnStatistics) -> None:
-    if hasattr(layer, "is_own_model") or not statistics.for_own_models:
-        return
+def serve(layer: Any, units: Units, is_value: IsValue | None = None) -> None:
+    """Do what the config asks for. Outputs are scaled only where `is_value` is given."""
+    first_user = _FIRST_USERS.setdefault(layer, weakref.ref(units))()
+    is_old, serves = units.edition.is_old, units.serves_own_models
+    standardizes = serves and not hasattr(layer, "is_own_model")
+    standardizes = standardizes and bool(units.observations().for_own_models)
+    scale = units.lend_scale() if is_value and (serves or is_old) else None
+    if (standardizes or scale) and first_user not in (None, units) and not is_old:
+        raise ConfigError(
+            f"Another policy uses this {type(layer).__name__} with raw "
+            f"{'observations' if standardizes else 'values'}, and would act differently if it "
+            "were scaled here. Give both the same observation_filter and normalize_rewards, or "
+            "give each a model of its own.",
+            "observation_filter",
+        )
+    if standardizes:
+        _standardize_inputs(layer, units.observations())
+    if scale and is_value:
+        _scale_values(layer, scale, is_value)
+
+
+def _standardize_inputs(layer: Any, statistics: ColumnStatistics) -> None:
     views = getattr(layer, "view_requirements", None) or {}
     names = ["obs", *(name for name, view in views.items() if view.data_col == "obs")]
     takes_columns = bool(views or column_specs(layer))
@@ -40,7 +63,7 @@ def standardize_inputs(layer: Any, statistics: ColumnStatistics) -> None:
             else:
                 inputs = apply(inputs)
             inputs, more = tree.map_structure(cast, (inputs, more))
-            with in_place({id(statistics.leaves[i]): None for i in statistics.for_own_models}):
+            with leaving_out(statistics.applied(for_own_model=True).values()):
                 return method(inputs, *more, **keywords)
 
         return standardized
@@ -54,7 +77,7 @@ def standardize_inputs(layer: Any, statistics: ColumnStatistics) -> None:
     vars(layer).update(is_own_model=True, column_statistics=statistics)
 
 
-def scale_values(model: Any, scale: ReturnScale, is_value: IsValue) -> None:
+def _scale_values(model: Any, scale: ReturnScale, is_value: IsValue) -> None:
     call, is_recurrent = model.call, bool(initial_state(model))
 
     def scaled(name: str, output: Any) -> Any:

@@ -160,24 +160,23 @@ class ReturnScale(_Moments):
 
     def __init__(self, has_steps: bool = True) -> None:
         super().__init__([], 0.0)
-        self.step_share: Any = None
-        if has_steps:
-            self.step_share = tf.Variable(_step_share(0.0), False, name="step_share")
+        self._has_steps, first = has_steps, _step_share(0.0 if has_steps else 1.0)
+        self._share = tf.Variable(first, trainable=False, name="step_share")
+        self.settings.append(self._share)
 
     def of_one_step(self) -> tf.Tensor:
-        return self() if self.step_share is None else self() * self.step_share
+        return self() * self._share
 
     def observe_ends(self, rate: tf.Tensor, is_first: tf.Tensor) -> None:
         """`rate` is how much of a return's weight a step takes, by `gamma` and by terminations."""
-        if self.step_share is not None:
+        if self._has_steps:
             weight = tf.where(self._is_fixed, 0.0, tf.where(is_first, 1.0, _HORIZON_WEIGHT))
-            self.step_share.assign_add(weight * (_step_share(rate) - self.step_share))
+            self._share.assign_add(weight * (_step_share(rate) - self._share))
 
     def take_over(self, other: _Moments | None) -> None:
         super().take_over(other)
-        if self.step_share is not None:
-            theirs = getattr(other, "step_share", None)
-            self.step_share.assign(1.0 if theirs is None else theirs)
+        if other is None:
+            self._share.assign(1.0)
 
     def __call__(self) -> tf.Tensor:
         """Before the first reward any scale is as good as another, so it is 1."""

@@ -3,8 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Mapping
-from types import MappingProxyType
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -30,19 +29,22 @@ _EVERY, _ROWS = 7, 64
 # What networks apply moves by this many times the learning rate in an update.
 _SPEED = 10
 
-# By id, what is to be applied in place of some statistics: others, or none if they have been.
-_IN_PLACE = contextvars.ContextVar[Mapping[int, InputStatistics | None]](
-    "in_place", default=MappingProxyType({})
-)
+_LEFT_OUT = contextvars.ContextVar[frozenset[InputStatistics]]("left_out", default=frozenset())
+_STAND_IN = contextvars.ContextVar["ColumnStatistics | None"]("stand_in", default=None)
 
 
 @contextlib.contextmanager
-def in_place(replacements: Mapping[int, InputStatistics | None]) -> Iterator[None]:
-    token = _IN_PLACE.set({**_IN_PLACE.get(), **replacements})
+def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _IN_PLACE.reset(token)
+        variable.reset(token)
+
+
+def leaving_out(statistics: Iterable[InputStatistics]) -> contextlib.AbstractContextManager[None]:
+    """No layer applies these meanwhile."""
+    return _setting(_LEFT_OUT, _LEFT_OUT.get().union(statistics))
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,22 +61,27 @@ class ColumnStatistics:
     for_own_models: set[int] = dataclasses.field(default_factory=set)
     keeps_zeros: bool = True
 
-    def _applied(self, for_own_model: bool) -> Iterator[tuple[int, InputStatistics]]:
-        for place, own in self.leaves.items():
-            applied = _IN_PLACE.get().get(id(own), own)
-            if applied is not None and (place in self.for_own_models or not for_own_model):
-                yield place, applied
+    def in_effect(self) -> "ColumnStatistics":
+        """These, or what `Units.running` puts in their place."""
+        return (self.name == "obs" and _STAND_IN.get()) or self
+
+    def applied(self, for_own_model: bool) -> dict[int, InputStatistics]:
+        column = self.in_effect()
+        places = column.for_own_models if for_own_model else column.leaves
+        return {i: x for i, x in column.leaves.items() if i in places and x not in _LEFT_OUT.get()}
 
     def standardized(self, values: Any, for_own_model: bool = False) -> Any:
         leaves = tree.flatten(values)
-        for place, statistics in self._applied(for_own_model):
+        for place, statistics in self.applied(for_own_model).items():
             leaves[place] = statistics(leaves[place])
         return tree.unflatten_as(values, leaves)
 
     def padded(self, view: Any, inside: tf.Tensor, for_own_model: bool) -> Any:
         """With the mean beyond an episode's ends, so that standardising gives zeros there."""
+        if not self.in_effect().keeps_zeros:
+            return view
         leaves = tree.flatten(view)
-        for place, statistics in self._applied(for_own_model) if self.keeps_zeros else ():
+        for place, statistics in self.applied(for_own_model).items():
             mean = tf.convert_to_tensor(statistics.mean)
             leaves[place] = where_rows(inside, tf.cast(leaves[place], tf.float32), mean)
         return tree.unflatten_as(view, leaves)
@@ -97,7 +104,8 @@ def standardizing_layers(model: Any, column: str | None = None) -> list[Any]:
     return [
         each
         for each in found
-        if each.column_statistics.leaves and column in (None, each.column_statistics.name)
+        if each.column_statistics.in_effect().leaves
+        and column in (None, each.column_statistics.name)
     ]
 
 
@@ -111,9 +119,9 @@ def scales_in(model: Any) -> list[ReturnScale]:
 def bare(model: Any) -> Iterator[None]:
     """Have a model compute from its weights alone."""
     columns = [layer.column_statistics for layer in standardizing_layers(model)]
-    left_out = {id(each): None for column in columns for each in column.leaves.values()}
+    inputs = [each for column in columns for each in column.leaves.values()]
     scales = {str(place): each.std for place, each in enumerate(scales_in(model))}
-    with in_place(left_out), preserved(scales):
+    with leaving_out(inputs), preserved(scales):
         for variable in scales.values():
             variable.assign(1.0)
         yield
@@ -126,7 +134,6 @@ class Units:
         columns: the statistics of each column that some network standardises.
         returns: the scale of the return; `None` without `normalize_rewards`.
         serves_own_models: whether a user's models get standardised observations too.
-        stand_ins: for `in_place`, where a shared model has another policy's statistics.
     """
 
     def __init__(
@@ -139,18 +146,22 @@ class Units:
             ReturnScale(has_steps=not edition.is_old) if config.normalize_rewards else None
         )
         self.serves_own_models = config.observation_filter == "MeanStdFilter"
-        self.stand_ins: dict[int, InputStatistics] = {}
         self._has_lent_scale = False
         if edition.is_old:  # It has its statistics whether or not a model applies them.
             self.observations()
 
     def observations(self) -> ColumnStatistics:
         if "obs" not in self.columns:
-            places = self._own_places() if self.edition.is_old else self._boxes()
+            own = self._own_places()
+            places = own if self.edition.is_old else self._boxes()
             leaves = {place: self._statistics(place) for place in places if self._standardizes}
-            own = self._own_places().keys() & leaves
-            self.columns["obs"] = ColumnStatistics("obs", leaves, own, self.edition.number > 1)
+            keeps_zeros = self.edition.number > 1
+            self.columns["obs"] = ColumnStatistics("obs", leaves, own.keys() & leaves, keeps_zeros)
         return self.columns["obs"]
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """For a pass through a model. Older policies each stored their own, if they shared it."""
+        return _setting(_STAND_IN, self.observations() if self.edition.is_old else None)
 
     def pads_views(self) -> bool:
         """Whether models need to know which steps of a view of observations are real."""
@@ -198,14 +209,9 @@ class Units:
 
     def adopt(self, model: Any) -> None:
         """Share the statistics that a model from another policy applies."""
-        for layer in standardizing_layers(model):
-            theirs = layer.column_statistics
+        for layer in () if self.edition.is_old else standardizing_layers(model):
             self.serves_own_models |= hasattr(layer, "is_own_model")
-            if not self.edition.is_old:
-                self.columns.setdefault(theirs.name, theirs)
-            elif theirs is not (own := self.observations()):  # Each policy stored its own.
-                shared = theirs.leaves.keys() & own.leaves.keys()
-                self.stand_ins |= {id(theirs.leaves[place]): own.leaves[place] for place in shared}
+            self.columns.setdefault(layer.column_statistics.name, layer.column_statistics)
         if not self._has_lent_scale:
             self.returns = next(iter(scales_in(model)), self.returns)
 
@@ -230,8 +236,6 @@ class Units:
         groups["reward_filter"] += [self.returns] if self.returns else []
         stored = {name: [x for each in own for x in each.variables] for name, own in groups.items()}
         settings = [x for own in groups.values() for each in own for x in each.settings]
-        if self.returns and self.returns.step_share is not None:
-            settings.append(self.returns.step_share)
         return stored, {"filter_settings": settings}
 
     def wait_for_data(self) -> None:

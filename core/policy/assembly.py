@@ -11,7 +11,7 @@ from hookrl.core.base.errors import ConfigError, HookError, SpaceError, did_you_
 from hookrl.core.base.pickling import Pickled
 from hookrl.core.config import limits
 from hookrl.core.config.engine_keys import AlgorithmConfig
-from hookrl.core.config.options import idle_keys
+from hookrl.core.config.options import idle_keys, laid_over, merge, nest_dotted
 from hookrl.core.hooks.checks import is_callback, plugin_label, read_specs
 from hookrl.core.hooks.plugins import Algorithm, Extension, lay_keys_over
 from hookrl.core.policy.provenance import HookRecord
@@ -92,11 +92,23 @@ def extension_key(plugin: object) -> str:
     return str(getattr(plugin, "name", plugin_label(plugin)))
 
 
+def _over_defaults(algorithm: type[Algorithm], given: Any, plugins: list[object]) -> Any:
+    """With those defaults that depend on the extensions, or on which keys are given."""
+    if not isinstance(given, Mapping | None):
+        return given
+    usual = algorithm.Config()
+    defaults = {key: usual[key] for key in usual.keys() & {"dataset_n_step"}}
+    for extension in (each for each in plugins if isinstance(each, Extension)):
+        own = nest_dotted(extension.algorithm_defaults)
+        defaults = merge(defaults, {key: own[key] for key in own if key in usual})
+    return laid_over(defaults, given or {})
+
+
 def resolve_config(
     algorithm: type[Algorithm], given: Any, plugins: list[object]
 ) -> AlgorithmConfig:
     """The config with a seed, and with every key of every extension, which also gets its own."""
-    config = algorithm.Config(given)
+    config = algorithm.Config(_over_defaults(algorithm, given, plugins))
     limits.check_config(config)
     extensions: dict[str, Extension] = {}
     for plugin in plugins:

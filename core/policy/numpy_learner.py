@@ -51,6 +51,12 @@ class _Gradients(list[Any]):
     statistics: dict[str, Any]
 
 
+def _carrying(grads: list[Any], origin: uuid.UUID, statistics: dict[str, Any]) -> _Gradients:
+    carrying = _Gradients(grads)
+    carrying.origin, carrying.statistics = origin, statistics
+    return carrying
+
+
 class NumpyLearner:
     """`learn_on_batch` and its relatives."""
 
@@ -87,20 +93,16 @@ class NumpyLearner:
         columns, length = self._columns(batch)
         info, grads, self._outputs = self._gradients(columns, length)
         grads, self._has_computed = to_numpy(grads), True
+        carried = self._identity, read_values(self._statistics())
         if isinstance(grads, dict):
-            grads = {name: self._with_statistics(own) for name, own in grads.items()}
+            grads = {name: _carrying(own, *carried) for name, own in grads.items()}
         else:
-            grads = self._with_statistics(grads)
+            grads = _carrying(grads, *carried)
         return grads, self._info(info, columns["valid"])
 
     def _statistics(self) -> dict[str, Any]:
         groups = [group for part in self._learner.units.variables() for group in part.values()]
         return {str(place): each for place, each in enumerate(itertools.chain(*groups))}
-
-    def _with_statistics(self, grads: list[Any]) -> list[Any]:
-        carrying = _Gradients(grads)
-        carrying.origin, carrying.statistics = self._identity, read_values(self._statistics())
-        return carrying
 
     def _take_statistics(self, grads: Any) -> None:
         """A policy that only applies gradients sees no data, and must act as their maker does."""

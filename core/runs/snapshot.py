@@ -17,7 +17,6 @@ from hookrl.core.ops.nests import by_path
 from hookrl.core.ops.values import assign_values, prefixed, read_values, under
 from hookrl.core.runs.session import Session
 from hookrl.core.spaces.agents import id_to_json
-from hookrl.core.xla.compiling import Compiled
 
 _FEED, _EPISODES = "feed/", "episodes/"
 
@@ -115,8 +114,9 @@ def restore_snapshot(
         ) from error
     session.loop.clock.timestep.assign(data["timestep"])
     for group in session.loop.learners:
-        if _scale_of_stored_rewards(manifest, group) and not replays(group):
-            _postprocess_again(group)
+        owes_updates = not replays(group) and int(group.phase) == UPDATE
+        if owes_updates and _scale_of_stored_rewards(manifest, group):
+            group.finish_fragment_now()
     session.updated = {name for name, x in session.groups.items() if x.counters.num_grad_updates}
     session.scores.restore(data.get("scores", [data]))
     session.info_means.restore(data.get("recent_infos", {}))
@@ -132,12 +132,6 @@ def _scale_of_stored_rewards(manifest: Mapping[str, Any], group: Group | FrozenG
     if isinstance(group, Group) and group.postprocesses and upgrade.scaled_its_rewards(manifest):
         return float(group.experience.scale()) if group.experience.scale else 0.0
     return 0.0
-
-
-def _postprocess_again(group: Group) -> None:
-    """For the updates that are still owed on a rollout."""
-    if int(group.phase) == UPDATE:
-        Compiled(lambda: group.postprocess(group.experience.fragment_length), False, jit=False)()
 
 
 def _check_fit(session: Session, data: Mapping[str, Any]) -> None:

@@ -18,9 +18,10 @@ def layers_of(thing: Any) -> list[Any]:
     return [part for part in _walk(thing, None) if isinstance(part, keras.Layer)]
 
 
-def inner_layers(layer: Any) -> list[Any]:
-    """A Keras layer, and then all that lie in it."""
-    return list(layer._flatten_layers()) if isinstance(layer, keras.Layer) else []  # noqa: SLF001
+def inner_layers(thing: Any) -> list[Any]:
+    """Each of `layers_of`, and then all that lie in it."""
+    outer = [thing] if isinstance(thing, keras.Layer) else layers_of(thing)
+    return [inner for layer in outer for inner in layer._flatten_layers()]  # noqa: SLF001
 
 
 def _walk(thing: Any, seen: set[int] | None) -> Iterator[Any]:

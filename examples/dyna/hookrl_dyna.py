@@ -1,8 +1,10 @@
 """Dyna (Sutton 1990), with one-step rollouts from replayed states as in MBPO (Janner et al. 2019).
 
 pip install examples/dyna
-hookrl train sac Pendulum-v1 --hook dyna --set n_step=1 --steps 2250
+hookrl train sac Pendulum-v1 --hook dyna --steps 2250
 """
+
+from typing import ClassVar
 
 import tensorflow as tf
 from gymnasium import spaces
@@ -24,6 +26,7 @@ class Dyna(hookrl.Extension):
 
     name = "dyna"
     Config = DynaConfig
+    algorithm_defaults: ClassVar = {"n_step": 1}
     hook_api_version = 2
 
     @hookimpl

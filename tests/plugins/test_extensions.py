@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import gymnasium as gym
 import keras
 import numpy as np
@@ -6,6 +8,7 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError
+from hookrl.core.policy.assembly import resolve_config
 from hookrl.testing._task import Follow, demonstrations
 from support import (
     AT_ONCE,
@@ -305,3 +308,18 @@ def test_a_users_dist_class_is_masked_and_a_careless_sampler_is_stopped():
     with pytest.raises(HookRLError, match="chose an action that the mask forbids"):
         hookrl.train(policy, env, 1)
     assert env.actions == []
+
+
+class Patient(hookrl.Extension):
+    name = "patient"
+    algorithm_defaults: ClassVar = {"n_step": 2, "num_epochs": 7, "model.fcnet_hiddens": [3]}
+
+
+@pytest.mark.parametrize(
+    ("given", "n_step", "hiddens"),
+    [({}, 2, (3,)), ({"n_step": 3, "model": {"fcnet_hiddens": [4]}}, 3, (4,))],
+)
+def test_an_extensions_defaults_lie_between_the_algorithms_and_the_users(given, n_step, hiddens):
+    config = resolve_config(hookrl.get_policy("dqn").algorithm, given, [Patient()])
+    assert (config.n_step, config.model.fcnet_hiddens) == (n_step, hiddens)
+    assert config.model.fcnet_use_layernorm and "num_epochs" not in config

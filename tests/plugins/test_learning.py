@@ -77,6 +77,31 @@ def test_each_switch_of_dqn(switch):
     close(extra["q_values"], [[0.5, 0.9], [1, 0]], atol=0.2 if "n_step" in config else 0.05)
 
 
+@pytest.mark.parametrize(("prize", "once_in"), [(1, 4), slow(5000, 50)])
+def test_a_rare_prize_is_valued_at_its_mean(prize, once_in):
+    mean, rows = prize / once_in, 2 * once_in
+    # The first action pays two thirds of that for sure.
+    logs = {"obs": [0] * rows, "new_obs": [0] * rows, "actions": np.arange(rows) % 2}
+    logs["rewards"] = np.r_[np.resize([2 / 3 * mean, 0], rows - 1), prize]
+    logs["terminateds"] = [True] * rows
+    policy = make({"lr_schedule": Q["lr_schedule"], "train_batch_size": 512}, env=Detour())
+    hookrl.train(policy, logs, 2000)
+    close(policy.compute_actions([0])[2]["q_values"] / mean, [[2 / 3, 1]], atol=0.05)
+
+
+@pytest.mark.parametrize(("keys", "value"), [({}, 0.9), slow({"n_step": 3}, 0.45)])
+def test_on_logs_of_random_actions_dqn_finds_the_best_values_unless_n_step_is_set(keys, value):
+    # Six episodes: twice each of the three that there are.
+    logs = {"obs": [0, 0, 1, 0, 1] * 2, "actions": [0, 1, 0, 1, 1] * 2}
+    logs |= {"new_obs": [0, 1, 0, 1, 0] * 2, "rewards": [0.5, 0, 1, 0, 0] * 2}
+    logs["terminateds"] = [True, False, True, False, True] * 2
+    config = {**keys, **Q, "seed": 0, "train_batch_size": 256}
+    del config["num_steps_sampled_before_learning_starts"], config["rollout_fragment_length"]
+    policy = hookrl.get_policy("dqn")(Detour.observation_space, Detour.action_space, config)
+    hookrl.train(policy, logs, 2000)
+    close(policy.compute_actions([0], explore=False)[2]["q_values"], [[0.5, value]], atol=0.05)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "config", "steps"),
     [

@@ -1,6 +1,7 @@
 """What a built-in plugin learns does not depend on the units of observations and rewards."""
 
 import functools
+import itertools
 import runpy
 
 import gymnasium as gym
@@ -181,8 +182,8 @@ def test_a_term_of_ones_own_is_weighed_against_a_loss_in_the_environments_units(
     policy, obs = make({"execution": "eager", "grad_clip": None}, hooks), np.zeros((1, 2))
     batch = {"obs": obs, "new_obs": obs, "actions": [0], "rewards": [80], "terminateds": [True]}
     grads, info = policy.compute_gradients(batch)
-    # The scale is 80 / 4, so Huber's loss is 20 · (70 − 10), and its slope −20. The term's is 5.
-    close([info["learner_stats"]["loss"], grads[1][0]], [1200 + 25, (-20 + 5) / 20**2])
+    # The scale is 80 / 4, and the loss 70² / 2, with the slope −70. The term's slope is 5.
+    close([info["learner_stats"]["loss"], grads[1][0]], [2450 + 25, (-70 + 5) / 20**2])
 
 
 @pytest.mark.slow
@@ -190,3 +191,70 @@ def test_without_the_scaling_they_differ():
     for key in [("observation_filter", "NoFilter"), ("normalize_rewards", False)]:
         plain, other = (learnt("simple_q", (), (key,), Wander, x, "train") for x in (None, 3))
         assert np.abs(plain - other).max() > 5e-3
+
+
+class Building(gym.Env):
+    """A room in kelvin, with a meter in watts. Heat costs less than cold does."""
+
+    observation_space = spaces.Box(np.float32([230, 230, 0]), np.float32([320, 320, 13_500]))
+    action_space = spaces.Box(0, 6000, (1,))
+
+    def observe(self):
+        return np.float32([self.inside, self.outside, self.np_random.uniform(0, 13_500)])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.inside, self.outside = self.np_random.uniform([291, 270], [297, 285])
+        return self.observe(), {}
+
+    def step(self, action):
+        self.inside += 0.1 * (self.outside - self.inside) + float(action[0]) / 2000
+        return self.observe(), -abs(self.inside - 294) - 0.1, False, False, {}
+
+
+@pytest.mark.slow
+def test_bc_earns_what_the_rule_in_a_buildings_logs_does():
+    env, rows = gym.wrappers.TimeLimit(Building(), 48), []
+    for seed in range(50):
+        (obs, _), is_over = env.reset(seed=seed), False
+        while not is_over:
+            heat = np.clip([200 * (obs[0] - obs[1]) + 1000 * (294 - obs[0])], 0, 6000)
+            new_obs, reward, _, is_over, _ = env.step(heat)
+            rows.append((obs, heat, reward, new_obs, False, is_over))
+            obs = new_obs
+    names = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds")
+    logs = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+    policy = hookrl.get_policy("bc")(env.observation_space, env.action_space, {"seed": 0})
+    hookrl.train(policy, logs, 12_000)
+    assert hookrl.evaluate(policy, env, 50).mean_return > 1.15 * logs["rewards"].sum() / 50
+
+
+@pytest.mark.slow
+def test_one_wild_observation_late_in_a_run_changes_little():
+    steps = itertools.count()
+
+    def with_a_glitch():
+        def shown(obs):
+            return np.full_like(obs, 1e30) if next(steps) == 80_000 else obs
+
+        space = spaces.Box(-np.inf, np.inf, (4,))
+        return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), shown, space)
+
+    env = with_a_glitch()
+    policy = hookrl.get_policy("ppo")(env.observation_space, env.action_space, {"seed": 0})
+    hookrl.train(policy, with_a_glitch, 100_000)
+    assert next(steps) > 100_000
+    assert hookrl.evaluate(policy, with_a_glitch, 20).mean_return >= 475
+
+
+@pytest.mark.slow
+def test_a_central_critic_in_other_units_explains_more_than_one_that_sees_its_own_agent():
+    def env():
+        return OTHER["in_other_units"](Pair(spaces.Discrete(3)), OTHER["Units"](0))
+
+    explained, both = [], (env().observation_space("a"), spaces.Discrete(3))
+    for hooks in ([], ["central_critic"]):
+        config, agents = {"seed": 0, "gamma": 0.5}, hookrl.describe_agents(env())
+        policy = hookrl.get_policy("ppo")(*both, config, hooks=hooks, agents=agents)
+        explained.append(hookrl.train(policy, env, 20_480).metrics[-1]["vf_explained_var"])
+    assert explained[1] > explained[0] + 0.1 > 0.2

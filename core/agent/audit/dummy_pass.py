@@ -33,7 +33,7 @@ from hookrl.core.replay.timeline import timeline_at
 from hookrl.core.xla import model_losses
 from hookrl.core.xla.faster_ops.convolutions import convolutions_in
 from hookrl.core.xla.side_effects import watching_ops
-from hookrl.core.xla.variables import inner_layers, layers_of
+from hookrl.core.xla.variables import inner_layers
 
 _ENVS, _STEPS = 3, 5
 # A minibatch has a multiple of this many rows, which few other axes have by chance.
@@ -58,7 +58,7 @@ def run_dummy_pass(agent: Agent) -> None:
 
 def _first_attempt(agent: Agent, inventory: Inventory) -> Ledger:
     """A user's model gets integers standardised, unless it turns out to use them as indices."""
-    layers = [inner for each in layers_of(agent.state.things) for inner in inner_layers(each)]
+    layers = inner_layers(agent.state.things)
     integers = agent.networks.units.integers_for_own_models()
     if not (integers and any(hasattr(layer, "is_own_model") for layer in layers)):
         return _attempt(agent, inventory)

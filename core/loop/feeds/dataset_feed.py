@@ -52,9 +52,7 @@ def store_dataset(group: Group, columns: dict[str, Any], eager: bool) -> None:
         repeat(lambda time: time < length, keep_one, 0)
 
     def postprocess() -> None:
-        if experience.scale is not None:
-            experience.scale.start(anew=group.counters.num_grad_updates == 0)
-        group.postprocess(length)
+        group.finish_steps(length)
         experience.store.end_fragment()
 
     keep_chunk = Compiled(keep, eager=False, jit=True)

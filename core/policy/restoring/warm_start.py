@@ -50,7 +50,7 @@ def warm_start(ours: Agent, theirs: Agent) -> tuple[list[str], list[str]]:
         own.assign(tf.convert_to_tensor(other))
     for own, other in statistics:
         own.take_over(other)
-        copied.update(map(id, [*own.variables, *own.settings, getattr(own, "step_share", None)]))
+        copied.update(map(id, [*own.variables, *own.settings]))
     for copy, weight in copies:
         copy.assign(tf.broadcast_to(weight, copy.shape))
     copied |= {id(copy) for copy, _ in copies}
@@ -212,8 +212,7 @@ def _statistics_pairs(ours: Agent, theirs: Agent, pairs: Pairs) -> Pairs:
 
 
 def _gives_values(agent: Agent, variables: list[Any]) -> bool:
-    layers = [inner for each in layers_of(agent.state.things) for inner in inner_layers(each)]
-    scaled = [each for each in layers if getattr(each, "return_scale", None)]
+    scaled = [x for x in inner_layers(agent.state.things) if getattr(x, "return_scale", None)]
     heads = [each.value_heads() if isinstance(each, CatalogModel) else each for each in scaled]
     return bool(set(map(id, variables_of(heads))) & set(map(id, variables)))
 

@@ -100,7 +100,7 @@ def test_a_users_batch_is_cut_at_episode_ends_and_padding_changes_nothing():
     for max_seq_len in (2, 20):
         info = make({**EAGER, "model.max_seq_len": max_seq_len}, [Watch()]).learn_on_batch(batch)
         close(info["td_error"], values)
-        close(info["learner_stats"]["loss"], np.mean(values - 0.5))
+        close(info["learner_stats"]["loss"], np.mean(values**2 / 2))
 
 
 @pytest.mark.slow

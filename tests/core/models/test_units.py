@@ -21,6 +21,7 @@ from support import (
 from support.envs import Bandit, Counter
 
 KELVIN = spaces.Box(230, 320, (1,))
+OWN_TOO = {"observation_filter": "MeanStdFilter"}
 
 
 def seen(statistics, values):
@@ -284,6 +285,18 @@ def test_policies_that_share_a_model_share_its_statistics():
     assert float(first.return_scale) == 250
     second.update_target()
     close(second.target_model(np.float32([[300]])), q_values(first, [[300]]))
+
+
+@pytest.mark.parametrize(
+    ("first_keys", "raw"),
+    [({}, "observations"), ({**OWN_TOO, "normalize_rewards": False}, "values")],
+)
+def test_a_shared_model_is_not_rescaled_under_the_policy_that_has_it(first_keys, raw):
+    first = make({**EAGER, **first_keys}, [doubling("make_model")], KELVIN)
+    with refused(f"Another policy uses this Sequential with raw {raw}"):
+        make({**EAGER, **OWN_TOO}, obs=KELVIN, existing_model=first.model)
+    make({**EAGER, **first_keys}, obs=KELVIN, existing_model=first.model)
+    close(q_values(first, [[320]]), [[320, 320]])
 
 
 def test_half_floats_get_inputs_that_are_standardised_already():

@@ -20,7 +20,6 @@ import tensorflow as tf
 import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
-from hookrl.core.config.presets import find_preset
 from hookrl.core.loop.fragments import LIVE, FragmentLayout
 from hookrl.core.runners.cluster import connect
 from hookrl.core.runners.messages import Order
@@ -186,21 +185,22 @@ def test_what_cannot_reach_a_runner_is_refused_at_once(runners, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("algorithm", "seeds"), [("ppo", 3), ("impala", 1)])
-def test_cartpole_is_solved_with_two_runners(algorithm, seeds, runners):
+@pytest.mark.parametrize(
+    ("algorithm", "seeds", "steps"), [("ppo", 3, 102_400), ("impala", 1, 300_000)]
+)
+def test_cartpole_is_solved_with_two_runners(algorithm, seeds, steps, runners):
     """Now and then a seed of ppo ends below the mark, with runners or without."""
-    preset = find_preset(hookrl.get_policy(algorithm).algorithm.presets, "CartPole-v1")
-    config = {**preset.config, "num_envs": 4, "model.fcnet_hiddens": [64, 64]}
+    config = {"num_envs": 4, "model.fcnet_hiddens": [64, 64]}
     env, returns = gym.make("CartPole-v1"), []
     for seed in range(seeds):
         policy = runners(2, {**config, "seed": seed}, algorithm=algorithm, env=env)
-        result = hookrl.train(policy, "CartPole-v1", preset.steps)
+        result = hookrl.train(policy, "CartPole-v1", steps)
         returns.append(hookrl.evaluate(policy, "CartPole-v1", 20).mean_return)
         session_of(policy).feed.close()
     assert np.median(returns) >= 475, returns
-    # ppo's 20 updates of a rollout are 0 to 19 updates old; impala's one would be 0 if it waited.
+    # ppo's 160 updates of a rollout are 0 to 159 old; impala's one would be 0 if it waited.
     lag = np.nanmean([row["policy_lag"] for row in result.metrics])
-    assert lag == 9.5 if algorithm == "ppo" else lag > 0.5
+    assert lag == 79.5 if algorithm == "ppo" else lag > 0.5
 
 
 @pytest.mark.slow

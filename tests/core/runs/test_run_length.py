@@ -65,5 +65,5 @@ def test_exploration_and_replay_are_made_for_the_first_call_also_after_a_resume(
     policy = cartpole_policy(config, [stop])
     first = hookrl.train(policy, CARTPOLE, 200_000, out=tmp_path, report_every=2000, eval_every=0)
     second = hookrl.resume(tmp_path, 400_000, hooks=[stop])
-    close([each.metrics[-1]["cur_epsilon"] for each in (first, second)], [0.9, 0.8])
+    close([each.metrics[-1]["cur_epsilon"] for each in (first, second)], [0.96, 0.92])
     assert store_of(policy).capacity == store_of(second.policy).capacity == 200_000
