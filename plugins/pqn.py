@@ -42,6 +42,7 @@ class PQN(SimpleQ):
     Config = PQNConfig  # type: ignore[assignment]
     source = Rollouts  # type: ignore[assignment]
     target_network = False
+    presets = None  # type: ignore[assignment]
     search_space: ClassVar = {
         "lr": "log:5e-5..5e-3",
         "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],

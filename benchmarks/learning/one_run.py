@@ -95,7 +95,7 @@ def run(task: Task, seed: int) -> dict[str, Any]:
     import hookrl
 
     lessons = logs(task, seed) if task.is_offline else lambda: environment(task, seed)
-    started = time.perf_counter()
+    started = time.process_time()
     policy = build(task, seed)
     stages = {"return": task.steps}
     if task.halfway_target is not None:
@@ -103,9 +103,9 @@ def run(task: Task, seed: int) -> dict[str, Any]:
     measured, rows, seconds = {}, [], 0.0
     for name, steps in stages.items():
         rows += hookrl.train(policy, lessons, steps).metrics
-        seconds += time.perf_counter() - started
+        seconds += time.process_time() - started
         measured[name] = score(task, seed, policy)
-        started = time.perf_counter()
+        started = time.process_time()
     assert rows[-1]["timestep"] == task.steps
     means = [(row["timestep"], row.get("episode_return_mean", np.nan)) for row in rows]
     curve = [[step, round(mean, 2)] for step, mean in means if not np.isnan(mean)]
