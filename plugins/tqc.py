@@ -77,7 +77,9 @@ class TQC(SAC):
         atoms = target[:, None] if target.shape.rank == 1 else target
         errors = atoms[:, None, None, :] - z_tm1[..., None]
         levels = (tf.range(z_tm1.shape[-1], dtype=tf.float32)[:, None] + 0.5) / z_tm1.shape[-1]
-        costs = huber_loss(errors, policy.reward_scale)  # A wide threshold would fit expectiles.
+        # A threshold near the spread of the returns would fit expectiles.
+        threshold = policy.return_scale / 25 if policy.config.normalize_rewards else 1.0
+        costs = huber_loss(errors, threshold)
         costs *= tf.abs(levels - tf.cast(errors < 0, tf.float32))
         outputs.update(
             q_values=tf.reduce_mean(z_tm1, -1), td_error=-tf.reduce_mean(errors, [1, 2, 3])

@@ -37,7 +37,7 @@ def write_results(results: dict[str, Any]) -> None:
 
 
 def current_runs(results: dict[str, Any], task: Task) -> list[dict[str, Any]]:
-    """A run that names a `release` was measured with the defaults of that one."""
+    """A run that names a `release` was measured with the defaults and the `steps` of that one."""
     return [each for each in results.get(task.name, []) if "release" not in each]
 
 
@@ -80,7 +80,8 @@ def table(tasks: list[Task], results: dict[str, Any]) -> str:
             continue
         runs = results[task.name]
         if not current_runs(results, task):
-            task = dataclasses.replace(task, note=f"{task.note} †")
+            steps = runs[0].get("steps", task.steps)
+            task = dataclasses.replace(task, note=f"{task.note} †", steps=steps)
         seconds = float(np.mean([each["seconds"] for each in runs]))
         if task.halfway_target is not None:
             half = dataclasses.replace(

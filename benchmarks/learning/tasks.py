@@ -97,6 +97,7 @@ _FORGETFUL = {**NARROW, "gamma": 0.95, "n_step": 1}
 _MEMORY = {**_FORGETFUL, "model.use_lstm": True}
 _SINGLE_STEPS = {**NARROW, "n_step": 1}
 _OFTEN = {**_SINGLE_STEPS, "updates_per_iteration": 10}
+_FEW_UPDATES = {"target_network_update_freq": 100}
 _BITS = {"gamma": 0.9, "n_step": 1, "model.fcnet_hiddens": [256]}
 _MAZE = {
     "gamma": 0.98,
@@ -194,7 +195,9 @@ SECTIONS = {
     "Offline": [
         Task("iql", PENDULUM, 15_000, two_thirds_from_bc_to_the_expert, is_offline=True),
         Task("bc", PENDULUM, 15_000, is_offline=True),
-        Task("dqn", "CartPole-v1", 20_000, 450, hooks=("cql",), is_offline=True),
+        Task(
+            "dqn", "CartPole-v1", 20_000, 450, config=_FEW_UPDATES, hooks=("cql",), is_offline=True
+        ),
     ],
     "A learnt model": [
         Task("sac", PENDULUM, 2250, -200, config=_SINGLE_STEPS, hooks=("dyna",)),

@@ -54,7 +54,7 @@ class QRDQN(SimpleQ):
         )
         count = policy.config.num_quantiles
         levels = (tf.range(count, dtype=tf.float32)[:, None] + 0.5) / count
-        costs = huber_loss(errors, policy.reward_scale)
+        costs = huber_loss(errors, policy.return_scale / 25)  # A wide one would fit expectiles.
         costs *= tf.abs(levels - tf.cast(errors < 0, tf.float32))
         outputs.update(q_values=now["action_dist_inputs"], td_error=-tf.reduce_mean(errors, [1, 2]))
         return train_batch.mean(train_batch["weights"] * tf.reduce_sum(tf.reduce_mean(costs, 2), 1))
