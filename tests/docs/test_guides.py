@@ -13,7 +13,7 @@ PROMISES = {
     "environments": {r"mean return: (\S+)": 1.35},
     "offline": {r"mean return (\S+) ±": 400},
     "many-agents": {r"wins \d+ \((\d+)%\)": 80, r"chance of the prize: (\S+)": 0.9},
-    "not-learning": {r"mean return (\S+) ±": -300},
+    "not-learning": {r"steps  return (\S+)": -300},
 }
 
 

@@ -126,7 +126,7 @@ def test_sac_learns_on_two_devices():
 
 @pytest.mark.slow
 def test_the_command_line_splits_the_cpu_itself():
-    flags = ["--steps", "512", "--set", "num_devices=4", "--json"]
+    flags = ["--steps", "2048", "--set", "num_devices=4", "--json"]
     command = [sys.executable, "-m", "hookrl", "train", "ppo", "CartPole-v1", *flags]
     result = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    assert result["num_grad_updates"] == 40
+    assert result["num_grad_updates"] == 160

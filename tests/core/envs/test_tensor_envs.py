@@ -72,7 +72,7 @@ def test_ones_own_is_reset_truncated_and_evaluated(mode):
 @pytest.mark.slow
 def test_what_is_learnt_on_a_twin_holds_on_gymnasiums_and_resumes_exactly(tmp_path):
     config = {"num_envs": 64, "rollout_fragment_length": 32, "minibatch_size": 512, "lr": 3e-3}
-    config.update({"model.fcnet_hiddens": [32], "normalize_rewards": True})
+    config.update({"model.fcnet_hiddens": [32], "lr_decay": 0})
     policy = make(config, algorithm="ppo", env=gym.make("CartPole-v1"))
     hookrl.train(policy, "tensor/CartPole-v1", 6400, out=tmp_path, eval_every=0)
     hookrl.train(policy, "tensor/CartPole-v1", 128_000 - 6400)
