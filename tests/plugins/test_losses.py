@@ -257,6 +257,20 @@ def test_tqc_by_hand(monkeypatch):
     close(result["actor_loss"], LOGP - 4)
 
 
+def test_tqc_fits_quantiles_and_not_expectiles_where_errors_are_below_the_returns_scale():
+    def loss(quantile):
+        hooks = [fixed_policy(2, make_critic=constant_critics(q1=[quantile], q2=[quantile]))]
+        config = {"num_quantiles": 1, "dropped_quantiles": 0}
+        config |= {"observation_filter": "NoFilter", "execution": "eager"}
+        policy = support.make(config, hooks, algorithm="tqc", actions=UNIT)
+        steps = {name: 4 * column for name, column in ONE_STEP.items()}
+        steps |= {"terminateds": 4 * [True], "rewards": [0, 0, 0, 100]}
+        return stats(policy, steps)["loss"]
+
+    # The median is 0, and the mean 25.
+    assert loss(0) < loss(10) < loss(25)
+
+
 def test_crossq_normalises_both_ends_of_the_steps_together(monkeypatch):
     fixed_noise(monkeypatch, "hookrl.core.models.distributions", 0.0)
     config = {"gamma": 0.5, "critic_hiddens": [], "execution": "eager"}
