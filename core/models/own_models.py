@@ -19,29 +19,30 @@ from hookrl.core.models.units import ColumnStatistics, Units, leaving_out
 
 # Says from an output's name and width whether it is a value.
 IsValue = Callable[[str, int], bool]
-# The units of the first policy that had each model or encoder.
-_FIRST_USERS: "weakref.WeakKeyDictionary[Any, weakref.ref[Units]]" = weakref.WeakKeyDictionary()
+# The units of the policies that have each model or encoder.
+_USERS = weakref.WeakKeyDictionary[Any, weakref.WeakSet[Units]]()
 
 
 def serve(layer: Any, units: Units, is_value: IsValue | None = None) -> None:
     """Do what the config asks for. Outputs are scaled only where `is_value` is given."""
-    first_user = _FIRST_USERS.setdefault(layer, weakref.ref(units))()
-    is_old, serves = units.edition.is_old, units.serves_own_models
-    standardizes = serves and not hasattr(layer, "is_own_model")
-    standardizes = standardizes and bool(units.observations().for_own_models)
-    scale = units.lend_scale() if is_value and (serves or is_old) else None
-    if (standardizes or scale) and first_user not in (None, units) and not is_old:
+    serves = units.serves_own_models
+    if serves and not hasattr(layer, "is_own_model") and units.observations().for_own_models:
+        _refuse_if_shared(layer, units, "observations")
+        _standardize_inputs(layer, units.observations())
+    if is_value and (serves or units.edition.is_old) and (scale := units.lend_scale()):
+        _refuse_if_shared(layer, units, "values")
+        _scale_values(layer, scale, is_value)
+    _USERS.setdefault(layer, weakref.WeakSet()).add(units)
+
+
+def _refuse_if_shared(layer: Any, units: Units, raw: str) -> None:
+    if set(_USERS.get(layer, ())) - {units} and not units.edition.is_old:
         raise ConfigError(
-            f"Another policy uses this {type(layer).__name__} with raw "
-            f"{'observations' if standardizes else 'values'}, and would act differently if it "
-            "were scaled here. Give both the same observation_filter and normalize_rewards, or "
-            "give each a model of its own.",
+            f"Another policy uses this {type(layer).__name__} with raw {raw}, and would act "
+            "differently if it were scaled here. Give both the same observation_filter and "
+            "normalize_rewards, or give each a model of its own.",
             "observation_filter",
         )
-    if standardizes:
-        _standardize_inputs(layer, units.observations())
-    if scale and is_value:
-        _scale_values(layer, scale, is_value)
 
 
 def _standardize_inputs(layer: Any, statistics: ColumnStatistics) -> None:

@@ -1,5 +1,7 @@
 """Networks standardise their inputs and scale their values. Hooks see the environment's units."""
 
+import gc
+
 import gymnasium as gym
 import keras
 import numpy as np
@@ -295,8 +297,12 @@ def test_a_shared_model_is_not_rescaled_under_the_policy_that_has_it(first_keys,
     first = make({**EAGER, **first_keys}, [doubling("make_model")], KELVIN)
     with refused(f"Another policy uses this Sequential with raw {raw}"):
         make({**EAGER, **OWN_TOO}, obs=KELVIN, existing_model=first.model)
-    make({**EAGER, **first_keys}, obs=KELVIN, existing_model=first.model)
+    second = make({**EAGER, **first_keys}, obs=KELVIN, existing_model=first.model)
     close(q_values(first, [[320]]), [[320, 320]])
+    del first
+    gc.collect()
+    with refused(f"Another policy uses this Sequential with raw {raw}"):
+        make({**EAGER, **OWN_TOO}, obs=KELVIN, existing_model=second.model)
 
 
 def test_half_floats_get_inputs_that_are_standardised_already():
