@@ -24,6 +24,7 @@ from hookrl.core.agent.scopes import Scopes
 from hookrl.core.agent.shards import Shards
 from hookrl.core.agent.state import State
 from hookrl.core.agent.teammates import Teammates
+from hookrl.core.base.context import holding
 from hookrl.core.base.errors import HookError, warn
 from hookrl.core.base.upgrade import Edition
 from hookrl.core.batch.clipping import RewardClipper
@@ -49,14 +50,9 @@ _ONLY_WARNS = contextvars.ContextVar("only_warns", default=False)
 _EDITION = contextvars.ContextVar[Edition | None]("edition", default=None)
 
 
-@contextlib.contextmanager
-def building_as(edition: Edition) -> Iterator[None]:
+def building_as(edition: Edition) -> contextlib.AbstractContextManager[None]:
     """For the one policy that is built next. Those that its hooks build are new ones."""
-    token = _EDITION.set(edition)
-    try:
-        yield
-    finally:
-        _EDITION.reset(token)
+    return holding(_EDITION, edition)
 
 
 @contextlib.contextmanager
@@ -66,9 +62,8 @@ def excusing(keys: Mapping[str, Any] | None = None, faults: bool = False) -> Ite
     A hook may leave these values of `keys` unread, though no others. With `faults`, whatever else
     would be refused gives a warning.
     """
-    with contextlib.ExitStack() as stack:
-        stack.callback(_INHERITED.reset, _INHERITED.set(keys or _INHERITED.get()))
-        stack.callback(_ONLY_WARNS.reset, _ONLY_WARNS.set(faults or _ONLY_WARNS.get()))
+    keys, faults = keys or _INHERITED.get(), faults or _ONLY_WARNS.get()
+    with holding(_INHERITED, keys), holding(_ONLY_WARNS, faults):
         yield
 
 

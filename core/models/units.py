@@ -12,6 +12,7 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
+from hookrl.core.base.context import holding
 from hookrl.core.base.upgrade import Edition
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.models.statistics import InputStatistics, ReturnScale
@@ -33,18 +34,9 @@ _LEFT_OUT = contextvars.ContextVar[frozenset[InputStatistics]]("left_out", defau
 _STAND_IN = contextvars.ContextVar["ColumnStatistics | None"]("stand_in", default=None)
 
 
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def leaving_out(statistics: Iterable[InputStatistics]) -> contextlib.AbstractContextManager[None]:
     """No layer applies these meanwhile."""
-    return _setting(_LEFT_OUT, _LEFT_OUT.get().union(statistics))
+    return holding(_LEFT_OUT, _LEFT_OUT.get().union(statistics))
 
 
 @dataclasses.dataclass(eq=False)
@@ -161,7 +153,7 @@ class Units:
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         """For a pass through a model. Older policies each stored their own, if they shared it."""
-        return _setting(_STAND_IN, self.observations() if self.edition.is_old else None)
+        return holding(_STAND_IN, self.observations() if self.edition.is_old else None)
 
     def pads_views(self) -> bool:
         """Whether models need to know which steps of a view of observations are real."""

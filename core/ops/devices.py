@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from hookrl.core.base.context import holding
+
 CPU, GPU = "/device:CPU:0", "/device:GPU:0"
 # `None` leaves it to TensorFlow, which is all that a machine without a GPU needs.
 _DEVICE: contextvars.ContextVar[str | None] = contextvars.ContextVar("device", default=None)
@@ -39,9 +41,5 @@ def placed_on(device: str | None) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _placed_on(device: str) -> Iterator[None]:
-    token = _DEVICE.set(device)
-    try:
-        with tf.device(device):
-            yield
-    finally:
-        _DEVICE.reset(token)
+    with holding(_DEVICE, device), tf.device(device):
+        yield

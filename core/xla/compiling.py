@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 import tree
 
+from hookrl.core.base.context import holding
 from hookrl.core.base.errors import HookError, warn
 from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
 from hookrl.core.ops.nests import path_name
@@ -96,12 +97,8 @@ def compile_by_running(
 def trace(function: Callable[..., Any], arguments: Any, jit: bool = False) -> Any:
     """The graph of a function for some tensors or specs."""
     traced = tf.function(lambda *given: function(*given), autograph=False, jit_compile=jit)
-    token = _FOR_XLA.set(jit)
-    try:
-        with ShortStacks():
-            return traced.get_concrete_function(*arguments)
-    finally:
-        _FOR_XLA.reset(token)
+    with holding(_FOR_XLA, jit), ShortStacks():
+        return traced.get_concrete_function(*arguments)
 
 
 def is_tracing_for_xla() -> bool:

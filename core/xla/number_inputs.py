@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from hookrl.core.base.context import holding
 from hookrl.core.ops.run_time import AS_INPUT
 from hookrl.core.xla.control_flow import is_part_of
 
@@ -28,10 +29,7 @@ def numbers_as_inputs(table: tf.Variable) -> Iterator[None]:
         values.append(float(value))
         return table.sparse_read(len(values) - 1)
 
-    token = AS_INPUT.set(as_input)
-    try:
+    with holding(AS_INPUT, as_input):
         yield
-    finally:
-        AS_INPUT.reset(token)
     with tf.init_scope():
         table.assign(np.pad(values, (0, _ROOM - len(values))))
