@@ -24,7 +24,6 @@ from hookrl.core.agent.scopes import Scopes
 from hookrl.core.agent.shards import Shards
 from hookrl.core.agent.state import State
 from hookrl.core.agent.teammates import Teammates
-from hookrl.core.base.context import holding
 from hookrl.core.base.errors import HookError, warn
 from hookrl.core.base.upgrade import Edition
 from hookrl.core.batch.clipping import RewardClipper
@@ -38,6 +37,7 @@ from hookrl.core.models.catalog import CatalogModel
 from hookrl.core.models.encoder import image_places
 from hookrl.core.models.exploration import Exploration
 from hookrl.core.models.units import Units
+from hookrl.core.ops.context import holding
 from hookrl.core.ops.devices import current_device
 from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs

@@ -12,10 +12,10 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
-from hookrl.core.base.context import holding
 from hookrl.core.base.upgrade import Edition
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.models.statistics import InputStatistics, ReturnScale
+from hookrl.core.ops.context import holding
 from hookrl.core.ops.losses import weighted_mean
 from hookrl.core.ops.nests import where_rows
 from hookrl.core.ops.returns import discounted_sum

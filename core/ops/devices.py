@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from hookrl.core.base.context import holding
+from hookrl.core.ops.context import holding
 
 CPU, GPU = "/device:CPU:0", "/device:GPU:0"
 # `None` leaves it to TensorFlow, which is all that a machine without a GPU needs.

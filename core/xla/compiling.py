@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 import tree
 
-from hookrl.core.base.context import holding
 from hookrl.core.base.errors import HookError, warn
+from hookrl.core.ops.context import holding
 from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
 from hookrl.core.ops.nests import path_name
 from hookrl.core.xla.faster_ops.rewriting import ops_rewritten

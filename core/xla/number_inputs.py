@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from hookrl.core.base.context import holding
+from hookrl.core.ops.context import holding
 from hookrl.core.ops.run_time import AS_INPUT
 from hookrl.core.xla.control_flow import is_part_of
 
