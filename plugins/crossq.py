@@ -40,11 +40,11 @@ class CrossQConfig(SACConfig):
             raise HookRLError("crossq normalises over batches, and has no LSTM and no layer norm.")
 
 
-def network(config: CrossQConfig, hiddens: Sequence[int], outputs: int) -> Any:
-    """Dense layers, each with batch renormalisation before it."""
-    layers, activations = [], [config.model.fcnet_activation] * len(hiddens)
-    for width, activation in zip([*hiddens, outputs], [*activations, None], strict=True):
-        layers.append(BatchRenorm(config.renorm_momentum, config.renorm_warmup))
+def network(config: CrossQConfig, hiddens: Sequence[int], outputs: int, gain: float = 1.0) -> Any:
+    """Dense layers, each with batch renormalisation before it. The last one's starts at `gain`."""
+    layers, inner = [], [(width, config.model.fcnet_activation, 1.0) for width in hiddens]
+    for width, activation, scale in [*inner, (outputs, None, gain)]:
+        layers.append(BatchRenorm(config.renorm_momentum, config.renorm_warmup, scale))
         layers.append(keras.layers.Dense(width, activation, kernel_initializer="lecun_normal"))
     return keras.Sequential(layers)
 
@@ -73,8 +73,11 @@ class CrossQ(SAC):
 
     @hookimpl
     def make_critic(self, policy: Policy) -> Any:
-        names = ["q1", "q2"] if policy.config.twin_q else ["q1"]
-        heads = {name: network(policy.config, policy.config.critic_hiddens, 1) for name in names}
+        config = policy.config
+        names = ["q1", "q2"] if config.twin_q else ["q1"]
+        # With no target network to smooth it, noise of a whole return scale drowns the rewards.
+        gain = 0.1 if config.normalize_rewards else 1.0
+        heads = {name: network(config, config.critic_hiddens, 1, gain) for name in names}
         bare = {"fcnet_hiddens": ()}
         return policy.build_model(heads, bare, with_actions=True, role="critic", values=names)
 

@@ -13,13 +13,15 @@ class BatchRenorm(keras.layers.Layer):
 
     EPSILON, MOST_RATIO, MOST_SHIFT = 1e-3, 3.0, 5.0
 
-    def __init__(self, momentum: float, warmup: int, **base: Any) -> None:
+    def __init__(self, momentum: float, warmup: int, first_scale: float = 1.0, **base: Any) -> None:
         super().__init__(**base)
-        self.momentum, self.warmup = momentum, warmup
+        self.momentum, self.warmup, self.first_scale = momentum, warmup, first_scale
 
     def build(self, input_shape: Any) -> None:
         shape = input_shape[-1:]
-        self.scale = self.add_weight(shape, "ones", name="scale")
+        self.scale = self.add_weight(
+            shape, keras.initializers.Constant(self.first_scale), name="scale"
+        )
         self.offset = self.add_weight(shape, "zeros", name="offset")
         self.mean = self.add_weight(shape, "zeros", trainable=False, name="mean")
         self.variance = self.add_weight(shape, "ones", trainable=False, name="variance")

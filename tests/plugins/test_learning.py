@@ -181,3 +181,13 @@ def test_a_cnn_needs_stacked_frames_to_see_motion(frames, low, high):
     policy = make(config, algorithm="dqn", env=Ball())
     assert hookrl.train(policy, Ball, 2400).execution == "fused"
     assert low <= hookrl.evaluate(policy, Ball, 200).mean_return <= high
+
+
+@pytest.mark.slow
+def test_crossq_swings_up_soon_although_its_values_are_scaled():
+    env = gym.make("Pendulum-v1")
+    config = {"seed": 0, "train_batch_size": 128, "critic_hiddens": [128, 128]}
+    config["model.fcnet_hiddens"] = [128, 128]
+    policy = hookrl.get_policy("crossq")(env.observation_space, env.action_space, config)
+    hookrl.train(policy, "Pendulum-v1", 6000)
+    assert hookrl.evaluate(policy, "Pendulum-v1", 16).mean_return > -400
