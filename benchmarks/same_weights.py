@@ -1,11 +1,14 @@
 """Shows that a change leaves training as it was, bit for bit, on this machine.
 
 Run `record FOLDER` before the change and `compare FOLDER` after it. Each case trains briefly, fused
-and stepwise. `compare` also resumes the runs that `record` saved, and those in `tests/stored/`.
+and stepwise, and is evaluated. `compare` also resumes the runs that `record` saved, and those in
+`tests/stored/`.
 """
 
 import argparse
 import dataclasses
+import importlib
+import json
 import shutil
 import sys
 import tempfile
@@ -18,7 +21,8 @@ import numpy as np
 
 import hookrl
 
-STORED = Path(__file__).parents[1] / "tests/stored"
+TESTS = Path(__file__).parents[1] / "tests"
+STORED = TESTS / "stored"
 STEPS = 96
 # Each is used where the algorithm has the key.
 SMALL = {
@@ -61,6 +65,12 @@ class Frames(Masked):
         return self.np_random.integers(256, size=(36, 36), dtype=np.uint8)
 
 
+def game(name: str) -> Any:
+    """One of the tests' PettingZoo environments."""
+    sys.path.append(str(TESTS))
+    return getattr(importlib.import_module("support.agent_envs"), name)
+
+
 def logged_steps() -> dict[str, Any]:
     rng = np.random.default_rng(0)
     obs = rng.normal(size=(61, 4))
@@ -80,6 +90,7 @@ class Case:
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     hooks: tuple[str, ...] = ()
     on_dataset: bool = False
+    is_team: bool = False
 
     def policy(self, execution: str) -> Any:
         policy_class = hookrl.get_policy(self.algorithm)
@@ -87,7 +98,17 @@ class Case:
         keys = policy_class.algorithm.Config()
         config = {key: value for key, value in SMALL.items() if key in keys}
         config |= {**self.config, "execution": execution}
-        return policy_class(env.observation_space, env.action_space, config, hooks=self.hooks)
+        if not hasattr(env, "possible_agents"):
+            return policy_class(env.observation_space, env.action_space, config, hooks=self.hooks)
+        agents = hookrl.describe_agents(env)
+
+        def policy_for(agent: str) -> Any:
+            spaces = env.observation_space(agent), env.action_space(agent)
+            return policy_class(*spaces, config, hooks=self.hooks, agents=agents)
+
+        if self.is_team:
+            return hookrl.Team({agent: policy_for(agent) for agent in agents})
+        return policy_for(agents.ids[0])
 
     def data(self) -> Any:
         return logged_steps() if self.on_dataset else self.env
@@ -115,15 +136,28 @@ CASES = {
     "rnd": Case("a2c", hooks=("rnd",)),
     "recurrent": Case("simple_q", config={**LSTM, "model.lstm_use_prev_action": True}),
     "frames": Case("simple_q", Frames, {"model.framestack": 2}),
+    "turns": Case("dqn", game("DriftersInTurn"), LSTM),
+    "qmix": Case("dqn", game("Drifters"), {"n_step": 2}, hooks=("qmix",)),
+    "qmix_rollouts": Case("pqn", game("Drifters"), hooks=("qmix",)),
+    "mappo": Case("ppo", game("Signal"), hooks=("central_critic",), is_team=True),
+    "masac": Case("sac", game("Drifters"), hooks=("central_critic",)),
 }
+
+
+def weights_of(trained: Any) -> Weights:
+    if not isinstance(trained, hookrl.Team):
+        return dict(trained.get_weights())
+    policies = trained.policies.items()
+    return {f"{name}/{key}": x for name, each in policies for key, x in each.get_weights().items()}
 
 
 def resumed(run: Path, env: Any = None) -> Weights:
     """The weights after some more steps of a copy of a run."""
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(run, Path(scratch) / "run")
-        total = hookrl.load(copy).global_timestep + STEPS
-        return dict(hookrl.resume(copy, total, env=env).policy.get_weights())
+        newest = max((copy / "checkpoints").glob("0*")) / "checkpoint.json"
+        total = json.loads(newest.read_text())["session"]["timestep"] + STEPS
+        return weights_of(hookrl.resume(copy, total, env=env).policy)
 
 
 def results(name: str, folder: Path, records: bool) -> Iterator[tuple[str, Weights]]:
@@ -137,10 +171,12 @@ def results(name: str, folder: Path, records: bool) -> Iterator[tuple[str, Weigh
         policy = case.policy(execution)
         out = folder / name if records and execution == "fused" else None
         hookrl.train(policy, case.data(), STEPS, out=out, eval_every=0)
-        yield f"{name} {execution}", policy.get_weights()
+        yield f"{name} {execution}", weights_of(policy)
+    played = hookrl.evaluate(policy, case.env, 5, explore=True, max_episode_steps=500)
+    yield f"{name} evaluated", {"returns": np.float32(played.returns)}
     if records:
         hookrl.train(policy, case.data(), STEPS)
-        yield f"{name} resumed", policy.get_weights()
+        yield f"{name} resumed", weights_of(policy)
     else:
         yield f"{name} resumed", resumed(folder / name, case.data())
 
