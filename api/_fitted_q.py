@@ -14,13 +14,13 @@ import hookrl
 from hookrl import HookRLError, Policy, SampleBatch, hookimpl
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import NEXT
-from hookrl.core.config.coerce import whole_number
-from hookrl.core.config.options import merge, nest_dotted
-from hookrl.core.datasets.dataset import Dataset
-from hookrl.core.datasets.episodes import ENDS
+from hookrl.core.config.options import merge, nest_dotted, whole_number
+from hookrl.core.datasets.columns import read_steps
+from hookrl.core.datasets.dataset import ENDS, Dataset
 from hookrl.core.datasets.files import open_dataset
-from hookrl.core.ops.values import preserved
-from hookrl.core.policy.policy import internals_of
+from hookrl.core.ops.variables import preserved
+from hookrl.core.policy.acting import NumpyActor
+from hookrl.core.policy.policy import parts_of
 from hookrl.ops import select
 from hookrl.registry.policies import policy_class
 
@@ -97,7 +97,7 @@ def fitted_q_evaluation(
             `seed` are by default the policy's.
     """
     dataset, steps = open_dataset(dataset), whole_number(steps, "steps", 1)
-    inputs = internals_of(policy).agent.schema.inputs if isinstance(policy, Policy) else ["obs"]
+    inputs = parts_of(policy).schema.inputs if isinstance(policy, Policy) else ["obs"]
     dataset = dataset.completed(["terminateds", *(NEXT + name for name in inputs)])
     if isinstance(policy, Policy):
         own = {"gamma": policy.config.gamma, "seed": policy.config.seed}
@@ -117,7 +117,7 @@ def fitted_q_evaluation(
     if "lr" not in given:
         own["lr_schedule"] = [[0, 2e-3], [steps, 0]]
     fitted = policy_class(FittedQ, "fitted_q", "hookrl")(*both, merge(own, given))
-    columns = internals_of(fitted).datasets.read(dataset, {"obs", "choice", "t"})
+    columns = read_steps(parts_of(fitted), dataset, {"obs", "choice", "t"})
     first = np.flatnonzero(columns["t"] == 0)
     _check_order(dataset, len(first), len(columns["t"]))
     hookrl.train(fitted, dataset, steps)
@@ -154,8 +154,8 @@ def _given_choices(function: Any, dataset: Dataset) -> list[Any]:
 
 
 def _policy_choices(policy: Policy, dataset: Dataset, explore: bool) -> list[Any]:
-    internals, space = internals_of(policy).idle(), policy.action_space
-    schema = internals.agent.schema
+    parts, space = parts_of(policy).idle(), policy.action_space
+    schema, acting = parts.schema, NumpyActor(parts)
     views = schema.acting_reads & set(schema.views)
     if views or policy.get_initial_state() or not isinstance(space, spaces.Discrete | spaces.Box):
         raise HookRLError(
@@ -163,24 +163,28 @@ def _policy_choices(policy: Policy, dataset: Dataset, explore: bool) -> list[Any
             "observation alone: not on a recurrent state, stacked frames or earlier steps."
         )
     names = list(schema.inputs)
-    columns = internals.datasets.read(dataset, {"terminateds", *names, *(NEXT + n for n in names)})
+    columns = read_steps(parts, dataset, {"terminateds", *names, *(NEXT + n for n in names)})
     now, new = ({name: columns[prefix + name] for name in names} for prefix in ("", NEXT))
     # Nothing is chosen after a termination, where an action mask may be empty.
     ended = columns["terminateds"]
     new = tree.map_structure(lambda a, b: np.where(ended, a.T, b.T).T, now, new)
     firsts = range(0, len(ended), _CHUNK_ROWS)
-    return [np.concatenate([_choose(policy, x, explore, i) for i in firsts]) for x in (now, new)]
+    return [
+        np.concatenate([_choose(policy, acting, x, explore, i) for i in firsts]) for x in (now, new)
+    ]
 
 
-def _choose(policy: Policy, inputs: dict[str, Any], explore: bool, tick: int) -> Any:
+def _choose(
+    policy: Policy, acting: NumpyActor, inputs: dict[str, Any], explore: bool, tick: int
+) -> Any:
     """For one chunk of rows. The number of its first row also seeds it."""
-    agent, acting = internals_of(policy).agent, internals_of(policy).acting
+    parts = parts_of(policy)
     inputs = tree.map_structure(lambda x: x[tick : tick + _CHUNK_ROWS], inputs)
-    columns = acting.columns.read(inputs, batched=True)
+    columns = acting.read(inputs, batched=True)
     draws = _DRAWS if explore and isinstance(policy.action_space, spaces.Discrete) else 1
-    with preserved(agent.state.variables()):
+    with preserved(parts.state.variables()):
         drawn = [acting.act(columns, explore, tick + i)[0] for i in range(draws)]
-    actions = [agent.codecs.actions.from_env(each) for each in drawn]
+    actions = [parts.codecs.actions.from_env(each) for each in drawn]
     if isinstance(policy.action_space, spaces.Box):
         return actions[0]
     return np.mean([np.eye(policy.num_outputs, dtype=np.float32)[each] for each in actions], 0)

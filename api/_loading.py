@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.run_layout import open_checkpoint
 from hookrl.core.runs.resume import resume_run
-from hookrl.core.runs.train_call import TrainResult
-from hookrl.core.teams.loading import load_checkpoint
+from hookrl.core.runs.train import TrainResult
+from hookrl.core.storage.run_layout import open_checkpoint
+from hookrl.core.teams.team import load_checkpoint
 from hookrl.registry.policies import Resolver
 
 

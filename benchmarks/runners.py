@@ -20,9 +20,10 @@ CONFIG |= {"num_epochs": 4, "minibatch_size": 128}
 class Waiting(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self) -> None:
         super().__init__(gym.make("CartPole-v1"))
+        self.wait = WAIT
 
     def step(self, action: Any) -> Any:
-        time.sleep(WAIT)
+        time.sleep(self.wait)
         return super().step(action)
 
 
@@ -52,18 +53,19 @@ def measure(runners: int) -> float:
     print(
         f"{runners} runners: {rate:.0f} steps/s after {start:.0f} s to start. An iteration: "
         f"{ms['order']:.1f} ms to send weights, {ms['fragments']:.1f} ms until all have answered, "
-        f"{learning:.1f} ms to store and learn. Transfer alone: {round_trip(policy):.1f} ms."
+        f"{learning:.1f} ms to store and learn. Transfer and acting: {round_trip(policy):.1f} ms."
     )
     slot_of(roster_of(policy)).session.feed.close()
     return rate
 
 
 def round_trip(policy: Any) -> float:
-    """Weights out and whole fragments back, with no step taken, in milliseconds."""
+    """Weights out and whole fragments back, with steps that don't wait, in milliseconds."""
     feed, times = slot_of(roster_of(policy)).session.feed, []
+    feed.training_envs().set_attr("wait", 0.0)
     for _ in range(21):
         started = time.perf_counter()
-        feed._order(first=FRAGMENT)
+        feed._order(FRAGMENT)
         feed.pool.gather(feed.pool.count, lambda: False)
         times.append(time.perf_counter() - started)
     return 1e3 * statistics.median(times)

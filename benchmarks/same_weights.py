@@ -66,9 +66,16 @@ class Frames(Masked):
 
 
 def game(name: str) -> Any:
-    """One of the tests' PettingZoo environments."""
+    """One of the tests' PettingZoo environments, with no count that outlasts an episode."""
     sys.path.append(str(TESTS))
-    return getattr(importlib.import_module("support.agent_envs"), name)
+    base: Any = getattr(importlib.import_module("support.agent_envs"), name)
+
+    class Replayable(base):
+        def begin(self, seed: int | None) -> None:
+            super().begin(seed)
+            self.label = self.steps = 0
+
+    return Replayable
 
 
 def logged_steps() -> dict[str, Any]:
@@ -172,8 +179,9 @@ def results(name: str, folder: Path, records: bool) -> Iterator[tuple[str, Weigh
         out = folder / name if records and execution == "fused" else None
         hookrl.train(policy, case.data(), STEPS, out=out, eval_every=0)
         yield f"{name} {execution}", weights_of(policy)
-    played = hookrl.evaluate(policy, case.env, 5, explore=True, max_episode_steps=500)
-    yield f"{name} evaluated", {"returns": np.float32(played.returns)}
+    for label, explore in (("evaluated", True), ("greedy", False)):
+        played = hookrl.evaluate(policy, case.env, 5, explore=explore, max_episode_steps=500)
+        yield f"{name} {label}", {"returns": np.float32(played.returns)}
     if records:
         hookrl.train(policy, case.data(), STEPS)
         yield f"{name} resumed", weights_of(policy)

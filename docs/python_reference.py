@@ -7,8 +7,8 @@ import textwrap
 from typing import Any
 
 import hookrl
-from hookrl.core.envs.training_envs import TrainingEnvs
-from hookrl.core.ops import aliases
+from hookrl.core.envs.wrappers import TrainingEnvs
+from hookrl.core.ops import nests
 from hookrl.core.spaces.agents import Agents
 
 _SECTIONS = {
@@ -88,7 +88,7 @@ def class_entry(path: str, cls: type) -> list[str]:
 
 def alias_docstring(name: str) -> str | None:
     """It is the string that follows the alias in the source."""
-    found = re.search(rf'(?m)^{name}: TypeAlias = .*\n"""(.*)"""', inspect.getsource(aliases))
+    found = re.search(rf'(?m)^{name}: TypeAlias = .*\n"""(.*)"""', inspect.getsource(nests))
     return found and found[1]
 
 

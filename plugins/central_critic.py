@@ -6,7 +6,6 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from hookrl import Extension, HookRLError, Policy, SampleBatch, Seed, hookimpl
-from hookrl.ops import fold_seed
 from hookrl.plugins.agent_id import WithAgentColumns, agents_of
 
 
@@ -71,20 +70,18 @@ class CentralCritic(Extension):
     def prepare_batch(self, policy: Policy, train_batch: SampleBatch, seed: Seed) -> None:
         if "critic" not in self.roles:
             return
-        agents, taken, following = agents_of(policy, self.name), [], []
-        for place, (agent, space) in enumerate(agents.action_spaces.items()):
-            rows = train_batch.other_agents.get(agent)
-            if rows is None:
-                now = then = tf.zeros([tf.shape(train_batch["valid"])[0], spaces.flatdim(space)])
-            else:
-                chosen = self.next_action(policy.teammate(agent), rows, fold_seed(seed, place))
-                now = as_vectors(rows["actions"], space, rows["valid"])
-                joins = rows["n_steps"] == 0
-                then = as_vectors(chosen, space, (rows["valid"] & ~rows["terminateds"]) | joins)
-            taken.append(now)
-            following.append(then)
+        found = policy.map_teammates(self.now_and_next, train_batch, seed)
+        # An agent that has the policy to itself is not among the others.
+        own = tf.zeros([tf.shape(train_batch["valid"])[0], spaces.flatdim(policy.action_space)])
+        pairs = [found.get(agent, (own, own)) for agent in agents_of(policy, self.name)]
+        taken, following = zip(*pairs, strict=True)
         train_batch["other_actions"] = tf.concat(taken, 1)
         train_batch["new_other_actions"] = tf.concat(following, 1)
+
+    def now_and_next(self, teammate: Policy, rows: SampleBatch, seed: Seed) -> Any:
+        space, chosen = teammate.action_space, self.next_action(teammate, rows, seed)
+        goes_on = (rows["valid"] & ~rows["terminateds"]) | (rows["n_steps"] == 0)  # Or it joins.
+        return as_vectors(rows["actions"], space, rows["valid"]), as_vectors(chosen, space, goes_on)
 
     def next_action(self, teammate: Policy, rows: SampleBatch, seed: Seed) -> tf.Tensor:
         """From its target network if it has one, and without exploration that is added on."""

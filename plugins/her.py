@@ -81,7 +81,7 @@ class HER(Extension):
         self.rules.reward = method_of(envs, "compute_reward")
         self.rules.terminated = method_of(envs, "compute_terminated")
         if self.rules.reward is None:
-            raise HookRLError("her needs a gymnasium environment with a method compute_reward.")
+            raise HookRLError("her needs an environment with a method compute_reward.")
 
     def goal_times(self, timeline: Timeline, seed: Seed) -> tf.Tensor:
         """The steps whose outcomes become the goals, the same for all steps of a return."""
@@ -120,7 +120,7 @@ class HER(Extension):
 
 
 def method_of(envs: Any, name: str) -> Any:
-    """That of the first copy. A PettingZoo environment cannot be asked."""
+    """That of the first copy. A `TensorEnv` has none."""
     with contextlib.suppress(AttributeError):
         if envs.call("has_wrapper_attr", name)[0]:
             return envs.call("get_wrapper_attr", name)[0]

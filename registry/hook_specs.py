@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from hookrl.core.hooks.marks import spec_with
+from hookrl.core.hooks.plugins import spec_with
 
 if TYPE_CHECKING:  # Listing plugins must not import TensorFlow.
     from collections.abc import Mapping
@@ -14,18 +14,18 @@ if TYPE_CHECKING:  # Listing plugins must not import TensorFlow.
     import tensorflow as tf
     from gymnasium.spaces import Space
 
-    from hookrl.core.agent.objectives import Gradients
     from hookrl.core.batch.sample_batch import SampleBatch
     from hookrl.core.config.engine_keys import AlgorithmConfig
-    from hookrl.core.envs.training_envs import TrainingEnvs
-    from hookrl.core.loop.tallies import Episode
+    from hookrl.core.envs.wrappers import TrainingEnvs
+    from hookrl.core.loop.group import Episode
     from hookrl.core.models.catalog import Role
-    from hookrl.core.models.space_distributions import DistributionClass
-    from hookrl.core.ops.aliases import Outputs, Seed, Tensor
+    from hookrl.core.models.distributions import DistributionClass
+    from hookrl.core.ops.nests import Outputs, Seed, Tensor
+    from hookrl.core.parts.objectives import Gradients
     from hookrl.core.policy.policy import Policy
     from hookrl.core.replay.sources import Source
     from hookrl.core.replay.timeline import Timeline
-    from hookrl.core.runs.playing.eval_result import EvalResult
+    from hookrl.core.runs.evaluate import EvalResult
 
 
 class EngineHooks:

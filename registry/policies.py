@@ -4,7 +4,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from hookrl.core.base.errors import PluginError
-from hookrl.core.base.starting.keras_settings import check_backend
+from hookrl.core.base.startup import check_backend
 from hookrl.core.hooks.plugins import Algorithm, Extension
 from hookrl.registry.discovery import Entry, canonical, find, installed
 from hookrl.registry.hook_specs import EngineHooks

@@ -12,10 +12,10 @@ from support import BUILT_IN, ROOT
 
 CORE = [
     *("base", "config", "hooks", "ops", "spaces", "xla", "batch", "models", "replay"),
-    *("datasets", "agent", "envs", "policy", "teams", "loop", "runners", "runs"),
+    *("parts", "envs", "storage", "datasets", "policy", "teams", "loop", "runners", "runs"),
 ]
 LAYERS = [*(f"core/{name}" for name in CORE), "registry", "api", "plugins"]
-WITHOUT_TENSORFLOW = ["core/base", "core/config", "core/hooks"]
+WITHOUT_TENSORFLOW = ["core/base", "core/config", "core/hooks", "core/storage"]
 MOST_FILES = 16
 
 

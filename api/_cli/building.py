@@ -9,12 +9,12 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import common, environments, hook_files, teams, warm_starts
-from hookrl.core.base.env_ids.pettingzoo_ids import has_agents
 from hookrl.core.base.errors import ConfigError, warn
-from hookrl.core.base.starting.quiet_import import import_tensorflow, start_tensorflow
+from hookrl.core.base.startup import import_tensorflow, start_tensorflow
 from hookrl.core.config import limits
 from hookrl.core.config.options import laid_over
 from hookrl.core.config.presets import DEFAULT_STEPS, Preset, find_preset
+from hookrl.core.envs.ids import has_agents
 from hookrl.registry.discovery import find
 from hookrl.registry.policies import algorithms
 
@@ -102,7 +102,7 @@ def build(
     with _located(file, flags):
         limits.check_config(laid_over(file.values if file else {}, flags))
     import_tensorflow()
-    from hookrl.core.agent.build import excusing
+    from hookrl.core.parts.build import excusing
 
     dataset = common.open_dataset(arguments)
     hooks = [*more_hooks, *hook_files.load_hooks(arguments.hook)]
@@ -159,16 +159,14 @@ def _located(file: Any, flags: dict[str, Any]) -> Iterator[None]:
 
 def _environment(arguments: argparse.Namespace, dataset: Any, in_file: Any) -> tuple[Any, Any]:
     """ENV, or else the one that the config file or the dataset names; and its spaces or agents."""
-    from hookrl.core.base.env_ids.ids import EnvId, recorded_env
+    from hookrl.core.envs.ids import EnvId, recorded_env
     from hookrl.core.spaces.as_json import same_space
 
     def spaces_of(env: EnvId) -> Any:
         probe: Any = env()
         with contextlib.closing(probe):
-            if has_agents(probe) and dataset is None:
-                return teams.line_up(probe)
             if has_agents(probe):
-                raise ConfigError("--dataset holds one agent's steps, so ENV must be gymnasium's.")
+                return teams.line_up(probe)
             if hasattr(probe, "single_observation_space"):
                 return probe.single_observation_space, probe.single_action_space
             return probe.observation_space, probe.action_space
@@ -183,6 +181,14 @@ def _environment(arguments: argparse.Namespace, dataset: Any, in_file: Any) -> t
         raise ConfigError(f"{flag} needs ENV, such as CartPole-v1.")
     if dataset is None:
         raise ConfigError("Give ENV, such as CartPole-v1, or --dataset.")
+    if dataset.of_agents:
+        if dataset.agents is None:
+            raise ConfigError("The dataset doesn't describe its agents, so give ENV as well.")
+        with contextlib.suppress(hookrl.HookRLError):
+            lineup = spaces_of(env := recorded_env(dataset.env, dataset.path))
+            if isinstance(lineup, teams.Lineup) and lineup.agents == dataset.agents:
+                return env, lineup
+        return None, teams.lineup_of_dataset(dataset)
     spaces = dataset.spaces()
     with contextlib.suppress(hookrl.HookRLError):
         env = recorded_env(dataset.env, dataset.path)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import hookrl
 from hookrl._cli import common, reopening
-from hookrl.core.base.numbers import format_return
+from hookrl.core.base.text import format_return
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,16 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hookrl.core.datasets.files import check_destination
+    from hookrl.core.datasets.files import check_destination, open_dataset
 
     check_destination(arguments.out)
     env, policy = reopening.saved_environment(arguments), reopening.load_policy(arguments)
     chosen = {name: getattr(arguments, name) for name in ("episodes", "out", "explore", "seed")}
     chosen["max_episode_steps"] = reopening.episode_limit(arguments)
-    rewards = hookrl.collect(policy, env, **chosen)["rewards"]
-    mean = float(rewards.sum(dtype=float)) / arguments.episodes
+    by_agent = open_dataset(hookrl.collect(policy, env, **chosen)).by_agent()
+    rewards = [own.column("rewards") for own in by_agent.values()]
+    steps = sum(map(len, rewards))
+    mean = sum(float(x.sum(dtype=float)) for x in rewards) / len(rewards) / arguments.episodes
     if arguments.json:
-        common.print_json({"steps": len(rewards), "mean_return": mean})
+        common.print_json({"steps": steps, "mean_return": mean})
     else:
-        steps = len(rewards)
         print(f"wrote {steps:,} steps, of mean return {format_return(mean)}, to {arguments.out}")

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.base.typed_text import Bare, read_float, read_python, typed
-from hookrl.core.config.coerce import whole_number
+from hookrl.core.base.text import Bare, read_float, read_python, typed
+from hookrl.core.config.options import whole_number
 
 
 def count(flag: str, minimum: int) -> Callable[[str], int]:
@@ -55,7 +55,7 @@ def add_ray_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def join_ray(address: str | None, num_env_runners: int) -> None:
-    from hookrl.core.runners.cluster import connect
+    from hookrl.core.runners.pool import connect
 
     if address is not None:
         if not num_env_runners:
@@ -99,7 +99,7 @@ def parse_setting(text: str) -> Any:
     if text.startswith(("[", "{")) and text.endswith(("]", "}")) and set(text) & set("[:"):
         import yaml
 
-        from hookrl.core.config.yaml_loader import TextLoader
+        from hookrl.core.config.files import TextLoader
 
         with contextlib.suppress(yaml.YAMLError):  # Such as [4x4, 8x8].
             return yaml.load(text, TextLoader)

@@ -10,7 +10,7 @@ from hookrl.core.base.errors import ConfigError, HookRLError
 from hookrl.core.base.redacting import hidden_keys
 
 if TYPE_CHECKING:  # Importing gymnasium would slow down --help.
-    from hookrl.core.base.env_ids.ids import EnvId
+    from hookrl.core.envs.ids import EnvId
 
 ENV_HELP = "a gymnasium id, module:Env-v0, file.py:factory, or a PettingZoo id"
 
@@ -55,7 +55,7 @@ def parse_keywords(given: Sequence[str], flag: str = "--env-kwargs") -> dict[str
 
 def new_eval_env(arguments: argparse.Namespace, env: "EnvId | None") -> "EnvId | None":
     """`None` if evaluations are to be in copies of `env`."""
-    from hookrl.core.base.env_ids.ids import EnvId
+    from hookrl.core.envs.ids import EnvId
 
     keywords = parse_keywords(arguments.eval_env_kwargs, "--eval-env-kwargs")
     if arguments.eval_env is not None:
@@ -89,7 +89,7 @@ def saved_eval_env(arguments: argparse.Namespace, run: Mapping[str, Any]) -> "En
 
 def _eval_record(arguments: argparse.Namespace, run: Mapping[str, Any]) -> Any:
     """A run on a dataset has only one environment, and only `resume` needs a second one."""
-    from hookrl.core.base.env_ids.ids import is_env_record
+    from hookrl.core.envs.ids import is_env_record
 
     is_needed = "eval_env" in arguments and run.get("eval_every") and not run.get("dataset")
     return run["eval_env"] if is_needed and is_env_record(run.get("eval_env")) else None
@@ -103,7 +103,7 @@ def _changed(
     keywords: dict[str, Any],
 ) -> "EnvId":
     """Keywords stay with their id. Secrets, and whatever would import code, must come again."""
-    from hookrl.core.base.env_ids.ids import (
+    from hookrl.core.envs.ids import (
         EnvId,
         imports_unknown_code,
         is_env_record,
@@ -132,7 +132,7 @@ def _name(text: str) -> str:
 
 
 def _asking_for_flags(arguments: argparse.Namespace, run: Mapping[str, Any]) -> HookRLError:
-    from hookrl.core.base.env_ids.ids import asking_again, flags_for, is_env_record
+    from hookrl.core.envs.ids import asking_again, flags_for, is_env_record
 
     flags = flags_for(run["env"]) if is_env_record(run.get("env")) else []
     if record := _eval_record(arguments, run):

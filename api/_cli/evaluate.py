@@ -9,7 +9,7 @@ from typing import Any
 import hookrl
 from hookrl._cli import common, hook_files, reopening
 from hookrl.core.base.errors import warn
-from hookrl.core.base.numbers import format_return
+from hookrl.core.base.text import format_return
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _info_means(arguments: argparse.Namespace, result: Any) -> dict[str, float]:
     """Of the keys that are asked for, and of those that the run has logged."""
-    from hookrl.core.runs.reporting.info_means import InfoMeans, last_infos
+    from hookrl.core.runs.evaluate import last_infos
+    from hookrl.core.runs.scores import InfoMeans
 
     logged = reopening.description(arguments.folder).get("info_keys")
     means = InfoMeans()

@@ -8,7 +8,7 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import building, common
-from hookrl.core.base.starting.quiet_import import import_tensorflow
+from hookrl.core.base.startup import import_tensorflow
 from hookrl.core.config.options import leaf_keys
 
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     import_tensorflow()
-    from hookrl.core.agent.build import excusing
+    from hookrl.core.parts.build import excusing
 
     if arguments.env is None and arguments.dataset is None:
         from gymnasium.spaces import Discrete
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _execution(built: building.Built) -> dict[str, str]:
-    from hookrl.core.runs.open_session import open_session
+    from hookrl.core.runs.session import open_session
     from hookrl.core.teams.team import roster_of
 
     roster = roster_of(built.policy)
@@ -64,21 +64,21 @@ def _size(variables: Iterable[Any]) -> int:
 
 
 def _describe(policy: Any) -> dict[str, Any]:
-    from hookrl.core.policy.policy import internals_of
+    from hookrl.core.policy.policy import parts_of
     from hookrl.core.xla.variables import variables_of
 
-    agent = internals_of(policy).agent
-    schema, findings = agent.schema, agent.findings
+    parts = parts_of(policy)
+    schema, findings = parts.schema, parts.findings
     models = {"model": policy.model, "target_model": policy.target_model, **policy.tracked}
     config = [item for item in leaf_keys(policy.config) if item[0] != "extensions"]
-    for plugin in agent.hooks.plugins:
+    for plugin in parts.hooks.plugins:
         if isinstance(plugin, hookrl.Extension):
             config += leaf_keys(
                 plugin.config, f"extensions.{getattr(plugin, 'name', type(plugin).__name__)}."
             )
     shown = hookrl.without_secrets({key: value for key, value, _ in config})
     return {
-        "hooks": {name: agent.hooks.roles(name) for name in agent.hooks.specs},
+        "hooks": {name: parts.hooks.roles(name) for name in parts.hooks.specs},
         "columns": {
             "read in acting": sorted(schema.acting_reads),
             "read in postprocessing": sorted(schema.fragment_reads),
@@ -93,7 +93,7 @@ def _describe(policy: Any) -> dict[str, Any]:
                 "every": each.every,
                 "terms": [label for label, served in findings.terms.items() if each.name in served],
             }
-            for each in agent.learner.objectives
+            for each in parts.learner.objectives
         },
         "models": {name: _size(variables_of(x)) for name, x in models.items() if x is not None},
         "untrained": findings.untrained,

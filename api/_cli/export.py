@@ -5,7 +5,7 @@ from pathlib import Path
 
 import hookrl
 from hookrl._cli import reopening
-from hookrl.core.base.starting.quiet_import import native_output_hidden
+from hookrl.core.base.startup import native_output_hidden
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

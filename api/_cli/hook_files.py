@@ -35,9 +35,9 @@ def _load_hook_file(hook: str) -> Any:
 
 def load_with_own_hooks(folder: Path, hooks: Sequence[str]) -> Any:
     """A saved policy beside the command's own. It takes those `--hook`s that it was saved with."""
-    from hookrl.core.base.archive import read_manifest
-    from hookrl.core.base.run_layout import open_checkpoint, policies_in
     from hookrl.core.hooks.checks import plugin_label
+    from hookrl.core.storage.archive import read_manifest
+    from hookrl.core.storage.run_layout import open_checkpoint, policies_in
 
     saved = policies_in(open_checkpoint(folder, read_manifest))
     had = {hook["name"] for policy in saved for hook in policy["hooks"]}

@@ -5,7 +5,7 @@ from typing import Any
 
 from hookrl._cli.common import add_json_flag, print_json
 from hookrl.core.base.errors import PluginError
-from hookrl.core.base.starting.quiet_import import import_tensorflow
+from hookrl.core.base.startup import import_tensorflow
 from hookrl.registry.discovery import Entry, find, installed
 
 

@@ -7,9 +7,9 @@ import string
 from pathlib import Path
 
 import hookrl
-from hookrl.core.base.archive import writing
 from hookrl.core.base.errors import PluginError, shell_word
-from hookrl.core.hooks.marks import HOOK_API_VERSION
+from hookrl.core.hooks.plugins import HOOK_API_VERSION
+from hookrl.core.storage.archive import writing
 from hookrl.registry.discovery import canonical, installed
 
 _TEMPLATES = Path(__file__).with_name("templates")

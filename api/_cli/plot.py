@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hookrl.core.base.archive import atomic_file, writing
+    from hookrl.core.storage.archive import atomic_file, writing
 
     out = arguments.out
     if out.suffix.lower() not in (".png", ".svg"):

@@ -6,7 +6,7 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import common, environments, hook_files
-from hookrl.core.base.starting.quiet_import import start_tensorflow
+from hookrl.core.base.startup import start_tensorflow
 
 
 def add_folder(parser: argparse.ArgumentParser, best: bool) -> None:
@@ -33,8 +33,8 @@ def add_playing_flags(parser: argparse.ArgumentParser) -> None:
 
 def description(folder: Path) -> dict[str, Any]:
     """What a run folder or a checkpoint says of itself."""
-    from hookrl.core.base.archive import read_manifest
-    from hookrl.core.base.run_layout import is_run, open_checkpoint, read_run
+    from hookrl.core.storage.archive import read_manifest
+    from hookrl.core.storage.run_layout import is_run, open_checkpoint, read_run
 
     return read_run(folder) if is_run(folder) else open_checkpoint(folder, read_manifest)
 

@@ -6,7 +6,7 @@ import warnings
 import hookrl
 from hookrl._cli import common, environments, hook_files, reopening
 from hookrl._cli.train import show_result
-from hookrl.core.base.starting.quiet_import import import_tensorflow, start_tensorflow
+from hookrl.core.base.startup import import_tensorflow, start_tensorflow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hookrl.core.base.archive import read_manifest
-    from hookrl.core.base.run_layout import open_checkpoint, policies_in, read_run
+    from hookrl.core.storage.archive import read_manifest
+    from hookrl.core.storage.run_layout import open_checkpoint, policies_in, read_run
 
     saved, env = read_run(arguments.folder), None
     if arguments.eval_every is not None:

@@ -13,9 +13,9 @@ from typing import Any
 from hookrl._cli import common
 from hookrl._cli.workers import Workers
 from hookrl.core.base import errors
-from hookrl.core.base.numbers import format_return
-from hookrl.core.base.run_layout import is_run
+from hookrl.core.base.text import format_return
 from hookrl.core.config.limits import SEEDS
+from hookrl.core.storage.run_layout import is_run
 
 _RESAMPLES = 10_000
 

@@ -17,7 +17,7 @@ class Lineup:
 
 
 def line_up(env: Any) -> Lineup:
-    from hookrl.core.envs.multi_agent.masks import action_mask
+    from hookrl.core.envs.agent_games import action_mask
 
     agents, result = hookrl.describe_agents(env), env.reset(seed=0)
     if agents.turn_based:
@@ -29,12 +29,20 @@ def line_up(env: Any) -> Lineup:
     return Lineup(agents, any(mask is not None for mask in masks))
 
 
+def lineup_of_dataset(dataset: Any) -> Lineup:
+    from hookrl.core.envs.agent_games import action_mask
+
+    steps = dataset.by_agent().values()
+    masks = [action_mask(own.column("obs"), own.columns) for own in steps]
+    return Lineup(dataset.agents, any(mask is not None for mask in masks))
+
+
 def build(
     policy_class: Any, lineup: Lineup, config: dict[str, Any], hooks: list[Any], each: bool
 ) -> Any:
     """One policy for all agents, or a team with one for `each`."""
-    from hookrl.core.envs.opening import env_seeds
-    from hookrl.core.teams.mapping import keys_by_policy
+    from hookrl.core.envs.host_envs import env_seeds
+    from hookrl.core.teams.roster import keys_by_policy
 
     agents = lineup.agents
     if lineup.has_masks and _MASKS not in hooks:

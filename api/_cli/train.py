@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hookrl.core.base.run_layout import refuse_used
+    from hookrl.core.storage.run_layout import refuse_used
 
     if arguments.out is not None:
         refuse_used(arguments.out)

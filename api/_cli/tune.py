@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     studies.import_optuna()
     built = building.build(arguments, {}, arguments.steps)
     from hookrl._cli.tuning import winner
-    from hookrl.core.runs.lock import locked
+    from hookrl.core.runs.run_folder import locked
 
     arguments.steps, space = built.steps, search_space(arguments, built)
     if arguments.metric.startswith("eval_") and training.eval_env_of(arguments, built) is None:
@@ -102,7 +102,7 @@ def search_space(arguments: argparse.Namespace, built: building.Built) -> spaces
 
 def _settings(arguments: argparse.Namespace, built: building.Built, space: Any) -> dict[str, Any]:
     """All that must stay the same for the trials' scores to be compared."""
-    from hookrl.core.base.env_ids.names import identify
+    from hookrl.core.envs.names import identify
 
     envs = {"env": built.env, "eval_env": training.eval_env_of(arguments, built)}
     same = ("algorithm", "steps", "metric", "minimize", "eval_episodes", "policies", "seed")

@@ -9,10 +9,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from hookrl.core.base.archive import writing
-from hookrl.core.base.env_ids.ids import EnvId
-from hookrl.core.base.env_ids.pettingzoo_ids import has_agents, is_turn_based
 from hookrl.core.base.errors import HookRLError, import_extra
+from hookrl.core.envs.ids import EnvId, has_agents, is_turn_based
+from hookrl.core.storage.archive import writing
 
 
 class _Recorder(gym.Wrapper[Any, Any, Any, Any]):

@@ -8,7 +8,7 @@ from hookrl.core.base.errors import ConfigError
 
 def keys_of(source: Any) -> dict[str, Any]:
     """Those that let all of its actor be copied."""
-    from hookrl.core.policy.restoring.warm_start import ACTOR_KEYS
+    from hookrl.core.policy.warm_start import ACTOR_KEYS
 
     config = next(iter(policies_of(source).values())).config
     model = config.model.to_dict()

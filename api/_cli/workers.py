@@ -68,7 +68,7 @@ class Workers:
 def run_task(function: Callable[[int], Any], task: int) -> Any:
     """What a worker does with each. Nothing of one task is used by the next."""
     result = function(task)
-    from hookrl.core.xla.programs.freeing import free_programs
+    from hookrl.core.xla.programs import free_programs
 
     free_programs()
     return result

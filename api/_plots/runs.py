@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hookrl.core.base.errors import HookRLError, did_you_mean
-from hookrl.core.base.metrics_file import heading, read_metrics
 from hookrl.core.base.redacting import without_secrets
-from hookrl.core.base.run_layout import is_run, policies_in, read_run
+from hookrl.core.storage.metrics_file import heading, read_metrics
+from hookrl.core.storage.run_layout import is_run, policies_in, read_run
 
 
 class Run(NamedTuple):

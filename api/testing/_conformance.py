@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 import hookrl
-from hookrl.core.agent.build import excusing
 from hookrl.core.config.options import merge, nest_dotted
-from hookrl.core.policy.policy import Policy, internals_of
+from hookrl.core.parts.build import excusing
+from hookrl.core.policy.policy import Policy, parts_of
 from hookrl.testing._task import (
     ACTION_SPACES,
     EPISODE_LENGTH,
-    Follow,
+    Task,
     demonstrations,
-    observation_type_of,
     play,
+    task_of,
 )
 
 # Each is used where the algorithm has the key.
@@ -64,6 +64,7 @@ class Conformance:
         action_spaces: the space classes to try, if fewer than the algorithm declares.
         observation_type: what the task's observations hold: a `"vector"`, an `"image"`, or a
             `"goal"` in gymnasium's convention.
+        agents: for a plugin that needs a PettingZoo environment, how many agents share the policy.
         steps: how long it may train on the task.
     """
 
@@ -72,6 +73,7 @@ class Conformance:
     config: ClassVar[Mapping[str, Any]] = {}
     action_spaces: ClassVar[tuple[type, ...]] = ()
     observation_type: ClassVar[str] = "vector"
+    agents: ClassVar[int] = 0
     steps: ClassVar[int] = 6000
 
     @classmethod
@@ -86,7 +88,8 @@ class Conformance:
     @classmethod
     def _policy(cls, space: Any = None, execution: str = "auto", more: Any = ()) -> Policy:
         policy_class = hookrl.get_policy(cls.algorithm)
-        env = Follow(cls._spaces()[0] if space is None else space, cls.observation_type)
+        task = Task(cls._spaces()[0] if space is None else space, cls.observation_type, cls.agents)
+        env, agents = task.follow(), hookrl.describe_agents(task) if cls.agents else None
         keys = policy_class.algorithm.Config()
         quick = {key: value for key, value in _QUICK.items() if key in keys}
         if not keys.get("target_network_update_freq"):  # Any targets follow each update already.
@@ -95,7 +98,9 @@ class Conformance:
         hooks = [*cls._hooks(), *more]
         try:
             with excusing(quick):
-                return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
+                return policy_class(
+                    env.observation_space, env.action_space, config, hooks=hooks, agents=agents
+                )
         except hookrl.HookRLError as error:
             error.add_note(
                 f"The action space was {env.action_space}. If the plugin is not meant for it, list "
@@ -126,9 +131,11 @@ class Conformance:
     def test_actions_lie_in_the_space(self) -> None:
         """With and without exploration."""
         for space in self._spaces():
-            policy, env = self._policy(space, "eager"), Follow(space, self.observation_type)
+            policy = self._policy(space, "eager")
+            env = task_of(policy).follow()
             for seed, explore in enumerate([True, False] * 2):
                 obs, info = env.reset(seed=seed)
+                info["agent_index"] = 0
                 action = policy.compute_single_action(obs, explore=explore, info=info)[0]
                 assert space.contains(action), f"{action!r} is not in {space}."
 
@@ -154,21 +161,21 @@ class Conformance:
     def test_every_variable_gets_a_gradient(self) -> None:
         """Each trainable variable of the model, of every objective, and of a loss term."""
         policy = self._policy(execution="eager")
-        agent = internals_of(policy).agent
+        parts = parts_of(policy)
         grads, _ = policy.compute_gradients(play(policy))
-        objectives = agent.learner.objectives
+        objectives = parts.learner.objectives
         grads = grads if isinstance(grads, dict) else {objectives.primary.name: grads}
         pairs = [pair for o in objectives for pair in zip(o.variables, grads[o.name], strict=True)]
         wanted = {id(v) for v in policy.model.trainable_variables} | {id(v) for v, _ in pairs}
         wanted -= {id(variable) for variable, gradient in pairs if gradient is not None}
-        missing = [name for name, v in agent.state.variables().items() if id(v) in wanted]
+        missing = [name for name, v in parts.state.variables().items() if id(v) in wanted]
         assert not missing, f"These get no gradient: {', '.join(missing)}."
-        dead = agent.findings.used_untrained
+        dead = parts.findings.used_untrained
         assert not dead, f"These are in a loss, and no objective trains them: {', '.join(dead)}."
 
     def test_every_hook_has_an_effect(self) -> None:
         """Building it finds no term, variable, column or setting that does nothing."""
-        problems = internals_of(self._policy()).agent.findings.problems
+        problems = parts_of(self._policy()).findings.problems
         assert not problems, "\n".join(problems)
 
     def test_save_and_load(self) -> None:
@@ -196,18 +203,14 @@ class Conformance:
     def test_learns_a_tiny_task(self) -> None:
         """It earns 0.85 a step, where chance earns 0.5 and the best policy 1."""
         policy = self._shared_run()[0]
-        env = functools.partial(Follow, policy.action_space, self.observation_type)
         hookrl.train(policy, _lessons(policy), self.steps)
-        earned = hookrl.evaluate(policy, env, 16).mean_return / EPISODE_LENGTH
+        earned = hookrl.evaluate(policy, task_of(policy), 16).mean_return / EPISODE_LENGTH
         assert earned >= 0.85, f"It earns {earned:.2f} a step after {self.steps} steps."
 
 
 def _lessons(policy: Policy) -> Any:
     """The task, or for an algorithm that needs a dataset, its best actions."""
-    task = policy.action_space, observation_type_of(policy)
-    if policy.algorithm.needs_dataset:
-        return demonstrations(*task)
-    return functools.partial(Follow, *task)
+    return demonstrations(task_of(policy)) if policy.algorithm.needs_dataset else task_of(policy)
 
 
 def _assert_close(one: Any, other: Any, tolerance: float, problem: str) -> None:

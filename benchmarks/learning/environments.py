@@ -100,7 +100,7 @@ class Repeated(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def make(name: str) -> Any:
-    from hookrl.core.base.env_ids.ids import EnvId
+    from hookrl.core.envs.ids import EnvId
 
     if name.startswith(CONTROL):
         return control_task(name)

@@ -6,8 +6,8 @@ import time
 import numpy as np
 
 import hookrl
-from hookrl.core.base.env_ids.ids import EnvId
 from hookrl.core.config.presets import find_preset
+from hookrl.core.envs.ids import EnvId
 
 SPREAD = "mpe/simple_spread-v4"
 # Short rounds, as the machine's speed drifts. Each is one iteration of the preset, and one report.

@@ -7,8 +7,8 @@ from pathlib import Path
 import gymnasium as gym
 
 import hookrl
-from hookrl.core.base.env_ids.ids import make_env
 from hookrl.core.config.presets import find_preset
+from hookrl.core.envs.ids import make_env
 
 
 def resident_mb() -> float:

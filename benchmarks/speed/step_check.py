@@ -19,17 +19,20 @@ def main() -> None:
     work = next(iter(WORK.values()))
     policy, env = make_policy(work), gym.make(work.env)
     hookrl.train(policy, work.env, work.warm_up)
-    arrays = slot_of(roster_of(policy)).session.feed.envs.arrays
+    (arrays,) = slot_of(roster_of(policy)).session.feed.envs.lanes
     env.reset(seed=0)
-    result, (view,) = env.step(0), arrays.views["new_obs"]
+    (obs, reward, *ends, info), (view,) = env.step(0), arrays.views["new_obs"]
 
-    def unchecked(index: int, result: Any, call: Any) -> int:
-        view[index], arrays.rewards[index], terminated, truncated, _ = result
-        arrays.flags[index] = flags = (1 if terminated else 0) | (2 if truncated else 0)
-        return flags
+    def unchecked(index: int, obs: Any, reward: Any, ends: Any, info: Any, call: Any) -> None:
+        view[index], arrays.rewards[index], (terminated, truncated) = obs, reward, ends
+        arrays.flags[index] = (1 if terminated else 0) | (2 if truncated else 0)
 
     def microseconds(write: Any) -> float:
-        return timeit.timeit(lambda: write(0, result, None), number=CALLS) / CALLS * 1e6
+        return (
+            timeit.timeit(lambda: write(0, obs, reward, ends, info, None), number=CALLS)
+            / CALLS
+            * 1e6
+        )
 
     checks, steps = [], []
     for _ in range(ROUNDS):

@@ -11,7 +11,8 @@ import pandas as pd
 from gymnasium import spaces
 
 import hookrl
-from hookrl.core.policy.policy import internals_of
+from hookrl.core.datasets.columns import read_steps
+from hookrl.core.policy.policy import parts_of
 
 ROWS, EPISODE_STEPS, ROUNDS = 1_000_000, 200, 9
 DIALECTS = {"commas": {}, "semicolons, decimal commas": {"sep": ";", "decimal": ","}}
@@ -40,7 +41,7 @@ def compare(name: str, path: Path) -> None:
     policy = hookrl.get_policy("dqn")(spaces.Box(-np.inf, np.inf, (4,)), spaces.Discrete(2))
     works = [
         lambda: pd.read_csv(path, **DIALECTS[name]),
-        lambda: internals_of(policy).datasets.read(hookrl.read_dataset(path)),
+        lambda: read_steps(parts_of(policy), hookrl.read_dataset(path)),
     ]
     rounds = [[cpu_seconds(work) for work in works] for _ in range(ROUNDS)]
     theirs, ours = map(statistics.median, zip(*rounds, strict=True))

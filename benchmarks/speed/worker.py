@@ -26,7 +26,7 @@ def example_env(work: Work) -> gym.Env[Any, Any]:
     """The first release has `make_env` elsewhere, and its rows need only gymnasium's."""
     if work.env in gym.registry and not work.env.startswith("ALE/"):
         return gym.make(work.env, disable_env_checker=True)
-    from hookrl.core.base.env_ids.ids import make_env
+    from hookrl.core.envs.ids import make_env
 
     return make_env(work.env)
 

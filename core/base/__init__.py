@@ -1,1 +1,1 @@
-"""Errors, warnings, archives and the layout of a run folder. Imports no TensorFlow."""
+"""What lies between hookrl and its user: errors, signals, text and code. Imports no TensorFlow."""

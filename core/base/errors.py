@@ -8,8 +8,9 @@ import shlex
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
+from typing import Any, NoReturn
 
 # A warning points at the first line outside these packages.
 _PASSED_THROUGH = ("hookrl", "pluggy", "tensorflow", "contextlib")
@@ -106,3 +107,24 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         raise HookRLError(
             f"{purpose} needs {module} ({error}). Install it with: pip install 'hookrl[{extra}]'"
         ) from error
+
+
+class ReadOnlyError(HookRLError, TypeError):
+    """Something that can only be read was changed."""
+
+
+class ReadOnlyCopy(dict[str, Any]):
+    """`name` is what the user calls it, and `advice` says what to do in place of a change."""
+
+    def __init__(self, items: Mapping[str, Any], name: str, advice: str) -> None:
+        super().__init__(items)
+        self._message = f"{name} cannot be changed. {advice}"
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise ReadOnlyError(self._message)
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    update = setdefault = pop = popitem = clear = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

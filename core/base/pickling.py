@@ -26,7 +26,7 @@ class Pickled(NamedTuple):
     """A pickled object, or why there is none. That is an error only once it has to be sent."""
 
     label: str
-    content: bytes
+    content: bytes | None
     problem: str = ""
 
     @classmethod
@@ -49,11 +49,16 @@ class Pickled(NamedTuple):
                 f"{self.label} cannot be sent to a runner ({self.problem}). Make what cannot be "
                 "pickled later: in a hook's setup, or in an environment's constructor."
             )
+        if self.content is None:
+            raise HookRLError(
+                f"{self.label} can reach a teammate's runners only if its own policy is built with "
+                "num_env_runners too."
+            )
         return self
 
     def open(self) -> Any:
         try:
-            return cloudpickle.loads(self.content)
+            return cloudpickle.loads(self.content or b"")
         except (ImportError, AttributeError) as error:
             raise PluginError(
                 f"{self.label} needs what is not installed there: {error}."

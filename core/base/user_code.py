@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from hookrl.core.base.errors import HookRLError, did_you_mean
-from hookrl.core.base.typed_text import Bare, typed
+from hookrl.core.base.text import Bare, typed
 
 
 def names_file(text: str) -> bool:

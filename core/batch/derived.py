@@ -1,20 +1,57 @@
-"""Lets derived columns follow what a data hook changes: discounts, and views."""
+"""Keeps a batch's columns in step: clipped rewards, and the discounts and views of changed ones."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
 import tree
 
-from hookrl.core.batch.contents import Contents
-from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch, contents_of
-from hookrl.core.batch.schema import Schema
-from hookrl.core.batch.views import is_stacked, join_steps, shifts_of
-from hookrl.core.ops.nests import where_rows
+from hookrl.core.base.errors import HookError
+from hookrl.core.batch.sample_batch import (
+    CONTEXTS,
+    INSIDE,
+    NEXT,
+    Contents,
+    SampleBatch,
+    contents_of,
+)
+from hookrl.core.batch.schema import Schema, is_stacked, join_steps, shifts_of
+from hookrl.core.ops.nests import reshape_head, where_rows
 from hookrl.core.ops.transforms import dimensions
 
 Again = Callable[[SampleBatch], Any]
+# Takes rows of observations, and the name of their random stream.
+Transform = Callable[[Any, str], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class RewardClipper:
+    """Steps are stored as they came, and clipped as they are read. `limit` is the config's key."""
+
+    schema: Schema
+    limit: bool | float = False
+
+    def rewards(self, rewards: tf.Tensor) -> tf.Tensor:
+        if self.limit is True:
+            return tf.sign(rewards)
+        return tf.clip_by_value(rewards, -self.limit, self.limit) if self.limit else rewards
+
+    def __call__(self, batch: SampleBatch, done: Collection[str] = ()) -> SampleBatch:
+        """A copy of the batch. Columns in `done`, with their views, are not raw and stay."""
+        copy = batch.replace()
+        if "rewards" not in done:
+            contents_of(copy).columns = self._columns(contents_of(batch).columns, done)
+        return copy
+
+    def _columns(self, columns: dict[str, Any], done: Collection[str]) -> dict[str, Any]:
+        def clipped(name: str, column: Any) -> Any:
+            if name in CONTEXTS:
+                return self._columns(column, done)
+            is_raw = self.schema.shows_rewards(name) and name not in done
+            return self.rewards(column) if is_raw else column
+
+        return {name: clipped(name, column) for name, column in columns.items()}
 
 
 def snapshot(batch: SampleBatch) -> SampleBatch:
@@ -200,3 +237,49 @@ def _same_shapes(one: Any, other: Any) -> bool:
         tf.convert_to_tensor(ours[path]).shape.is_compatible_with(theirs[path].shape)
         for path in ours
     )
+
+
+def transform_observations(schema: Schema, batch: SampleBatch, transform: Transform) -> SampleBatch:
+    """A copy of a batch. The frames of one row have one stream, and its next frames another."""
+    copy = batch.replace()
+    columns = contents_of(copy).columns
+    columns.update(_observations(schema, columns, transform, ""))
+    for name in columns.keys() & set(CONTEXTS):
+        shape = dimensions(columns[name]["t"])
+        rows = reshape_head(columns[name], 2, [shape[0] * shape[1]])
+        changed = _observations(schema, rows, transform, f"{name}/")
+        columns[name] = {**columns[name], **reshape_head(changed, 1, shape)}
+    return copy
+
+
+def _observations(
+    schema: Schema, columns: Mapping[str, Any], transform: Transform, prefix: str
+) -> dict[str, Any]:
+    changed = {}
+    for name in filter(schema.shows_observations, columns):
+        stream = prefix + ("new_obs" if name.startswith(NEXT) else "obs")
+        view, column = schema.view_of(name), columns[name]
+        if view is not None and is_stacked(view):
+            frames = [_frame(column, place) for place in range(len(shifts_of(view)))]
+            column = join_steps(view, [transform(frame, stream) for frame in frames])
+        else:
+            column = transform(tree.map_structure(lambda x: x, column), stream)
+        inside = columns.get(name + INSIDE)
+        changed[name] = column if inside is None else where_rows(inside, column)
+    return changed
+
+
+def _frame(column: Any, place: int) -> Any:
+    return tree.map_structure(lambda x: x[:, place], column)
+
+
+def shaped_as_given(changed: Any, given: Any, who: str) -> Any:
+    """A hook's result, with the static shapes that an op such as a random crop has forgotten."""
+
+    def like(old: tf.Tensor, new: Any) -> tf.Tensor:
+        return tf.ensure_shape(new, old.shape)
+
+    try:
+        return tree.map_structure(like, given, changed, check_types=False)
+    except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
+        raise HookError(f"{who} must keep the structure and shapes of obs. {error}") from error

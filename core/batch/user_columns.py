@@ -10,8 +10,7 @@ from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import Schema
 from hookrl.core.spaces.codecs import Codecs
-from hookrl.core.spaces.encodings import check_cast
-from hookrl.core.spaces.reader import check_finite
+from hookrl.core.spaces.reader import check_cast, check_finite
 
 
 def count_rows(columns: Mapping[str, Any]) -> int:

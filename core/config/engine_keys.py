@@ -1,11 +1,10 @@
 """The config keys that the engine itself reads."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.config.options import Config, option, updated
-from hookrl.core.config.schedules import Schedule
+from hookrl.core.config.options import Config, Schedule, option, updated
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "swish", "leaky_relu", "linear"]
 ExplorationType = Literal[
@@ -205,6 +204,27 @@ class TargetConfig(AlgorithmConfig):
     target_network_update_freq: int = option(
         500, "Environment steps between target updates. 0: after every update.", minimum=0
     )
+
+
+class Edition(NamedTuple):
+    """A stored policy keeps the networks that it was made with, however often it is saved again.
+
+    Attributes:
+        number: the format of that time.
+        filtered: how many leaves of its observation it standardised, if that is known.
+    """
+
+    number: int = 3
+    filtered: int | None = None
+
+    @property
+    def is_old(self) -> bool:
+        """Whether it standardised fewer inputs, and scaled the rewards in place of the values."""
+        return self.number < 3
+
+    def filters_integers(self, floats: int) -> bool:
+        """Given how many of its standardised leaves are floats."""
+        return self.number > 1 if self.filtered is None else self.filtered > floats
 
 
 def with_model(config: AlgorithmConfig, model: ModelConfig) -> AlgorithmConfig:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hookrl.core.base.errors import ConfigError, HookRLError
-from hookrl.core.base.numbers import parse_number
+from hookrl.core.base.text import parse_number
 
 
 class Limit(NamedTuple):

@@ -1,4 +1,4 @@
-"""Logged steps as columns of arrays, under any of their usual spellings."""
+"""Logged steps as columns under any of their usual spellings, and where their episodes end."""
 
 import dataclasses
 import difflib
@@ -9,9 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import DataError
+from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.batch.user_columns import steps_into_episodes
+from hookrl.core.spaces.agents import Agents
 
 SPELLINGS = {
     "obs": ("observations", "observation", "states"),
@@ -25,9 +29,10 @@ SPELLINGS = {
 # What may follow a word such as `episode` in the name of an id, as `loosely` gives it.
 ID_ENDING = "s?(id|uuid|number|num|no|nr|index|idx|name)?"
 _ID_LIKE = re.compile(f"(episode|traj|trajectory|rollout|run|trial|session|game|env){ID_ENDING}")
+ENDS = ("terminateds", "truncateds", "dones")
 
 
-class Parts(dict[str, Any]):
+class Nested(dict[str, Any]):
     """A nested column from a file, which doesn't tell a key from a tuple's index."""
 
     def __missing__(self, key: Any) -> Any:
@@ -47,6 +52,12 @@ class Dataset:
     path: Path | None = None
     # Whether case and punctuation count in its columns' names.
     strict: bool = False
+    # For the steps of named agents: each one's own dataset, and what its file says of them.
+    of_agents: "Mapping[Any, Dataset] | None" = None
+    agents: Agents | None = None
+
+    def by_agent(self) -> "Mapping[Any, Dataset]":
+        return self.of_agents or {None: self}
 
     def record(self) -> dict[str, Any]:
         """What a run folder keeps of it."""
@@ -150,3 +161,42 @@ def _guess(column: Any, name: str) -> Any:
         return spaces.Box(0, 255, array.shape[1:], np.uint8)
     reach = np.inf if name == "obs" else np.abs(array[np.isfinite(array)]).max(initial=1.0)
     return spaces.Box(-float(reach), float(reach), array.shape[1:])
+
+
+def without_last_axis(column: Any) -> Any:
+    """Many libraries store one number for each step as `[rows, 1]`."""
+    return column[:, 0] if isinstance(column, np.ndarray) and column.shape[1:] == (1,) else column
+
+
+def read_flags(name: str, column: Any) -> Any:
+    array = without_last_axis(np.asarray(column))
+    if array.ndim != 1 or array.dtype.kind not in "biuf":
+        raise DataError(f"{name} must have one flag for each row, and has shape {array.shape}.")
+    if (wrong := np.flatnonzero((array != 0) & (array != 1))).size:
+        raise DataError(f"{name} is {array[wrong[0]]} in row {wrong[0]}, and must be 0 or 1.")
+    return array.astype(bool)
+
+
+def episode_ends(columns: dict[str, Any], flags: dict[str, Any], rows: int) -> tuple[Any, Any]:
+    """Terminations and truncations. A row is also truncated if the next doesn't go on from it."""
+    never = np.zeros(rows, bool)
+    truncated, done = flags.get("truncateds", never), flags.get("dones", never)
+    terminated = flags.get("terminateds", done & ~truncated)
+    ended = terminated | truncated | done
+    ended[-1] = True
+    if "eps_id" in columns:
+        ended[:-1] |= columns["eps_id"][1:] != columns["eps_id"][:-1]
+    if {"obs", NEXT + "obs"} <= set(columns):
+        for now, new in zip(*(tree.flatten(columns[n]) for n in ("obs", "new_obs")), strict=True):
+            ended[:-1] |= (now[1:] != new[:-1]).any(axis=tuple(range(1, now.ndim)))
+    return terminated, truncated | (ended & ~terminated)
+
+
+def episode_columns(terminated: Any, truncated: Any) -> dict[str, Any]:
+    ended = terminated | truncated
+    return {
+        "terminateds": terminated,
+        "truncateds": truncated,
+        "t": steps_into_episodes(ended),
+        "eps_id": np.cumsum(ended, dtype=np.int32) - ended,
+    }

@@ -1,20 +1,36 @@
 """Tells a dataset from an environment, and opens or writes it in whichever format it has."""
 
+import dataclasses
+import json
 import os
 import sys
+import urllib.parse
+import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.archive import writing
+import numpy as np
+import tree
+
 from hookrl.core.base.errors import DataError
+from hookrl.core.base.npz_files import write_arrays
 from hookrl.core.datasets import minari_format
-from hookrl.core.datasets.dataset import Dataset
-from hookrl.core.datasets.npz_format import read_npz, write_npz
+from hookrl.core.datasets.dataset import Dataset, Nested
 from hookrl.core.datasets.tables import reading
 from hookrl.core.datasets.tables.cells import Cells
 from hookrl.core.datasets.tables.headings import Wanted, parse_mapping
 from hookrl.core.datasets.tables.table import table_of
+from hookrl.core.envs.ids import storable
+from hookrl.core.spaces.agents import NAMELESS, Agents, agents_from_json, agents_to_json
+from hookrl.core.spaces.as_json import space_from_json, space_to_json
+from hookrl.core.storage.archive import atomic_file, refuse_newer, writing
+
+FORMAT_VERSION = 2
+_SPACES = ("observation_space", "action_space")
+_DESCRIPTION = "hookrl.json"
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, TypeError, AttributeError
 
 
 def _is_npz(path: Path) -> bool:
@@ -73,7 +89,7 @@ def open_dataset(given: Any) -> Dataset:
     if isinstance(given, Dataset):
         return given
     if isinstance(given, Mapping):
-        return Dataset(given)
+        return _of_columns(given)
     if hasattr(given, "iterate_episodes"):
         return minari_format.from_minari(given)
     if not isinstance(given, str | os.PathLike):
@@ -96,11 +112,24 @@ def open_dataset(given: Any) -> Dataset:
     return minari_format.read_folder(folder)
 
 
-def check_destination(path: Path, keys: Iterable[Any] = ()) -> None:
+def _of_columns(columns: Mapping[Any, Any], agents: Agents | None = None, **more: Any) -> Dataset:
+    """Or of a dataset for each agent, by its id. A file has the ids as text."""
+    whole = Dataset(columns, agents=agents, **more)
+    are_datasets = (isinstance(x, Mapping | Dataset) or _is_frame(x) for x in columns.values())
+    if not (columns and all(are_datasets)) or (agents is None and whole.spelling("obs")):
+        return whole
+    ids = {str(agent): agent for agent in agents or ()}
+    of_agents = {ids.get(key, key): open_dataset(own) for key, own in columns.items()}
+    return dataclasses.replace(whole, of_agents=of_agents)
+
+
+def check_destination(path: Path, keys: Iterable[Any] = (), ids: Any = NAMELESS) -> None:
     """Fail before any episode is played. `keys` are those of the spaces and of `info`."""
     if path.exists():
         raise DataError(f"{path} exists already. Choose another name for the dataset.")
     if not _is_npz(path):
+        if ids != NAMELESS:
+            raise DataError("Minari holds the steps of one agent. Write an .npz file instead.")
         minari_format.import_minari()
         minari_format.check_keys(keys)
     with writing(path):
@@ -110,3 +139,54 @@ def check_destination(path: Path, keys: Iterable[Any] = ()) -> None:
 def write_dataset(dataset: Dataset, path: Path) -> None:
     check_destination(path)
     (write_npz if _is_npz(path) else minari_format.write_folder)(dataset, path)
+
+
+def read_npz(path: Path) -> Dataset:
+    """A nested column has one array for each leaf, named like `obs/position/0`."""
+    columns = Nested()
+    described: dict[str, Any] = {}
+    try:
+        # Opened here, as NumPy leaves a file open that it fails to read.
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
+            if "[Content_Types].xml" in file.files:
+                raise ValueError("it is a workbook")
+            for name in file.files:
+                try:
+                    array = file[name]
+                except ValueError:  # Pickled objects are never loaded; a needed one is refused.
+                    array = np.asarray(None)
+                *groups, last = map(urllib.parse.unquote, name.split("/"))
+                group = columns
+                for key in groups:
+                    group = group.setdefault(key, Nested())
+                group[last] = array
+        if _DESCRIPTION in columns:
+            description = json.loads(str(columns.pop(_DESCRIPTION)))
+            refuse_newer(path, description["format_version"], FORMAT_VERSION)
+            described = {name: space_from_json(description[name]) for name in _SPACES}
+            described["env"] = description["env"]
+            described["agents"] = description.get("agents") and agents_from_json(
+                description["agents"]
+            )
+    except OSError as error:
+        raise DataError(f"Cannot read the dataset {path}: {error.strerror or error}.") from error
+    except _DAMAGE as error:
+        raise DataError(
+            f"{path} is damaged, or is no .npz file of columns: {error}. If it is a table, save it "
+            "as a .csv or .parquet file."
+        ) from error
+    return _of_columns(columns, path=path, **described)
+
+
+def write_npz(dataset: Dataset, path: Path) -> None:
+    arrays = {
+        "/".join(urllib.parse.quote(str(key), safe="") for key in keys): leaf
+        for keys, leaf in tree.flatten_with_path(dict(dataset.columns))
+    }
+    description: dict[str, Any] = {name: space_to_json(getattr(dataset, name)) for name in _SPACES}
+    description |= {"format_version": 1, "env": storable(dataset.env)}
+    if dataset.agents is not None:  # Earlier releases can read any other file.
+        description |= {"format_version": FORMAT_VERSION, "agents": agents_to_json(dataset.agents)}
+    arrays[_DESCRIPTION] = np.array(json.dumps(description))
+    with atomic_file(path) as file:
+        write_arrays(file, arrays, compress=True)

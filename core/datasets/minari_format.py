@@ -13,13 +13,12 @@ import gymnasium as gym
 import numpy as np
 import tree
 
-from hookrl.core.base.archive import writing
-from hookrl.core.base.env_ids import minigrid_envs
-from hookrl.core.base.env_ids.ids import make_env
-from hookrl.core.base.env_ids.names import record_spec
 from hookrl.core.base.errors import DataError, import_extra
 from hookrl.core.base.redacting import without_secrets
 from hookrl.core.datasets.dataset import Dataset
+from hookrl.core.envs.ids import MINIGRID, make_env
+from hookrl.core.envs.names import record_spec
+from hookrl.core.storage.archive import writing
 
 _STEP_COLUMNS = {"rewards": "rewards", "terminateds": "terminations", "truncateds": "truncations"}
 
@@ -104,7 +103,7 @@ def write_folder(dataset: Dataset, path: Path) -> None:
         for start, end in zip([0, *ends[:-1]], ends, strict=True)
     ]
     name, spec = re.sub(r"[^-\w]", "_", path.name), None
-    is_minigrid = dataset.env and dataset.env["id"].startswith(minigrid_envs.PREFIXES)
+    is_minigrid = dataset.env and dataset.env["id"].startswith(MINIGRID)
     is_plain = dataset.env and not (is_minigrid or dataset.env.get("wrappers"))
     if dataset.env is not None and is_plain and dataset.env["id"] in gym.registry:
         with make_env(dataset.env["id"], dataset.env["keywords"]) as env:

@@ -1,26 +1,26 @@
 """One copy of an environment in a process of its own. Imports no TensorFlow."""
 
 import contextlib
+import contextvars
 import multiprocessing
 import os
 import pickle
 import signal
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 
 from hookrl.core.base.errors import HookRLError
+from hookrl.core.envs.agent_games import new_game
+from hookrl.core.envs.games import Game, MethodCaller, Seat, is_mapping
+from hookrl.core.spaces.agents import Agents
 
 _POLL_SECONDS, _CLOSE_SECONDS = 0.1, 2.0
-
-
-def call_method(env: gym.Env[Any, Any], name: str) -> Any:
-    """The result of a method of the environment or its wrappers; `None` if they have none."""
-    return env.get_wrapper_attr(name)() if env.has_wrapper_attr(name) else None
+_SPARE = contextvars.ContextVar["list[EnvWorker] | None"]("spare", default=None)
 
 
 def copy_failed(index: int, error: BaseException) -> Exception:
@@ -37,13 +37,13 @@ def copy_failed(index: int, error: BaseException) -> Exception:
     return failure
 
 
-def pack_factory(factory: Callable[[], Any]) -> bytes:
+def pack_factory(factory: Callable[[], Any], agents: Agents) -> bytes:
     """With the ids that are registered here, which a new process may not know."""
     specs = {}
     for env_id, spec in gym.registry.items():
         with contextlib.suppress(Exception):  # Most likely the factory needs another one.
             specs[env_id] = cloudpickle.dumps(spec)
-    return bytes(cloudpickle.dumps((specs, cloudpickle.dumps(factory))))
+    return bytes(cloudpickle.dumps((specs, cloudpickle.dumps((factory, agents)))))
 
 
 class EnvWorker:
@@ -94,6 +94,12 @@ class EnvWorker:
         died.args = (f"The process of copy {self._index} of the environment {how}.{advice}",)
         return died
 
+    def start_over(self, index: int, packed_factory: bytes) -> None:
+        """Close its environment. The next command makes one with that factory."""
+        self._index = index
+        self.send("start over", packed_factory)
+        self.receive()
+
     def start_closing(self) -> None:
         """The process closes its environment once the pipe is closed."""
         self._pipe.close()
@@ -105,24 +111,60 @@ class EnvWorker:
         self._process.join()
 
 
+@contextlib.contextmanager
+def reusing_processes() -> Iterator[None]:
+    """Meanwhile, as a process is slow to start, one that is let go waits for the next copy."""
+    token = _SPARE.set(spare := list[EnvWorker]())
+    try:
+        yield
+    finally:
+        _SPARE.reset(token)
+        let_go(spare)
+
+
+def worker_for(index: int, packed_factory: bytes) -> EnvWorker:
+    if not (spare := _SPARE.get()):
+        return EnvWorker(index, packed_factory)
+    spare[-1].start_over(index, packed_factory)
+    return spare.pop()
+
+
+def let_go(workers: list[EnvWorker]) -> None:
+    """Close their environments, and empty the list."""
+    if (spare := _SPARE.get()) is not None:
+        for worker in [each for each in workers if each.is_sound]:
+            with contextlib.suppress(HookRLError):
+                worker.start_over(0, b"")
+                workers.remove(worker)
+                spare.append(worker)
+    for worker in workers:
+        worker.start_closing()
+    while workers:
+        workers.pop().close()
+
+
 def _serve(pipe: Any, packed_factory: bytes) -> None:
     # A signal to the whole group is the learner's to handle: it ends the step, and saves.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
     threading.Thread(target=_exit_after_parent, daemon=True).start()
-    env = None
+    game = None
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             command, argument = pipe.recv()
             try:
-                env = _make(packed_factory) if env is None else env
-                answer = pickle.dumps((_obey(env, command, argument), None))
+                if command == "start over":
+                    old, game, packed_factory = game, None, argument
+                    answer = pickle.dumps((old and old.env.close(), None))
+                else:
+                    game = game or _make(packed_factory)
+                    answer = pickle.dumps((_obey(game, command, argument), None))
             except Exception as error:
                 answer = pickle.dumps((_sendable(error), traceback.format_exc()))
             pipe.send_bytes(answer)
-    if env is not None:
-        env.close()
+    if game is not None:
+        game.env.close()
 
 
 def _exit_after_parent() -> None:
@@ -133,21 +175,64 @@ def _exit_after_parent() -> None:
         os._exit(1)
 
 
-def _make(packed_factory: bytes) -> Any:
+def _make(packed_factory: bytes) -> Game:
     specs, packed = pickle.loads(packed_factory)
-    factory = pickle.loads(packed)
+    factory, agents = pickle.loads(packed)
     for env_id in specs.keys() - gym.registry.keys():
         with contextlib.suppress(Exception):
             gym.registry.setdefault(env_id, pickle.loads(specs[env_id]))
-    return factory()
+    return new_game(factory(), agents)
 
 
-def _obey(env: Any, command: str, argument: Any) -> Any:
-    if command == "step":
-        return env.step(argument)
+def _obey(game: Game, command: str, argument: Any) -> Any:
+    """A `reset` or a `step` gives what each messenger has been told, and any score."""
     if command == "ask":
-        return cloudpickle.dumps(pickle.loads(argument)(env))
-    return env.reset(seed=argument) if command == "reset" else call_method(env, argument)
+        return cloudpickle.dumps(pickle.loads(argument)(game.attributes))
+    if command == "reset":
+        game.seats, game.limit, seed = argument
+    messengers = {agent: x for agent, x in game.seats.items() if isinstance(x, Messenger)}
+    for agent, messenger in messengers.items():
+        messenger.notes, messenger.chosen = [], argument[agent] if command == "step" else None
+    if command == "reset":
+        game.reset(seed)
+    else:
+        game.step()
+    return {agent: each.notes for agent, each in messengers.items()}, game.take_score()
+
+
+class Messenger(Seat):
+    """Stands in a worker for a seat of the learner's, to which `deliver` passes its `notes` on."""
+
+    def __init__(self, seat: Seat) -> None:
+        self.columns, self.methods, self.may_wait = seat.columns, seat.methods, seat.may_wait
+        self.notes: list[bytes] = []
+        self.chosen: Any = None
+
+    def start(self, obs: Any, info: Any, call: MethodCaller) -> None:
+        self._note("start", obs, info, self._answers(info, call))
+
+    def complete(self, obs: Any, reward: Any, ends: Any, info: Any, call: MethodCaller) -> None:
+        self._note("complete", obs, reward, ends, info, self._answers(info, call))
+
+    def mark(self, flag: int) -> None:
+        self._note("mark", flag)
+
+    def action(self, obs: Any = None, info: Any = None) -> Any:
+        return self.chosen
+
+    def _answers(self, info: Any, call: MethodCaller) -> MethodCaller:
+        given = info if is_mapping(info) else {}
+        return {
+            name: call(name) for key, name in self.methods.items() if given.get(key) is None
+        }.get
+
+    def _note(self, *call: Any) -> None:
+        self.notes.append(pickle.dumps(call))  # At once, as a reset may use the arrays again.
+
+
+def deliver(notes: list[bytes], seat: Seat) -> None:
+    for method, *arguments in map(pickle.loads, notes):
+        getattr(seat, method)(*arguments)
 
 
 def _sendable(error: Exception) -> Exception:

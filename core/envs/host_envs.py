@@ -1,161 +1,503 @@
-"""Steps gymnasium environments, and writes what they return into arrays that the graph reads."""
+"""Steps copies of an environment in Python: in turn, each in a process, or as a `VectorEnv`."""
 
+import contextlib
+import functools
 import gc
-from collections.abc import Callable, Sequence
-from typing import Any
+import multiprocessing.connection
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy as shallow_copy
+from copy import deepcopy
+from typing import Any, cast
 
 import cloudpickle
 import gymnasium as gym
+import numpy as np
+import tree
+from gymnasium.vector import AutoresetMode
 
-from hookrl.core.base.hanging import may_hang
-from hookrl.core.envs.env_worker import EnvWorker, call_method, pack_factory
-from hookrl.core.envs.journal import Journal
-from hookrl.core.envs.step_arrays import StepArrays
-from hookrl.core.spaces.action_codec import ActionCodec
+from hookrl.core.base.errors import DataError, HookRLError
+from hookrl.core.base.interrupts import may_hang
+from hookrl.core.batch.schema import InfoColumn
+from hookrl.core.envs.agent_games import RandomSeat, new_game
+from hookrl.core.envs.env_worker import (
+    EnvWorker,
+    Messenger,
+    copy_failed,
+    deliver,
+    let_go,
+    pack_factory,
+    worker_for,
+)
+from hookrl.core.envs.games import (
+    FILLER,
+    STARTS,
+    Score,
+    Seat,
+    as_float,
+    call_method,
+    copy_of_info,
+    for_agent,
+    read_ends,
+    read_flag,
+)
+from hookrl.core.envs.step_arrays import LaneSeat, StepArrays
+from hookrl.core.envs.wrappers import Attributes, SetAttribute, owner_of
+from hookrl.core.ops.nests import by_path
+from hookrl.core.spaces.agents import Agents
+from hookrl.core.spaces.codecs import ActionCodec
+
+# How each copy's open episode began, as JSON, and the actions since, as arrays by name.
+OpenEpisodes = tuple[list[Any], dict[str, Any]]
+
+
+def env_seeds(count: int, *entropy: int) -> list[int]:
+    """Seeds for `reset` that don't overlap between runs with neighbouring seeds."""
+    return [int(seed) for seed in np.random.SeedSequence(entropy).generate_state(count) >> 1]
 
 
 class HostEnvs:
-    """Some copies of an environment that reset themselves, and write into `StepArrays`.
+    """Some copies of an environment that reset themselves. They read and write `StepArrays`.
 
     Attributes:
         owned: whether hookrl made them, and so closes them.
-        roots: the objects under any wrappers.
-        example: one copy as it was made, which may be closed.
+        local: those that were made in this process, with their wrappers. They may be closed.
+        scores: by copy, that of an episode which has ended under a `limit`, until it is taken.
     """
 
-    roots: list[Any]
-    example: Any
+    def __init__(self, local: list[Any], agents: Agents, num_envs: int, owned: bool) -> None:
+        self.local, self.agents, self.num_envs, self.owned = local, agents, num_envs, owned
 
-    def __init__(
-        self, num_envs: int, observation_space: Any, action_space: Any, owned: bool
-    ) -> None:
-        self.num_envs, self.owned = num_envs, owned
-        self.observation_space, self.action_space = observation_space, action_space
-        self._discrete = isinstance(action_space, gym.spaces.Discrete)
+    def bind(self, lanes: Sequence[StepArrays], limit: float | None = None, seed: int = 0) -> None:
+        """Seat the agents; any without a lane acts at random. Episodes are cut at `limit` steps."""
+        self.lanes, self.limit, self.scores = lanes, limit, dict[int, Score]()
+        self._waiting = [arrays for arrays in lanes if arrays.spec.may_wait]
+        self._seats: list[dict[Any, Seat]] = [{} for _ in range(self.num_envs)]
+        for arrays in lanes:
+            for lane in range(arrays.spec.count):
+                copy, place = divmod(lane, len(arrays.spec.agents))
+                self._seats[copy][arrays.spec.agents[place]] = LaneSeat(arrays, lane)
+        for place, agent in enumerate([x for x in self.agents if x not in self._seats[0]]):
+            for seats, own in zip(self._seats, env_seeds(self.num_envs, seed, place), strict=True):
+                seats[agent] = RandomSeat(self.agents.action_spaces[agent], own)
 
-    @property
-    def local(self) -> list[Any]:
-        """The environments that were made in this process, with their wrappers."""
-        return [self.example]
+    def _clear_flags(self, copy: int | None = None) -> None:
+        """Before a step of one copy or of all: no lane that may wait has done anything yet."""
+        for arrays in self._waiting:
+            width = len(arrays.spec.agents)
+            lanes = slice(None) if copy is None else slice(copy * width, (copy + 1) * width)
+            arrays.flags[lanes] = FILLER
 
-    def bind(self, actions: ActionCodec, arrays: StepArrays) -> None:
-        self._actions, self.arrays = actions, arrays
-
-    def action(self, leaves: list[Any], row: int) -> Any:
-        """One action of a batch. Environments check a Python int faster than a NumPy one."""
-        return leaves[0].item(row) if self._discrete else self._actions.row(leaves, row)
-
+    @may_hang()
     def reset(self, seeds: list[int]) -> None:
+        for matrix in (matrix for arrays in self.lanes for matrix in arrays.matrices):
+            matrix[...] = 0  # A lane that sits out would keep a bad value for ever.
+        self._clear_flags()
+        self._reset(seeds)
+
+    def _reset(self, seeds: list[int]) -> None:
         raise NotImplementedError
 
-    def step(self, actions: list[Any]) -> None:
-        """Take the leaves of a batch of actions, whose memory the caller will use again."""
+    def step(self) -> None:
+        """Take the lanes' actions."""
         raise NotImplementedError
+
+    def go_on_after_cut(self) -> None:
+        """Call it after a step that has cut an episode which counts."""
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
         """Pass each copy to its own `CallMethod` or `SetAttribute`."""
         raise NotImplementedError
 
+    def open_episodes(self) -> OpenEpisodes:
+        return [], {}
+
+    def replay(self, episodes: list[Any], arrays: Mapping[str, Any]) -> str | None:
+        """Take what `open_episodes` gave. Returns why that failed, if it did."""
+        return "the episodes of a VectorEnv or of async copies cannot be replayed"
+
     def close(self) -> None:
-        raise NotImplementedError
+        for env in self.local if self.owned else ():
+            env.close()
 
 
-class EnvList(HostEnvs):
-    """Plain environments, stepped in turn."""
+class LocalEnvs(HostEnvs):
+    """Copies in this process, which are stepped in turn."""
 
-    def __init__(self, envs: list[gym.Env[Any, Any]], owned: bool) -> None:
-        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, owned)
-        self.envs, self.example = envs, envs[0]
-        self.roots = [env.unwrapped for env in envs]
-        self.journals = [Journal(None, None, None) for _ in envs]
+    def __init__(self, envs: list[Any], agents: Agents, owned: bool) -> None:
+        super().__init__(envs, agents, len(envs), owned)
+        self._games = [new_game(env, agents) for env in envs]
 
-    @property
-    def local(self) -> list[Any]:
-        return self.envs
+    def bind(self, lanes: Sequence[StepArrays], limit: float | None = None, seed: int = 0) -> None:
+        super().bind(lanes, limit, seed)
+        for game, seats in zip(self._games, self._seats, strict=True):
+            game.seats, game.limit, game.score = seats, limit, None
 
-    @may_hang()
-    def reset(self, seeds: list[int]) -> None:
-        for index, seed in enumerate(seeds):
-            self._reset(index, seed)
-
-    def _reset(self, index: int, seed: int | None = None) -> None:
-        self.journals[index] = Journal.before_reset(self.envs[index], seed)
-        self.arrays.write_reset(index, self.envs[index].reset(seed=seed), self._call)
-
-    def _call(self, index: int, name: str) -> Any:
-        return call_method(self.envs[index], name)
+    def _reset(self, seeds: list[int]) -> None:
+        for game, seed in zip(self._games, seeds, strict=True):
+            game.reset(seed)
 
     @may_hang()
-    def step(self, actions: list[Any]) -> None:
-        for index, env in enumerate(self.envs):
-            action = self.action(actions, index)
-            # The environment may change an array that it is given.
-            self.journals[index].add(action if self._discrete else self.action(actions, index))
-            if self.arrays.write_step(index, env.step(action), self._call):
-                self._reset(index)
+    def step(self) -> None:
+        if self._waiting:
+            self._clear_flags()
+        for game in self._games:
+            game.step()
+        if self.limit is not None:
+            self.scores = {i: x for i, game in enumerate(self._games) if (x := game.take_score())}
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
-        return [request(env) for request, env in zip(requests, self.envs, strict=True)]
+        return [ask(game.attributes) for ask, game in zip(requests, self._games, strict=True)]
 
-    def close(self) -> None:
-        if self.owned:
-            for env in self.envs:
-                env.close()
+    def _name(self, copy: int, agent: Any) -> str:
+        return f"{copy}/{'actions' if agent is None else self.agents.ids.index(agent)}"
+
+    def open_episodes(self) -> OpenEpisodes:
+        journals, arrays = [game.journal() for game in self._games], dict[str, Any]()
+        for copy, (_, taken) in enumerate(journals):
+            for agent, own in taken.items():
+                actions = tree.map_structure(lambda *leaves: np.array(leaves), *own)
+                arrays |= by_path(self._name(copy, agent), actions)
+        return [began for began, _ in journals], arrays
+
+    def replay(self, episodes: list[Any], arrays: Mapping[str, Any]) -> str | None:
+        if not episodes:
+            return super().replay(episodes, arrays)
+        if any(began["steps"] is None for began in episodes):
+            return "an episode was too long to record"
+        codecs = {x: ActionCodec(space, False) for x, space in self.agents.action_spaces.items()}
+        for copy, (game, began) in enumerate(zip(self._games, episodes, strict=True)):
+            taken = {}
+            for agent, codec in codecs.items():
+                leaves = [arrays.get(x, []) for x in by_path(self._name(copy, agent), codec.specs)]
+                taken[agent] = [codec.row(leaves, row) for row in range(len(leaves[0]))]
+            try:
+                if not game.replay(began, taken, functools.partial(self._clear_flags, copy)):
+                    return "replaying an episode's actions ended it"
+            except Exception as error:  # In another state, the old actions may well be illegal.
+                return f"replaying an episode's actions raised {error!r}"
+        return None
 
 
 class AsyncEnvs(HostEnvs):
     """Each copy has a process, which is replaced if it fails. `example` was made in this one."""
 
-    def __init__(self, factory: Callable[[], Any], example: gym.Env[Any, Any], count: int) -> None:
-        super().__init__(count, example.observation_space, example.action_space, owned=True)
-        self.example, self.roots = example, [self]
+    def __init__(self, example: Any, agents: Agents, count: int, make: Callable[[], Any]) -> None:
+        super().__init__([example], agents, count, owned=True)
         gc.collect()  # Ends the workers of policies that have been dropped.
-        self._factory = pack_factory(factory)
-        self._workers = [EnvWorker(index, self._factory) for index in range(count)]
+        self._factory = pack_factory(make, agents)
+        self._workers = [worker_for(index, self._factory) for index in range(count)]
 
-    def _ask(self, command: str, arguments: dict[int, Any]) -> dict[int, Any]:
+    def _ask(self, command: str, arguments: Sequence[Any]) -> list[Any]:
         """All answer before a failure is raised, so that the sound ones can be kept."""
-        for index, argument in arguments.items():
-            self._workers[index].send(command, argument)
-        answers, failures = {}, []
-        for index in arguments:
+        for worker, argument in zip(self._workers, arguments, strict=True):
+            worker.send(command, argument)
+        answers, failures = [], []
+        for worker in self._workers:
             try:
-                answers[index] = self._workers[index].receive()
+                answers.append(worker.receive())
             except Exception as error:
                 failures.append(error)
         if failures:
             raise failures[0]
         return answers
 
-    def _call(self, index: int, name: str) -> Any:
-        return self._ask("call", {index: name})[index]
+    def _play(self, command: str, arguments: Sequence[Any]) -> None:
+        answers = self._ask(command, arguments)
+        self.scores = {copy: score for copy, (_, score) in enumerate(answers) if score}
+        for seats, (notes, _) in zip(self._seats, answers, strict=True):
+            for agent, own in notes.items():
+                try:
+                    deliver(own, seats[agent])
+                except DataError as error:
+                    raise for_agent(agent, error) from None
 
-    def _reset(self, seeds: dict[int, Any]) -> None:
-        for index, result in self._ask("reset", seeds).items():
-            self.arrays.write_reset(index, result, self._call)
-
-    @may_hang()
-    def reset(self, seeds: list[int]) -> None:
+    def _reset(self, seeds: list[int]) -> None:
         for index, worker in enumerate(self._workers):
             if not worker.is_sound:
                 worker.close()
                 self._workers[index] = EnvWorker(index, self._factory)
-        self._reset(dict(enumerate(seeds)))
+        sent = [
+            {agent: Messenger(x) if isinstance(x, LaneSeat) else x for agent, x in seats.items()}
+            for seats in self._seats
+        ]
+        self._play("reset", [(x, self.limit, seed) for x, seed in zip(sent, seeds, strict=True)])
 
     @may_hang()
-    def step(self, actions: list[Any]) -> None:
-        results = self._ask("step", {i: self.action(actions, i) for i in range(self.num_envs)})
-        ended = [
-            i for i, result in results.items() if self.arrays.write_step(i, result, self._call)
+    def step(self) -> None:
+        self._clear_flags()
+        actions = [
+            {agent: seat.action() for agent, seat in seats.items() if isinstance(seat, LaneSeat)}
+            for seats in self._seats
         ]
-        self._reset(dict.fromkeys(ended))
+        self._play("step", actions)
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
-        packed = {index: cloudpickle.dumps(request) for index, request in enumerate(requests)}
-        return [cloudpickle.loads(answer) for answer in self._ask("ask", packed).values()]
+        return list(
+            map(cloudpickle.loads, self._ask("ask", list(map(cloudpickle.dumps, requests))))
+        )
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.start_closing()
-        while self._workers:
-            self._workers.pop().close()
+        let_go(self._workers)
+
+
+class VectorEnvs(HostEnvs):
+    """With the `factory` that made it, it is owned, and is made anew if it loses a worker."""
+
+    def __init__(self, env: Any, agents: Agents, factory: Callable[[], Any] | None) -> None:
+        super().__init__([env], agents, env.num_envs, owned=factory is not None)
+        self._env, self._factory, self._is_broken = env, factory, False
+        self._calls = [functools.partial(self._call, index) for index in range(env.num_envs)]
+        # Vector environments can share one metadata dict, so their own attribute comes first.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._resetting = np.zeros(env.num_envs, bool)
+        self._answers: dict[str, Any] = {}
+
+    def _lost_copies(self) -> list[int]:
+        """Those of an `AsyncVectorEnv` whose worker has raised or died."""
+        root = self._env.unwrapped
+        if not isinstance(root, gym.vector.AsyncVectorEnv):
+            return []
+        workers = enumerate(zip(root.parent_pipes, root.processes, strict=True))
+        return [i for i, (pipe, process) in workers if pipe is None or not process.is_alive()]
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        root, columns, self._answers = self._env.unwrapped, self.lanes[0].info_columns, {}
+        try:
+            with _faithful_infos(root, columns), _faithful_steps(root, columns):
+                yield
+        except BaseException as error:
+            # A call that was cut short leaves the pipes out of step.
+            self._is_broken = isinstance(root, gym.vector.AsyncVectorEnv)
+            if isinstance(error, EOFError | ConnectionError) and self._is_broken:
+                multiprocessing.connection.wait([each.sentinel for each in root.processes], 1)
+            if isinstance(error, Exception) and (lost := self._lost_copies()):
+                raise copy_failed(lost[0], error) from error
+            raise
+
+    def _rows(self, obs: Any, info: Any) -> list[tuple[Any, Any]]:
+        """Each copy's observation and info."""
+        values = gym.vector.utils.iterate(self._env.observation_space, obs)
+        return [(value, _own_info(info, index)) for index, value in enumerate(values)]
+
+    def _call(self, index: int, name: str) -> Any:
+        env: Any = self._env.unwrapped
+        if name not in self._answers:
+            has = hasattr(env, "call") and all(env.call("has_wrapper_attr", name))
+            self._answers[name] = env.call(name) if has else [None] * self.num_envs
+        return self._answers[name][index]
+
+    def _reset(self, seeds: list[int]) -> None:
+        if self._factory is not None and (self._is_broken or self._lost_copies()):
+            self.close()
+            self._env, self._is_broken = self._factory(), False
+            self.local = [self._env]
+        elif lost := self._lost_copies():
+            raise HookRLError(
+                f"The VectorEnv has lost the worker of copy {lost[0]}. Make a new one, or pass a "
+                "function that makes it, so that it can be replaced."
+            )
+        self._start_all(seeds[0])  # One seed, as not every VectorEnv takes a list.
+
+    def _start_all(self, seed: int | None) -> None:
+        self._resetting[:] = False
+        self._totals, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        with self._guarded():
+            for index, (obs, info) in enumerate(self._rows(*self._env.reset(seed=seed))):
+                self.lanes[0].write_reset(index, obs, info, self._calls[index])
+
+    def go_on_after_cut(self) -> None:
+        self._start_all(None)  # Not every VectorEnv can reset just one.
+
+    @may_hang()
+    def step(self) -> None:
+        (arrays,), self.scores = self.lanes, {}
+        with self._guarded():
+            ended = self._write(*self._env.step(arrays.spec.codecs.actions.batch(arrays.actions)))
+        arrays.flags[ended] |= STARTS
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = ended & ~self._resetting
+        elif self._mode is AutoresetMode.DISABLED and ended.any():
+            with self._guarded():
+                rows = self._rows(*self._env.reset(options={"reset_mask": ended}))
+                for index in np.flatnonzero(ended).tolist():
+                    arrays.write_reset(index, rows[index][0], rows[index][1], self._calls[index])
+
+    def _write(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, info: Any) -> Any:
+        """Returns which copies' episodes ended."""
+        (arrays,), rewards = self.lanes, self._for_each_copy(rewards)
+        terminated = self._flags(self._for_each_copy(terminated), "terminated")
+        truncated = self._flags(self._for_each_copy(truncated), "truncated")
+        ended = terminated | truncated
+        for index, (value, own_info) in enumerate(self._rows(obs, info)):
+            call, ends = self._calls[index], (terminated[index], truncated[index])
+            if self._resetting[index]:
+                arrays.flags[index], arrays.rewards[index] = FILLER, 0
+                arrays.write_reset(index, value, own_info, call)
+                continue
+            if ended[index] and self._mode is AutoresetMode.SAME_STEP:
+                arrays.write_reset(index, value, own_info, call)
+                value, own_info = own_info["final_obs"], own_info.get("final_info", {})
+                if not terminated[index]:
+                    self._refuse_late_methods(index, own_info)
+            arrays.write_step(index, value, rewards[index], ends, own_info, call)
+            if self.limit is not None:
+                self._count(index, as_float(rewards[index]), ended[index], own_info)
+        return ended
+
+    def _count(self, index: int, reward: float, has_ended: bool, info: Any) -> None:
+        self._totals[index] += reward
+        self._lengths[index] += 1
+        if has_ended or self._lengths[index] == self.limit:
+            total, length = float(self._totals[index]), int(self._lengths[index])
+            self.scores[index] = Score(
+                {None: total}, {None: copy_of_info(info)}, length, not has_ended
+            )
+            self._totals[index] = self._lengths[index] = 0
+
+    def _refuse_late_methods(self, index: int, final_info: Any) -> None:
+        """A copy that has been reset would answer for its next episode."""
+        for key, column in self.lanes[0].info_columns.items():
+            is_asked = column.method is not None and final_info.get(key) is None
+            if is_asked and self._call(index, str(column.method)) is not None:
+                raise DataError(
+                    f"This VectorEnv resets a truncated copy before its {column.method}() can be "
+                    f"called. Give the value as info[{key!r}], or use another autoreset mode."
+                )
+
+    def _flags(self, values: Any, field: str) -> Any:
+        if values.dtype == bool and values.ndim == 1:
+            return values
+        if isinstance(self._env.unwrapped, gym.vector.AsyncVectorEnv) and values.ndim > 1:
+            raise DataError(
+                f"{field} from step() must be one bool for each copy, and is {values.tolist()}. "
+                "An AsyncVectorEnv resets a copy that gives [False], so return a plain bool."
+            )
+        return np.array([read_flag(value, field) for value in values])
+
+    def _for_each_copy(self, field: Any) -> Any:
+        array = np.asarray(field)
+        return np.repeat(array, self.num_envs) if array.size == 1 else array
+
+    def ask(self, requests: list[Any]) -> Sequence[Any]:
+        env, first = self._env.unwrapped, requests[0]
+        owner = owner_of(self._env, first.name)
+        if isinstance(owner, gym.vector.VectorWrapper) and not hasattr(env, first.name):
+            return self._ask_wrapper(owner, requests)
+        if not hasattr(env, "call"):
+            raise HookRLError(f"{type(env).__name__} has no single copies to call or to change.")
+        if isinstance(first, SetAttribute):
+            env.set_attr(first.name, [request.value for request in requests])
+            return []
+        return list(env.call(first.name, *first.args, **first.kwargs))
+
+    def _ask_wrapper(self, wrapper: Any, requests: list[Any]) -> Sequence[Any]:
+        """It has one attribute for all copies."""
+        first = requests[0]
+        if isinstance(first, SetAttribute) and not all(
+            np.array_equal(each.value, first.value) for each in requests
+        ):
+            raise DataError(
+                f"{type(wrapper).__name__} has one {first.name} for all copies, so give set_attr "
+                "one value."
+            )
+        return [first(Attributes(wrapper))] * self.num_envs
+
+    def close(self) -> None:
+        if self.owned and (self._is_broken or self._lost_copies()):
+            for process in self._env.unwrapped.processes:
+                process.kill()
+            self._env.unwrapped.closed = True  # Closing would wait for their answers.
+        elif self.owned:
+            self._env.close()
+
+
+def _own_info(info: Any, index: int) -> Any:
+    """One copy's part of a list of infos, or of gymnasium's dict of arrays and masks."""
+    if isinstance(info, list | tuple):
+        return info[index]
+    return _OwnInfo(info, index) if isinstance(info, Mapping) and info else {}
+
+
+class _OwnInfo(Mapping[str, Any]):
+    """Looks only at the keys that are asked for, as others need not have a value for each copy."""
+
+    def __init__(self, info: Mapping[str, Any], index: int) -> None:
+        self._info, self._index = info, index
+
+    def __getitem__(self, name: str) -> Any:
+        if f"_{name}" in self._info and not self._info[f"_{name}"][self._index]:
+            raise KeyError(name)
+        value = self._info[name]
+        return _OwnInfo(value, self._index) if isinstance(value, Mapping) else value[self._index]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._info if not str(name).startswith("_") and self._has(name))
+
+    def _has(self, name: str) -> bool:
+        try:
+            self[name]
+        except (KeyError, IndexError, TypeError):
+            return False
+        return True
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@contextlib.contextmanager
+def _faithful_infos(root: Any, keys: Iterable[str]) -> Iterator[None]:
+    """Mend two faults of gymnasium's `_add_info`, through which every copy's info passes.
+
+    It gives all copies the dtype of the first, so that a 0 turns a later 0.7 into 0. And it keeps
+    the last observation by reference, which a reset overwrites if the environment reuses it.
+    """
+    add_info = root._add_info  # noqa: SLF001
+
+    def add_faithfully(infos: Any, info: Any, index: int) -> Any:
+        info = dict(info)
+        for key in keys:
+            if isinstance(info.get(key), int | np.number | np.bool_ | np.ndarray):
+                info[key] = np.asarray(info[key], float)
+        if "final_obs" in info:
+            info["final_obs"] = deepcopy(info["final_obs"])
+        return add_info(infos, info, index)
+
+    vars(root)["_add_info"] = add_faithfully
+    try:
+        yield
+    finally:
+        del vars(root)["_add_info"]
+
+
+@contextlib.contextmanager
+def _faithful_steps(root: Any, columns: Mapping[str, InfoColumn]) -> Iterator[None]:
+    """Meanwhile the copies of a `SyncVectorEnv` are stepped through `_FaithfulCopy`."""
+    if not isinstance(root, gym.vector.SyncVectorEnv):
+        yield
+        return
+    copies = root.envs
+    root.envs = cast(Any, [_FaithfulCopy(env, columns) for env in copies])
+    try:
+        yield
+    finally:
+        root.envs = copies
+
+
+class _FaithfulCopy:
+    """gymnasium stores `[False]` as true, and may reset a copy before its methods are called."""
+
+    def __init__(self, env: Any, columns: Mapping[str, InfoColumn]) -> None:
+        self._env, self._columns = env, columns
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self._env.step(action)
+        flags = read_ends(terminated, truncated)
+        for key, column in self._columns.items() if flags[1] else ():
+            if column.method is not None and info.get(key) is None:
+                info = {**info, key: shallow_copy(call_method(self._env, column.method))}
+        return obs, reward, *flags, info

@@ -1,89 +1,71 @@
-"""Turns an id, an `Env`, a `VectorEnv` or a factory into environments that fit a policy."""
+"""The door: turns whatever a user gives as `env` into copies whose agents are known."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 
-from hookrl.core.base.env_ids.ids import TENSOR_PREFIX, EnvId, is_env, record_env
-from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean
+from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean, warn
 from hookrl.core.config.engine_keys import AlgorithmConfig
+from hookrl.core.envs.agent_games import gives_state
 from hookrl.core.envs.classic_control import TWINS
-from hookrl.core.envs.host_envs import AsyncEnvs, EnvList, HostEnvs
+from hookrl.core.envs.host_envs import AsyncEnvs, HostEnvs, LocalEnvs, VectorEnvs
+from hookrl.core.envs.ids import TENSOR_PREFIX, EnvId, has_agents, is_env, is_turn_based, record_env
 from hookrl.core.envs.tensor_env import TensorEnv, gymnasium_factory
-from hookrl.core.envs.vector_envs import VectorEnvs
 from hookrl.core.envs.wrappers import refuse_statistics_elsewhere, share_statistics
-from hookrl.core.spaces.as_json import same_space
-from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.spaces.agents import Agents, id_to_json, nameless_agent
+from hookrl.core.spaces.reader import check_space
 
 
 class FirstCopy(NamedTuple):
-    """An environment, with the factory that made it if hookrl is its owner."""
+    """An environment and its agents, with the factory that made it if hookrl is its owner."""
 
     env: Any
+    agents: Agents
     factory: Callable[[], Any] | None
 
 
-def first_copy(env: Any, observation_space: Any = None) -> FirstCopy:
-    """Only a copy shows what kind of environment an id or a factory stands for."""
+@contextlib.contextmanager
+def first_copy(
+    env: Any, observation_space: Any = None, in_graph: bool = False
+) -> Iterator[FirstCopy]:
+    """Only a copy shows what an id or a factory stands for. A failure in the block closes it.
+
+    A `TensorEnv` stays what it is if it is to run `in_graph`.
+    """
+    if in_graph and (tensor_env := _tensor_env(env)):
+        yield FirstCopy(tensor_env, _agents_of(tensor_env), None)
+        return
     env = gymnasium_factory(env) if isinstance(env, TensorEnv) else env
     if record := record_env(env):
         env = functools.partial(EnvId.of(record), observation_space)
-    owned = callable(env) and not is_env(env)
-    first = env() if owned else env
+    factory = env if callable(env) and not is_env(env) else None
+    first = factory() if factory else env
     if not is_env(first):
         raise HookRLError(
             "env must be an id, an Env, a VectorEnv, a TensorEnv, a PettingZoo environment, or a "
             f"function that makes one; got {first!r}."
         )
-    return FirstCopy(first, env if owned else None)
+    with closed_on_failure(first if factory else None):
+        yield FirstCopy(first, _agents_of(first), factory)
 
 
-@contextlib.contextmanager
-def first_closed_on_failure(first: FirstCopy) -> Iterator[None]:
-    with closed_on_failure(first.env if first.factory else None):
-        yield
-
-
-def open_envs(first: FirstCopy, codecs: Codecs, copies: int, processes: bool = False) -> HostEnvs:
-    """`copies` of a gymnasium environment that has a factory, or the one object that was given."""
-    env = first.factory
-    envs = _one(first.env, env)
-    with closed_on_failure(envs):
-        _check_spaces(codecs, envs.observation_space, envs.action_space)
-        if env is None or not isinstance(envs, EnvList):
-            return envs
-        if not processes:
-            return _with_copies(envs.envs, env, copies)
-    envs.close()
-    return AsyncEnvs(env, envs.example, copies)
-
-
-def _one(env: Any, factory: Any) -> HostEnvs:
-    if isinstance(env, gym.vector.VectorEnv):
-        return VectorEnvs(env, factory)
-    return EnvList([env], owned=factory is not None)
-
-
-def _with_copies(made: list[Any], factory: Callable[[], Any], copies: int) -> EnvList:
-    """Each copy joins `made` at once, so that a failure closes it."""
-    while len(made) < copies:
-        made.append(factory())
-    check_all_differ(made)
-    return EnvList(made, owned=True)
-
-
-def check_all_differ(made: list[Any]) -> None:
-    if len({id(env.unwrapped) for env in made}) < len(made):
-        raise HookRLError("The factory must make a new environment each time it is called.")
-
-
-def refuse_async(config: AlgorithmConfig) -> None:
-    if config.gym_env_vectorize_mode == "async":
-        raise ConfigError("gym_env_vectorize_mode async is for gymnasium's environments only.")
+def _tensor_env(env: Any) -> TensorEnv | None:
+    """The one that `env` is or names."""
+    record = record_env(env)
+    if record is not None and record["id"].startswith(TENSOR_PREFIX):
+        name = record["id"].removeprefix(TENSOR_PREFIX)
+        if name not in TWINS:
+            hint = did_you_mean(record["id"], [TENSOR_PREFIX + twin for twin in TWINS])
+            raise HookRLError(f"There is no environment {record['id']}.{hint}")
+        if record["keywords"] or "wrappers" in record:
+            raise HookRLError(f"{record['id']} takes no keywords and no wrappers.")
+        env = TWINS[name]()
+    return env if isinstance(env, TensorEnv) else None
 
 
 @contextlib.contextmanager
@@ -96,61 +78,110 @@ def closed_on_failure(envs: Any) -> Iterator[None]:
         raise
 
 
-def open_training_envs(first: FirstCopy, codecs: Codecs, config: AlgorithmConfig) -> HostEnvs:
-    """`open_envs` as the config says. An object's own size wins over the algorithm's default."""
-    processes = config.gym_env_vectorize_mode == "async"
-    envs = open_envs(first, codecs, config.num_envs, processes)
-    with closed_on_failure(envs):
-        check_num_envs(config, envs.num_envs)
-        if processes and not envs.owned:
+def open_envs(first: FirstCopy, copies: int, processes: bool = False) -> HostEnvs:
+    """`copies` of an environment that has a factory, or the one object that was given."""
+    env, agents, factory = first
+    if isinstance(env, gym.vector.VectorEnv):
+        return VectorEnvs(env, agents, factory)
+    if factory and processes:
+        envs = AsyncEnvs(env, agents, copies, factory)
+        env.close()
+        return envs
+    made = [env]
+    with contextlib.ExitStack() as on_failure:
+        while factory and len(made) < copies:
+            made.append(factory())
+            on_failure.enter_context(closed_on_failure(made[-1]))
+        if len({id(each.unwrapped) for each in made}) < len(made):
+            raise HookRLError("The factory must make a new environment each time it is called.")
+        return LocalEnvs(made, agents, owned=factory is not None)
+
+
+def training_copies(first: FirstCopy, configs: Sequence[AlgorithmConfig]) -> int:
+    """As many as any learner asks for. An object's own size wins over an algorithm's default."""
+    if isinstance(first.env, gym.vector.VectorEnv):
+        count = int(first.env.num_envs)
+    elif first.factory or isinstance(first.env, TensorEnv):
+        return max(config.num_envs for config in configs)
+    else:
+        count = 1
+    for config in configs:
+        if config.num_envs not in (count, type(config)().num_envs):
             raise ConfigError(
-                "gym_env_vectorize_mode async needs an id or a factory, not an object."
+                f"num_envs is {config.num_envs}, and the environment given has {count}. "
+                "Pass an id or a factory, which can be copied.",
+                "num_envs",
             )
-        if envs.owned:
-            is_async = isinstance(envs, AsyncEnvs)
-            refuse_statistics_elsewhere(envs.example, is_async or config.num_env_runners > 0)
-        share_statistics(codecs.statistics, envs.local)
+    return count
+
+
+def open_training_envs(
+    first: FirstCopy, configs: Sequence[AlgorithmConfig], statistics: dict[str, Any]
+) -> HostEnvs | TensorEnv:
+    """`open_envs` as the learners' configs say. Its wrappers go on with those `statistics`."""
+    processes = any(config.gym_env_vectorize_mode == "async" for config in configs)
+    if processes and first.factory is None:
+        kind = "a TensorEnv" if isinstance(first.env, TensorEnv) else "an object"
+        raise ConfigError(f"gym_env_vectorize_mode async needs an id or a factory, not {kind}.")
+    if isinstance(first.env, TensorEnv):
+        return first.env
+    if first.factory:
+        is_async = processes and not isinstance(first.env, gym.vector.VectorEnv)
+        refuse_statistics_elsewhere(first.env, is_async or any(x.num_env_runners for x in configs))
+    envs = open_envs(first, training_copies(first, configs), processes)
+    share_statistics(statistics, envs.local)
     return envs
 
 
-def check_num_envs(config: AlgorithmConfig, count: int) -> None:
-    if config.num_envs not in (count, type(config)().num_envs):
-        raise ConfigError(
-            f"num_envs is {config.num_envs}, and the environment given has {count}. "
-            "Pass an id or a factory, which can be copied.",
-            "num_envs",
-        )
+def describe_agents(env: Any) -> Agents:
+    """Each agent's id and spaces, and the space of the state, for `Policy(..., agents=...)`.
+
+    `env` is a PettingZoo environment, its id, or a function that makes one. One that has a
+    `state()` and no `state_space` is reset, to see how large that is.
+    """
+    with first_copy(env) as first:
+        if not has_agents(first.env):
+            raise HookRLError(f"describe_agents takes a PettingZoo environment, not {first.env}.")
+    if first.factory:
+        first.env.close()
+    return first.agents
 
 
-def tensor_env_for(env: Any, codecs: Codecs, config: AlgorithmConfig) -> TensorEnv | None:
-    """The `TensorEnv` that `env` is or names, if it fits the policy; `None` for any other env."""
-    record = record_env(env)
-    if record is not None and record["id"].startswith(TENSOR_PREFIX):
-        name = record["id"].removeprefix(TENSOR_PREFIX)
-        if name not in TWINS:
-            hint = did_you_mean(record["id"], [TENSOR_PREFIX + twin for twin in TWINS])
-            raise HookRLError(f"There is no environment {record['id']}.{hint}")
-        if record["keywords"] or "wrappers" in record:
-            raise HookRLError(f"{record['id']} takes no keywords and no wrappers.")
-        env = TWINS[name]()
-    if not isinstance(env, TensorEnv):
-        return None
-    refuse_async(config)
-    _check_spaces(codecs, env.observation_space, env.action_space)
-    return env
+def _agents_of(env: Any) -> Agents:
+    if isinstance(env, gym.vector.VectorEnv):
+        return nameless_agent(env.single_observation_space, env.single_action_space)
+    if not has_agents(env):
+        return nameless_agent(env.observation_space, env.action_space)
+    ids = tuple(getattr(env, "possible_agents", ()))
+    if not ids:
+        raise SpaceError(f"{env} must list all its agents in possible_agents.")
+    observations = {agent: env.observation_space(agent) for agent in ids}
+    actions = {agent: env.action_space(agent) for agent in ids}
+    for agent in ids:
+        id_to_json(agent)
+        check_space(observations[agent], f"The observation space of {agent!r}")
+        check_space(actions[agent], f"The action space of {agent!r}")
+    return Agents(ids, observations, actions, _state_space(env, observations), is_turn_based(env))
 
 
-def _check_spaces(codecs: Codecs, observation_space: Any, action_space: Any) -> None:
-    for role, theirs, ours in (
-        ("observation", observation_space, codecs.observation_space),
-        ("action", action_space, codecs.action_space),
-    ):
-        if not same_space(theirs, ours):
-            raise SpaceError(
-                f"The policy's {role} space is {ours}, and the environment's {theirs}."
+def _state_space(env: Any, observations: Mapping[Any, Any]) -> spaces.Box:
+    declared = getattr(env, "state_space", None)
+    if not isinstance(declared, spaces.Space | None):
+        raise SpaceError(f"The state_space of {env} must be a gymnasium space, not {declared!r}.")
+    if not gives_state(env):
+        if declared is not None:
+            warn(
+                f"{env} has a state_space, but no state() method. All observations joined will "
+                "stand for its state."
             )
-
-
-def env_seeds(count: int, *entropy: int) -> list[int]:
-    """Seeds for `reset` that don't overlap between runs with neighbouring seeds."""
-    return [int(seed) for seed in np.random.SeedSequence(entropy).generate_state(count) >> 1]
+        flat: Any = spaces.flatten_space(spaces.Tuple(observations.values()))
+        # An agent that is not there has zeros.
+        low, high = np.minimum(flat.low, 0), np.maximum(flat.high, 0)
+    elif declared is not None:
+        flat = spaces.flatten_space(declared)
+        low, high = flat.low, flat.high
+    else:
+        env.reset(seed=0)
+        high = np.full(np.size(env.state()), np.inf)
+        low = -high
+    return spaces.Box(low.astype(np.float32), high.astype(np.float32))

@@ -1,21 +1,24 @@
-"""What lies under an environment's wrappers: attributes, time limits and running statistics."""
+"""Reaches under an environment's wrappers: attributes, methods, time limits and statistics."""
 
 import contextlib
 import copy
+import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from hookrl.core.base.env_ids.pettingzoo_ids import has_agents
-from hookrl.core.base.errors import HookRLError, warn
+from hookrl.core.base.errors import DataError, HookRLError, warn
+from hookrl.core.envs.ids import has_agents
 
 # Where gymnasium's wrappers keep their statistics, and the config that does their work.
 _KEYS = {"obs_rms": "observation_filter", "return_rms": "normalize_rewards"}
 _MISSING = object()
+# Called with one copy, wherever that lives.
+Request = Callable[[Any], Any]
 
 
 def wrappers_of(env: Any) -> Iterator[Any]:
@@ -48,7 +51,12 @@ class Attributes:
     def __init__(self, env: Any) -> None:
         self._env = env
 
+    def has_wrapper_attr(self, name: str) -> bool:
+        return any(hasattr(layer, name) for layer in wrappers_of(self._env))
+
     def get_wrapper_attr(self, name: str) -> Any:
+        if name.endswith("_wrapper_attr"):
+            return getattr(self, name)
         return getattr(self._env if hasattr(self._env, name) else owner_of(self._env, name), name)
 
     def set_wrapper_attr(self, name: str, value: Any) -> None:
@@ -82,6 +90,10 @@ def _learns(layer: Any) -> bool:
 
 def _fitting(kept: dict[str, Any], name: str, own: Any) -> Any:
     return kept[name] if name in kept and kept[name].mean.shape == own.mean.shape else None
+
+
+def has_statistics(env: Any) -> bool:
+    return any(_normalizers([env]))
 
 
 def share_statistics(kept: dict[str, Any], envs: Iterable[Any]) -> None:
@@ -144,3 +156,53 @@ def _without_statistics(wrapper: str, is_trained: bool) -> None:
     if is_trained:
         raise HookRLError(f"{problem}, so it would see other values than it learnt from. {advice}")
     warn(f"{problem}, which is right only if its weights are untrained. {advice}")
+
+
+class TrainingEnvs:
+    """The argument `envs` of a callback, with the methods of a gymnasium `VectorEnv`.
+
+    Attributes:
+        num_envs: how many copies of the environment are being trained on.
+    """
+
+    num_envs: int
+
+    def __init__(self, num_envs: int, ask: Callable[[list[Request]], Sequence[Any]]) -> None:
+        """`ask(requests)` passes each copy to its own request, and gives the results."""
+        self.num_envs, self._ask = num_envs, ask
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each copy, and return the results. A plain attribute is only read."""
+        return tuple(self._ask([CallMethod(name, args, kwargs)] * self.num_envs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """The same as `call`, as in gymnasium."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of each copy: to one value, or to its own in a list or a tuple."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise DataError(f"set_attr got {len(values)} values for {self.num_envs} environments.")
+        self._ask([SetAttribute(name, value) for value in values])
+
+
+@dataclasses.dataclass(frozen=True)
+class CallMethod:
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, env: Any) -> Any:
+        found = env.get_wrapper_attr(self.name)
+        return found(*self.args, **self.kwargs) if callable(found) else found
+
+
+@dataclasses.dataclass(frozen=True)
+class SetAttribute:
+    name: str
+    value: Any
+
+    def __call__(self, env: Any) -> None:
+        env.set_wrapper_attr(self.name, self.value)

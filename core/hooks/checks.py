@@ -8,8 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from hookrl.core.base.errors import HookError, PluginError, did_you_mean
-from hookrl.core.hooks.marks import HOOK_API_VERSION, PROJECT, Rules
-from hookrl.core.hooks.plugins import Algorithm, Extension
+from hookrl.core.hooks.plugins import HOOK_API_VERSION, PROJECT, Algorithm, Extension, Rules
 
 
 @dataclasses.dataclass(frozen=True)

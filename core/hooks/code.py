@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from hookrl.core.hooks.implementation import Implementation
+from hookrl.core.hooks.manager import Implementation
 
 _LIBRARIES = ("hookrl.core.", "tensorflow.", "keras.", "numpy.", "tree.")
 _BRANCHING_CALLS = {"when", "cond", "case", "switch_case", "while_loop"}

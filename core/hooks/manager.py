@@ -1,21 +1,113 @@
 """One policy's plugins, and the calling of their hooks."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import operator
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import pluggy
 
 from hookrl.core.base.errors import HookError, WarnOnce, did_you_mean
 from hookrl.core.hooks.checks import Spec, check_plugin, plugin_label
-from hookrl.core.hooks.implementation import Caller, Implementation, ResultObserver
-from hookrl.core.hooks.marks import PROJECT
-from hookrl.core.hooks.tenancy import Tenancy
+from hookrl.core.hooks.plugins import PROJECT
 
+# Who used each object last, by its id. A tenancy keeps its object, so the id is not given away.
+_latest: "weakref.WeakValueDictionary[int, Tenancy]" = weakref.WeakValueDictionary()
 _ANSWERED = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    """One plugin's function for one hook."""
+
+    hook: str
+    label: str
+    plugin: object
+    function: Callable[..., Any]
+    arguments: tuple[str, ...]
+    wrapper: bool
+    traced: bool
+
+
+class Caller(Protocol):
+    """What the graph builder adds to each call of an implementation."""
+
+    def seed(self, name: str) -> Any:
+        """A seed that no other call gets."""
+
+    def running(self, implementation: Implementation) -> contextlib.AbstractContextManager[None]:
+        """A scope around the implementation's own code."""
+
+    def convert(self, implementation: Implementation) -> Callable[..., Any]:
+        """The function to call, which may be an AutoGraph rewrite."""
+
+    def serves(self, implementation: Implementation, objective: str) -> bool:
+        """Whether the implementation takes part in an objective."""
+
+
+class ResultObserver(Protocol):
+    """What the graph builder does with the result of each implementation."""
+
+    def editing(
+        self, implementation: Implementation, batch: Any, again: Callable[[Any], Any] | None
+    ) -> contextlib.AbstractContextManager[None]:
+        """A scope around a chained hook's changes. `again` calls it on another batch."""
+
+    def adopt(self, batch: Any, returned: Mapping[str, Any]) -> None:
+        """Give the batch of a chained hook the columns that an implementation returned."""
+
+    def returned(self, implementation: Implementation, result: Any, inner: Any) -> None:
+        """`inner` is what a wrapper got from the others."""
+
+
+class Tenancy:
+    """The attributes that building one policy set on a plugin: its config, and those of `setup`."""
+
+    def __init__(self, plugin: object) -> None:
+        self._plugin = plugin
+        self._attributes: dict[str, Any] = getattr(plugin, "__dict__", {})
+        # Those that any policy's construction has set. All the plugin's tenancies share this set.
+        earlier = _latest.get(id(plugin))
+        self.names: set[str] = earlier.names if earlier else set()
+        self.left: dict[str, Any] = {}
+        self.running_hooks = 0
+        self.enter()
+        self._found = dict(self._attributes)
+
+    def settle(self) -> None:
+        """Call once the policy is built."""
+        for name, value in self._attributes.items():
+            if name not in self._found or self._found[name] is not value:
+                self.names.add(name)
+        self._found = {}
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Around each of the plugin's hooks, which may run inside one for a teammate."""
+        outer = _latest.get(id(self._plugin))
+        self.enter()
+        self.running_hooks += 1
+        try:
+            yield
+        finally:
+            self.running_hooks -= 1
+            if outer is not None and outer.running_hooks:
+                outer.enter()
+
+    def enter(self) -> None:
+        other = _latest.get(id(self._plugin))
+        if other is self:
+            return
+        if other is not None:
+            other.left = dict(self._attributes)
+        for name in self.names & self.left.keys():
+            self._attributes[name] = self.left[name]
+        self.left = {}
+        _latest[id(self._plugin)] = self
 
 
 class HookManager:

@@ -1,24 +1,24 @@
 """A group's stored steps: keeps them raw, and reads them back as hooks should see them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from hookrl.core.agent.learner import Update
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.batch.clipping import RewardClipper
+from hookrl.core.batch.derived import RewardClipper
 from hookrl.core.batch.sample_batch import SampleBatch, as_sequences, contents_of
+from hookrl.core.batch.schema import CLOCK
 from hookrl.core.loop.other_agents import OtherAgents
 from hookrl.core.loop.schedule import Step
 from hookrl.core.models.statistics import ReturnScale
 from hookrl.core.ops.nests import reshape_head
 from hookrl.core.ops.run_time import run_time_number
-from hookrl.core.ops.state_variables import zero_variable
-from hookrl.core.ops.values import prefixed
+from hookrl.core.ops.variables import prefixed, zero_variable
+from hookrl.core.parts.learner import Update
 from hookrl.core.replay.batch_reader import BatchReader
 from hookrl.core.replay.sources import Replay, Selection, Source, capacity_key
-from hookrl.core.replay.store import Store
+from hookrl.core.replay.store import Loan, Store
 from hookrl.core.replay.timeline import timeline_at
 
 # The entry of a minibatch's columns that holds those of the other agents.
@@ -26,23 +26,15 @@ _OTHERS = "agents/others"
 _NEIGHBOURS = "views/neighbours"
 
 
-class Loan(NamedTuple):
-    """What a store must keep for hooks that read other agents: columns, and steps of each lane."""
-
-    columns: frozenset[str] = frozenset()
-    steps: int = 0
-
-
 class Experience:
     """A store, the source that picks from it, and the scale that learns from its rewards.
 
     With a `fragment_length` of 0 it is given all its steps beforehand, as from a dataset.
-    `own_sources` has those of the objectives that have one, by their names. A `loan` says that its
-    lanes are agents, which need not take every step.
+    `own_sources` has those of the objectives that have one, by their names. Lanes that `may_wait`
+    need not take every step.
 
     Attributes:
         others: where the other agents' steps are, if its hooks read them.
-        step_specs: the columns that `keep` reads.
     """
 
     def __init__(
@@ -54,8 +46,9 @@ class Experience:
         fragment_length: int,
         own_sources: Mapping[str, Source] | None = None,
         loan: Loan | None = None,
+        may_wait: bool = False,
     ) -> None:
-        self.has_agents, loan = loan is not None, loan or Loan()
+        self.may_wait = may_wait
         self.others: OtherAgents | None = None
         self.source, self.clipper, self.fragment_length = source, clipper, fragment_length
         self.schema, self.scale, self._gamma = clipper.schema, scale, gamma
@@ -67,17 +60,9 @@ class Experience:
             raise ConfigError("replay_buffer_config.replay_burn_in needs a recurrent model.")
         history = burn_in + max(0, fragment_length - largest.capacity)
         replayed = isinstance(source, Replay) and fragment_length > 0
-        self.store = Store(
-            self.schema,
-            source.num_envs,
-            max(largest.capacity, loan.steps),
-            history,
-            capacity_key(largest),
-            replayed,
-            loan.columns,
-        )
-        self.step_specs = self.store.specs
-        in_team = self.has_agents and self.schema.other_reads.train is not None
+        sizes = source.num_envs, largest.capacity, history
+        self.store = Store(self.schema, *sizes, capacity_key(largest), replayed, loan)
+        in_team = CLOCK in self.store.specs and self.schema.other_reads.train is not None
         self._reader = BatchReader(self.store, self.schema, gamma, in_team)
         self._discounted_returns = zero_variable([source.num_envs], tf.float32)
         self.variables = {
@@ -150,7 +135,7 @@ class Experience:
             read = self._reader.column_at
             relabel(steps, timeline_at(times, sampled_times, lanes, stored, read, source.capacity))
 
-        read = self._on_real_steps(selection) if self.has_agents else selection
+        read = self._on_real_steps(selection) if self.may_wait else selection
         changes = self.clipper.rewards, with_timeline if relabel else None
         columns = self._reader.minibatch(read, source.n_step, source.burn_in, *changes)
         if neighbours := self._reader.neighbours(read, source.n_step, *changes):

@@ -1,26 +1,154 @@
-"""One policy's share of training: the steps of its lanes, and the updates that it makes."""
+"""One policy's share of training: the steps of its lanes, its updates, and the tallies of both."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
+import numpy as np
 import tensorflow as tf
 
-from hookrl.core.agent.counters import Counters, RandomStreams
-from hookrl.core.agent.learner import Learner
 from hookrl.core.batch.sample_batch import contents_of
+from hookrl.core.batch.schema import BOOL, FLOAT, INT
+from hookrl.core.envs.step_arrays import FinalInfos
 from hookrl.core.loop.experience import Experience
 from hookrl.core.loop.schedule import COLLECT, Step
-from hookrl.core.loop.tallies import EpisodeLog, StatSums
-from hookrl.core.loop.target_updates import TargetUpdates
-from hookrl.core.ops.state_variables import zero_variable
-from hookrl.core.ops.values import prefixed
+from hookrl.core.ops.run_time import run_time_number
+from hookrl.core.ops.variables import prefixed, zero_variable
+from hookrl.core.parts.learner import Learner, Update
+from hookrl.core.parts.networks import Targets
+from hookrl.core.parts.state import Counters, RandomStreams
 from hookrl.core.replay.sources import Selection, Source
 from hookrl.core.replay.store import Store
 from hookrl.core.xla.compiling import Compiled
+from hookrl.core.xla.control_flow import when
 from hookrl.core.xla.faults import Faults
 
+_LOG_ROWS, _MOST_TICKS = 131_072, 16_384
 # An iteration's phases are COLLECT and these.
 BEGIN, UPDATE, END = 1, 2, 3
 Sampled = tuple[Selection, dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+    """A finished training episode.
+
+    Attributes:
+        episode_return: the sum of the environment's own rewards.
+        length: its steps.
+        timestep: the policy's `global_timestep` when it ended.
+        env_index: which copy of the environment it ran in.
+        agent: whose episode it was, in a PettingZoo environment.
+        info: the `info` of its last step. A `TensorEnv` has none.
+    """
+
+    episode_return: float
+    length: int
+    timestep: int
+    env_index: int
+    agent: Any = None
+    info: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+
+class EpisodeLog:
+    """A row for each step of all lanes, of which it holds `ticks` between two `take`s.
+
+    Attributes:
+        returns: each lane's sum of rewards in its open episode.
+    """
+
+    READS: ClassVar = {"t": INT, "rewards": FLOAT, "terminateds": BOOL, "truncateds": BOOL}
+
+    def __init__(self, num_lanes: int) -> None:
+        self.ticks = min(max(64, _LOG_ROWS // num_lanes), _MOST_TICKS)
+        self.returns = zero_variable([num_lanes], tf.float64)
+        self._log = zero_variable([self.ticks, num_lanes, 3], tf.float64)
+        self._written = zero_variable([], tf.int64)
+
+    def add(self, step: Step, timestep: tf.Tensor) -> None:
+        columns, live = step
+        earlier = tf.where(columns["t"] == 0, tf.zeros_like(self.returns), self.returns)
+        total = earlier + tf.cast(columns["rewards"], tf.float64)
+        total = self.returns.assign(tf.where(live, total, self.returns))
+        ended = live & (columns["terminateds"] | columns["truncateds"])
+        length = tf.cast(tf.where(ended, columns["t"] + 1, 0), tf.float64)
+        time = tf.fill(length.shape, tf.cast(timestep, tf.float64))
+        place = (self._written.assign_add(1) - 1) % self.ticks
+        self._log.scatter_nd_update([[place]], tf.stack([total, length, time], 1)[None])
+
+    def take(self, ids: Sequence[Any], infos: FinalInfos | None) -> list[Episode]:
+        """`ids` has those of each copy's agents."""
+        log = self._log.numpy()[: int(self._written)]
+        self._written.assign(0)
+        ticks, lanes = np.nonzero(log[:, :, 1])
+        episodes = []
+        for (total, length, time), lane in zip(
+            log[ticks, lanes].tolist(), lanes.tolist(), strict=True
+        ):
+            copy, place = divmod(lane, len(ids))
+            info = infos[lane].popleft() if infos and infos[lane] else {}
+            episodes.append(Episode(total, int(length), int(time), copy, ids[place], info))
+        return episodes
+
+
+class StatSums:
+    """The means of the learner's stats. A skipped update is counted and otherwise left out."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+        self._sums = zero_variable([len(names) + 2], tf.float64)
+        self._labels = [*(f"sum/{name}" for name in names), "updates", "skipped"]
+
+    def add(self, update: Update) -> None:
+        values = tf.stack([update.stats[name] for name in self.names] + [1.0])
+        row = tf.concat([tf.where(update.skipped > 0, 0.0, values), [update.skipped]], 0)
+        self._sums.assign_add(tf.cast(row, tf.float64))
+
+    def take(self) -> dict[str, float]:
+        *sums, count, skipped = self._sums.numpy().tolist()
+        self._sums.assign(np.zeros(self._sums.shape))
+        means = [total / count if count else float("nan") for total in sums]
+        return {**dict(zip(self.names, means, strict=True)), "skipped_updates": int(skipped)}
+
+    def values(self) -> dict[str, Any]:
+        """The sums so far, by name."""
+        return dict(zip(self._labels, self._sums.numpy(), strict=True))
+
+    def restore(self, values: Mapping[str, Any]) -> None:
+        """A stat that is new has no mean in the report that is under way."""
+        unknown = np.nan if values.get("updates") else 0.0
+        self._sums.assign(np.array([values.get(label, unknown) for label in self._labels], float))
+
+
+class TargetUpdates:
+    """Moves them after each update, or after iterations, as `target_network_update_freq` says.
+
+    They wait for the algorithm's slowest objective, which steps once in `every` updates, as TD3's
+    targets wait for its actor.
+    """
+
+    def __init__(self, targets: Targets, counters: Counters, config: Any, every: int = 1) -> None:
+        self._targets, self._counters, self._config, self._every = targets, counters, config, every
+        self.last_iteration = zero_variable([], tf.int64)
+        self.last_iteration.assign(counters.timestep)
+
+    def _move(self) -> None:
+        self._targets.update(self._config.tau)
+
+    def after_update(self) -> None:
+        if not self._targets.pairs or self._config.target_network_update_freq:
+            return
+        if self._every == 1:
+            self._move()
+        else:
+            when(self._counters.num_grad_updates % self._every == 0, self._move)
+
+    def after_iteration(self) -> None:
+        timestep = self._counters.timestep
+        if self._targets.pairs and (period := self._config.target_network_update_freq):
+            period = run_time_number(period, tf.int64)
+            when(timestep // period > self.last_iteration // period, self._move)
+        self.last_iteration.assign(timestep)
 
 
 class Group:
@@ -48,7 +176,7 @@ class Group:
         self.phase = zero_variable([], tf.int64)
         self.position = zero_variable([], tf.int64)
         self._unkept = zero_variable([self.num_lanes], tf.int64)
-        self.step_specs = experience.step_specs
+        self.step_specs, self.store_step = self.store.specs, experience.keep
         self.variables = {
             "phase": self.phase,
             "position": self.position,
@@ -65,7 +193,7 @@ class Group:
         """The phase COLLECT. Each step must also be given to `keep` before the next phase."""
         taken = tf.cast(step.live, tf.int64)
         self.counters.timestep.assign_add(tf.reduce_sum(taken))
-        if self.experience.has_agents:  # They may sit steps out, so the busiest one counts.
+        if self.experience.may_wait:  # The busiest lane counts.
             in_fragment = self.store.fresh_steps() + self._unkept.assign_add(taken)
             self.position.assign(tf.reduce_max(in_fragment))
         else:
@@ -74,9 +202,9 @@ class Group:
 
     def keep(self, step: Step, timestep: tf.Tensor) -> None:
         """Store a step, after whose count the policy was at `timestep`."""
-        self.experience.keep(step)
+        self.store_step(step)
         self.episodes.add(step, timestep)
-        if self.experience.has_agents:
+        if self.experience.may_wait:
             self._unkept.assign_sub(tf.cast(step.live, tf.int64))
 
     def tick(self) -> None:
@@ -165,6 +293,9 @@ class FrozenGroup:
         self.counters.timestep.assign_add(tf.reduce_sum(tf.cast(step.live, tf.int64)))
 
     def keep(self, step: Step, timestep: tf.Tensor) -> None:
+        self.store_step(step)
+        self.episodes.add(step, timestep)
+
+    def store_step(self, step: Step) -> None:
         if self.store is not None:
             self.store.add(*step)
-        self.episodes.add(step, timestep)

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hookrl.core.loop.clock import Clock
 from hookrl.core.loop.group import END, FrozenGroup, Group
-from hookrl.core.loop.schedule import COLLECT, HALT, Compile, Piece, Step
+from hookrl.core.loop.schedule import COLLECT, HALT, Clock, Compile, Piece, Step
 
 # A group has a piece for each of its phases but COLLECT.
 _PIECES_OF_A_GROUP = END
@@ -31,17 +30,17 @@ class Loop:
         self.clock.allow(until, max_updates)
         return self.due()
 
-    def record(self, steps: Sequence[Step], stop: Any = False) -> tf.Tensor:
-        due = self.count(steps, stop)
+    def record(self, steps: Sequence[Step], stop: Any = False, copies: Any = None) -> tf.Tensor:
+        due = self.count(steps, stop, copies)
         for group, step in zip(self.groups, steps, strict=True):
             group.keep(step, group.counters.timestep.read_value())
         return due
 
-    def count(self, steps: Sequence[Step], stop: Any) -> tf.Tensor:
+    def count(self, steps: Sequence[Step], stop: Any, copies: Any = None) -> tf.Tensor:
         """The part of `record` on which the next action and the next piece depend."""
         for group, step in zip(self.groups, steps, strict=True):
             group.count(step)
-        self.clock.count_step([step.live for step in steps])
+        self.clock.count_step(steps, copies)
         self.clock.stop_if(stop)
         return self.due()
 

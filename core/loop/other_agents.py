@@ -1,16 +1,24 @@
 """Reads what other agents did at the steps that a policy learns from."""
 
-import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+import tree
 
-from hookrl.core.batch.clipping import RewardClipper
-from hookrl.core.batch.other_batches import OtherBatches, given_batches
-from hookrl.core.batch.sample_batch import NEXT, as_sequences, contents_of
+from hookrl.core.batch.derived import RewardClipper
+from hookrl.core.batch.sample_batch import (
+    NEXT,
+    PER_SEQUENCE,
+    OtherBatches,
+    as_fragment,
+    as_sequences,
+    contents_of,
+    given_batches,
+)
 from hookrl.core.batch.schema import OtherReads, Schema
-from hookrl.core.ops.nests import where_rows
+from hookrl.core.envs.lanes import Seating
+from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
+from hookrl.core.parts.parts import Parts
 from hookrl.core.replay.alignment import clock_at, find_steps, latest_clock, stretch_from
 from hookrl.core.replay.batch_reader import BatchReader
 from hookrl.core.replay.sources import Selection, Source
@@ -27,20 +35,19 @@ def columns_wanted(reads: OtherReads, names: set[str] | None, theirs: Schema) ->
     return wanted & theirs.learning_specs().keys()
 
 
-@dataclasses.dataclass(frozen=True)
-class OtherAgent:
-    """Where an agent's steps are, as seen from one policy's lanes.
+class Lender(NamedTuple):
+    """Where the steps of one policy's agents are, as seen from the lanes of a reader.
 
     Attributes:
-        lanes: for each of those lanes, the agent's lane in the same copy.
-        is_own: for each of them, whether it is the agent's own.
+        lanes: for each of those agents and each lane of the reader, its lane in the same copy.
+        is_own: likewise, whether that is the reader's lane itself.
     """
 
-    id: Any
+    ids: list[Any]
     store: Store
     clipper: RewardClipper
-    lanes: list[int]
-    is_own: list[bool]
+    lanes: list[list[int]]
+    is_own: list[list[bool]]
 
 
 class _Beside(NamedTuple):
@@ -59,74 +66,102 @@ class _Beside(NamedTuple):
 class OtherAgents:
     """Each agent's rows are read and clipped as its own policy would have them.
 
-    All agents' returns span the same steps, as they stop where one joins or leaves.
+    All agents' returns span the same steps, as they stop where one joins or leaves. The agents of
+    one policy are read together, so that the graph hardly grows with their number.
     """
 
-    def __init__(
-        self, store: Store, others: Sequence[OtherAgent], reads: OtherReads, gamma: float
-    ) -> None:
-        self._store, self._others, self._reads, self._gamma = store, others, reads, gamma
+    def __init__(self, parts: Parts, store: Store, lenders: list[Lender], seating: Seating) -> None:
+        self._reads, self._gamma = parts.schema.other_reads, parts.config.gamma
+        self._faults, self._store, self._lenders = parts.faults, store, lenders
+        self._ids = [x for x in seating.order if any(x in each.ids for each in lenders)]
+        self._turn_based = seating.turn_based
 
-    def _reader(self, other: OtherAgent, names: set[str] | None) -> tuple[BatchReader, set[str]]:
-        schema = other.clipper.schema
-        reader = BatchReader(other.store, schema, self._gamma, in_team=True)
+    def _reader(self, lender: Lender, names: set[str] | None) -> tuple[BatchReader, set[str]]:
+        schema = lender.clipper.schema
+        reader = BatchReader(lender.store, schema, self._gamma, in_team=True)
         return reader, columns_wanted(self._reads, names, schema)
 
-    def _find(self, other: OtherAgent, times: tf.Tensor, lanes: tf.Tensor, n_step: int) -> _Beside:
-        """For a matrix of the policy's own times, and lanes that broadcast to it."""
+    def _find(self, lender: Lender, times: tf.Tensor, lanes: tf.Tensor, n_step: int) -> _Beside:
+        """For a matrix of the policy's own times, and lanes that broadcast to it.
+
+        The results have an axis of the lender's agents in front.
+        """
         place = tf.reshape(times, [-1]), tf.reshape(tf.broadcast_to(lanes, times.shape), [-1])
-        clock, theirs = clock_at(self._store, *place), _their_lanes(other, place[1])
-        found = find_steps(other.store, theirs, clock)
         stretch = stretch_from(self._store, *place, n_step)
-        end = clock + tf.cast(stretch.steps, tf.int64)
-        joins = stretch.is_recast & (clock_at(other.store, found.times, theirs) == end)
-        stores = {id(each.store): each.store for each in self._others}
-        latest = tf.reduce_max([latest_clock(each) for each in (self._store, *stores.values())])
-        may_join = stretch.is_recast & ~found.has_acted & (latest < end)
-        has_acted = found.has_acted & ~tf.gather(other.is_own, place[1])
+        own = clock_at(self._store, *place), tf.cast(stretch.steps, tf.int64), stretch.is_recast
+        clock, steps, is_recast = (tf.tile(x, [len(lender.ids)]) for x in own)
+        theirs, end = _of_lanes(lender.lanes, place[1], tf.int64), clock + steps
+        found = find_steps(lender.store, theirs, clock)
+        joins = is_recast & (clock_at(lender.store, found.times, theirs) == end)
+        stores = dict.fromkeys([self._store, *(each.store for each in self._lenders)])
+        latest = tf.reduce_max(list(map(latest_clock, stores)))
+        may_join = is_recast & ~found.has_acted & (latest < end)
+        has_acted = found.has_acted & ~_of_lanes(lender.is_own, place[1], tf.bool)
         parts = found.times, has_acted, found.is_forgotten, joins, may_join
-        return _Beside(*(tf.reshape(part, times.shape) for part in parts))
+        return _Beside(*(tf.reshape(part, [-1, *times.shape]) for part in parts))
 
     def fragments(self, times: tf.Tensor, valid: tf.Tensor) -> OtherBatches | None:
         """For the `[time, env]` times of a fragment."""
         if self._reads.fragment is None:
             return None
-        lanes, batches = tf.range(self._store.num_envs, dtype=tf.int64), {}
-        for other in self._others:
-            found = self._find(other, times, lanes, 1)
-            reader, names = self._reader(other, self._reads.fragment)
-            theirs = _their_lanes(other, lanes)
-            fragment = reader.fragment_at(names, found.times, theirs, valid & found.has_acted)
+        lanes, batches = tf.range(self._store.num_envs, dtype=tf.int64), dict[Any, Any]()
+        for lender in self._lenders:
+            found = self._find(lender, times, lanes, 1)
+            if not self._turn_based:  # Else no two agents ever act at one step.
+                self._faults.check(~(found.is_forgotten & valid), _forgotten(lender))
+            acted, joins = valid & found.has_acted, found.joins | found.may_join
+            sides = [swap_head(x) for x in (found.times, acted, joins, found.may_join)]
+            at, acted, joins, may_join = (tf.reshape(x, [times.shape[0], -1]) for x in sides)
+            reader, names = self._reader(lender, self._reads.fragment)
+            fragment = reader.fragment_at(
+                names, at, _of_lanes(lender.lanes, lanes, tf.int64), acted
+            )
             columns = contents_of(fragment).columns
-            _show_joining(columns, found.joins | found.may_join)
-            columns["truncateds"] |= found.may_join
-            batches[other.id] = other.clipper(fragment)
-        return given_batches(batches)
+            _show_joining(columns, joins)
+            columns["truncateds"] |= may_join
+            batches |= _by_agent(lender, contents_of(lender.clipper(fragment)).columns, 1)
+        return given_batches(self._ids, (as_fragment(batches[agent]) for agent in self._ids))
 
     def minibatches(self, selection: Selection, source: Source) -> tuple[list[Any], tf.Tensor]:
-        """Each agent's raw columns, and the rows for which all still have their steps."""
-        times = selection.times[:, None] + list(range(selection.valid.shape[1]))
+        """Each lender's raw columns, and the rows for which all agents still have their steps."""
+        length = selection.valid.shape[1]
+        times = selection.times[:, None] + list(range(length))
         batches, is_whole = [], tf.ones_like(selection.valid)
-        for other in self._others if self._reads.train is not None else ():
-            found = self._find(other, times, selection.envs[:, None], source.n_step)
-            reader, names = self._reader(other, self._reads.train)
-            lanes, valid = _their_lanes(other, selection.envs), selection.valid & found.has_acted
-            theirs = Selection(found.times[:, 0], lanes, selection.weights, valid)
+        for lender in self._lenders if self._reads.train is not None else ():
+            found = self._find(lender, times, selection.envs[:, None], source.n_step)
+            at, valid = reshape_head((found.times, selection.valid & found.has_acted), 2, [-1])
+            lanes = _of_lanes(lender.lanes, selection.envs, tf.int64)
+            theirs = Selection(at[:, 0], lanes, tf.ones_like(lanes, tf.float32), valid)
+            reader, names = self._reader(lender, self._reads.train)
             lengths = source.n_step, source.burn_in
-            batches.append(
-                reader.sequences_at(names, found.times, theirs, *lengths, other.clipper.rewards)
-            )
+            batches.append(reader.sequences_at(names, at, theirs, *lengths, lender.clipper.rewards))
             _show_joining(batches[-1], tf.reshape(found.joins, [-1]))
-            is_whole &= ~(found.is_forgotten | found.may_join)
+            is_whole &= ~tf.reduce_any(found.is_forgotten | found.may_join, 0)
         return batches, tf.reshape(is_whole, [-1])
 
     def as_batches(self, columns: list[Any], length: int) -> OtherBatches:
         """What `minibatches` gave, as the hooks get it."""
-        batches = {
-            other.id: as_sequences(own, length)
-            for other, own in zip(self._others, columns, strict=True)
-        }
-        return given_batches(batches)
+        rows: dict[Any, Any] = {}
+        for lender, own in zip(self._lenders, columns, strict=True):
+            rows |= _by_agent(lender, own, 0)
+        return given_batches(self._ids, (as_sequences(rows[x], length) for x in self._ids))
+
+
+def _forgotten(lender: Lender) -> str:
+    return (
+        f"A hook reads the steps of {lender.ids[0]!r}, which has taken more of them during one "
+        f"fragment of a teammate than the {lender.store.capacity:,} that are kept. Lower that "
+        "teammate's rollout_fragment_length."
+    )
+
+
+def _by_agent(lender: Lender, columns: dict[str, Any], axis: int) -> dict[Any, Any]:
+    """Each agent's columns, which lie one after another along an axis."""
+    parts = [
+        tf.split(x, len(lender.ids), 0 if path[0] in PER_SEQUENCE else axis)
+        for path, x in tree.flatten_with_path(columns)
+    ]
+    return {x: tree.unflatten_as(columns, own) for x, *own in zip(lender.ids, *parts, strict=True)}
 
 
 def _show_joining(columns: dict[str, Any], joins: tf.Tensor) -> None:
@@ -137,5 +172,6 @@ def _show_joining(columns: dict[str, Any], joins: tf.Tensor) -> None:
         columns[name] = where_rows(~joins, columns[name])
 
 
-def _their_lanes(other: OtherAgent, lanes: tf.Tensor) -> tf.Tensor:
-    return tf.gather(tf.constant(other.lanes, tf.int64), lanes)
+def _of_lanes(table: list[Any], lanes: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """A table's entries at some of the reader's lanes, agent after agent."""
+    return tf.reshape(tf.gather(tf.constant(table, dtype), lanes, axis=1), [-1])

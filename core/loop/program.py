@@ -10,15 +10,20 @@ import tensorflow as tf
 
 from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.loop.backlog import Backlog
-from hookrl.core.loop.feeds.feed import Feed
+from hookrl.core.loop.feeds import Feed
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.schedule import COLLECT, HALT, Piece, Sink, run_schedule
 from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
-from hookrl.core.xla.callbacks.availability import why_no_callback
-from hookrl.core.xla.compiling import COMPILE_ERRORS, Compiled, compile_by_running, why_not_compiled
-from hookrl.core.xla.direct_call import DirectCall
-from hookrl.core.xla.faster_ops.convolutions import Convolutions
-from hookrl.core.xla.programs.freeing import note_thread
+from hookrl.core.xla.callback import why_no_callback
+from hookrl.core.xla.compiling import (
+    COMPILE_ERRORS,
+    Compiled,
+    DirectCall,
+    compile_by_running,
+    why_not_compiled,
+)
+from hookrl.core.xla.faster_ops import Convolutions
+from hookrl.core.xla.programs import note_thread
 
 Run = Callable[[tf.Tensor, tf.Tensor], Any]
 

@@ -10,17 +10,58 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
-from hookrl.core.base.errors import HookError, did_you_mean
-from hookrl.core.batch.views import ViewRequirement
+from hookrl.core.base.errors import ConfigError, HookError, did_you_mean
+from hookrl.core.batch.schema import ViewRequirement
 from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.config.limits import WEIGHTS
-from hookrl.core.models.encoder import LeafEncoder, initialised
+from hookrl.core.models.encoder import LeafEncoder, dense_layers, initialised
 from hookrl.core.models.statistics import ReturnScale
-from hookrl.core.models.tower import Tower
 from hookrl.core.models.units import ColumnStatistics
+from hookrl.core.ops.transforms import flatten_inputs_to_1d_tensor
 
 DIST_INPUTS = "action_dist_inputs"
 Role = Literal["policy", "value", "critic"]
+
+
+class Tower(keras.layers.Layer):
+    """An encoder of observations, and dense layers over its vector and the other inputs.
+
+    Attributes:
+        encoder: the layer from `make_encoder`.
+        trains_encoder: false once critics share the encoder, as they alone then train it.
+        width: how many features it gives, as far as that is known before it is built.
+    """
+
+    def __init__(self, encoder: Any, others: list[Any], config: ModelConfig, edition: int) -> None:
+        """`others` has the spaces of the leaves of the other inputs."""
+        super().__init__()
+        self.encoder, self.trains_encoder = encoder, True
+        self.others = LeafEncoder(others, 1, config, edition, ColumnStatistics(""))
+        is_own = isinstance(encoder, LeafEncoder)
+        has_images = self.others.has_images or not is_own or encoder.has_images
+        if config.conv_filters is not None and not has_images:
+            raise ConfigError(
+                "model.conv_filters needs an image among the observations.", "model.conv_filters"
+            )
+        inputs = self.others.width + (encoder.width if is_own else 1)
+        self.dense = dense_layers(inputs, config)
+        self.width = config.fcnet_hiddens[-1] if config.fcnet_hiddens else inputs
+
+    def build(self, *shapes: Any) -> None:
+        """Nothing of its own: its layers are built by its first call."""
+
+    def call(self, encoded: tf.Tensor, others: list[tf.Tensor]) -> tf.Tensor:
+        """`encoded` is what `encoder` gave, which several towers may share."""
+        if encoded.shape.rank != 2:
+            raise HookError(
+                f"The layer from make_encoder must give [rows, features], not {encoded.shape}."
+            )
+        features = encoded if self.trains_encoder else tf.stop_gradient(encoded)
+        if others:
+            features = flatten_inputs_to_1d_tensor([features, self.others(others)])
+        for layer in self.dense:
+            features = layer(features)
+        return features
 
 
 @dataclasses.dataclass(frozen=True)

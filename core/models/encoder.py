@@ -16,7 +16,6 @@ from gymnasium import spaces
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.config.limits import WEIGHTS
-from hookrl.core.models.layer_norm import LayerNormalization
 from hookrl.core.models.units import ColumnStatistics
 from hookrl.core.ops.transforms import (
     flatten_inputs_to_1d_tensor,
@@ -31,6 +30,17 @@ _NATURE_CNN_MIN_SIZE = 36
 _SMALLEST_IMAGE, _MOST_COLOURS = 5, 4
 
 Filters = tuple[tuple[int, int, int], ...]
+
+
+class LayerNormalization(keras.layers.LayerNormalization):
+    """Keras's, over the last axis, in an order whose gradient takes fewer passes over the rows."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        if not inputs.dtype == self.compute_dtype == "float32":
+            return super().call(inputs)
+        centred = inputs - tf.reduce_mean(inputs, -1, keepdims=True)
+        variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
+        return centred * tf.math.rsqrt(variance + self.epsilon) * self.gamma + self.beta
 
 
 def initialised(layer_class: Any, config: ModelConfig, *arguments: Any, **keywords: Any) -> Any:

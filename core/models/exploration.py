@@ -10,14 +10,13 @@ from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.engine_keys import ExplorationConfig
-from hookrl.core.config.schedules import Schedule
-from hookrl.core.models.distributions import Distribution
-from hookrl.core.models.space_distributions import DistributionClass, uniform_for
+from hookrl.core.config.options import Schedule
+from hookrl.core.models.distributions import Distribution, DistributionClass, uniform_for
 from hookrl.core.ops.nests import where_rows
 from hookrl.core.ops.random import fold_seed, random_normal, random_uniform
 from hookrl.core.ops.run_time import run_time_number
-from hookrl.core.ops.state_variables import zero_variable
 from hookrl.core.ops.transforms import dimensions, reshape_tail, schedule_value
+from hookrl.core.ops.variables import zero_variable
 
 _NOISES = ("GaussianNoise", "OrnsteinUhlenbeckNoise")
 _SHORTEST_FALL = 10_000

@@ -10,9 +10,8 @@ import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError
-from hookrl.core.batch.contents import Contents
-from hookrl.core.batch.sample_batch import INSIDE, SampleBatch, contents_of
-from hookrl.core.batch.views import ViewRequirement
+from hookrl.core.batch.sample_batch import INSIDE, Contents, SampleBatch, contents_of
+from hookrl.core.batch.schema import ViewRequirement
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, column_specs
 from hookrl.core.models.units import standardizing_layers
 from hookrl.core.ops.nests import reshape_head, swap_head, where_rows

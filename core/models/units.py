@@ -12,14 +12,13 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
-from hookrl.core.base.upgrade import Edition
-from hookrl.core.config.engine_keys import AlgorithmConfig
+from hookrl.core.config.engine_keys import AlgorithmConfig, Edition
 from hookrl.core.models.statistics import InputStatistics, ReturnScale
 from hookrl.core.ops.context import holding
 from hookrl.core.ops.losses import weighted_mean
 from hookrl.core.ops.nests import where_rows
 from hookrl.core.ops.returns import discounted_sum
-from hookrl.core.ops.values import preserved
+from hookrl.core.ops.variables import preserved
 from hookrl.core.spaces.reader import leaf_spaces, observation_spec
 from hookrl.core.xla.control_flow import when
 from hookrl.core.xla.variables import inner_layers

@@ -1,13 +1,22 @@
-"""Small helpers for nests of tensors whose first axis is the batch."""
+"""Helpers and names for nests of tensors whose first axis is the batch."""
 
 import urllib.parse
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 import tree
 
 from hookrl.core.ops.transforms import dimensions
+
+Tensor: TypeAlias = tf.Tensor
+"""A TensorFlow tensor."""
+
+Seed: TypeAlias = Tensor
+"""A hook's `seed`: an int32 tensor of shape `[2]`, for `hookrl.ops.random_uniform` and its kin."""
+
+Outputs: TypeAlias = dict[str, Any]
+"""A hook's `outputs`: a dict that lives for one update or one batch of actions."""
 
 
 def zeros(specs: Any, *leading: Any) -> Any:

@@ -1,10 +1,13 @@
-"""Resolves what a user gave to `Policy` into plugins and one complete config."""
+"""Resolves what a user gave to `Policy` into plugins, one complete config and a device."""
 
 import dataclasses
+import itertools
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError, HookError, SpaceError, did_you_mean, warn
@@ -14,10 +17,15 @@ from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.config.options import idle_keys, laid_over, merge, nest_dotted
 from hookrl.core.hooks.checks import is_callback, plugin_label, read_specs
 from hookrl.core.hooks.plugins import Algorithm, Extension, lay_keys_over
-from hookrl.core.policy.provenance import HookRecord
+from hookrl.core.ops import devices
+from hookrl.core.parts.parts import HookRecord
 from hookrl.core.replay.sources import Source
 from hookrl.core.spaces.agents import Agents, has_spaces
 from hookrl.core.spaces.reader import check_space
+from hookrl.core.xla.variables import variables_of
+
+# A guess at where a GPU's arithmetic outweighs its cost for each call, and the loss of fusing.
+_LARGE_OBSERVATION, _MANY_WEIGHTS = 4096, 500_000
 
 
 def check_algorithm(algorithm: type[Algorithm]) -> None:
@@ -79,10 +87,9 @@ def pack_hooks(
     plugins: list[object], records: list[HookRecord], config: AlgorithmConfig
 ) -> list[HookRecord | Pickled]:
     """The hooks for runners: by name if installed, and else as they are before their `setup`."""
-    if not config.num_env_runners:
-        return []
+    pack: Any = Pickled.of if config.num_env_runners else lambda label, _: Pickled(label, None)
     return [
-        record if record.distribution else Pickled.of(f"The hook {record.name}", plugin)
+        record if record.distribution else pack(f"The hook {record.name}", plugin)
         for plugin, record in zip(plugins, records, strict=True)
     ]
 
@@ -134,3 +141,31 @@ def resolve_config(
         warn(sentence)
     seed = secrets.randbits(31) if config.seed is None else config.seed
     return config.replace(seed=seed, extensions=resolved)
+
+
+def device_for(config: AlgorithmConfig, observation_specs: Any, existing_model: Any) -> str | None:
+    """`None` if there is nothing to choose from."""
+    if not devices.has_gpu():
+        if config.device == "gpu":
+            warn("device is gpu, and TensorFlow finds none, so the policy runs on the CPU.")
+        return None
+    devices.let_gpu_memory_grow()
+    if config.num_devices > 1:
+        if config.device == "cpu":
+            warn("device cpu has no effect with num_devices above 1, which takes the GPUs.")
+        return devices.GPU
+    if config.device in ("cpu", "gpu"):
+        return devices.GPU if config.device == "gpu" else devices.CPU
+    if weights := variables_of(existing_model):
+        return devices.GPU if "GPU" in weights[0].handle.device else devices.CPU
+    return devices.GPU if _is_large(config, observation_specs) else devices.CPU
+
+
+def _is_large(config: AlgorithmConfig, observation_specs: Any) -> bool:
+    model = config.model
+    inputs = sum(math.prod(spec.shape) for spec in tree.flatten(observation_specs))
+    widths = [inputs * model.framestack, *model.fcnet_hiddens]
+    weights = sum(before * after for before, after in itertools.pairwise(widths))
+    if model.use_lstm:
+        weights += 4 * model.lstm_cell_size * (widths[-1] + model.lstm_cell_size)
+    return inputs >= _LARGE_OBSERVATION or weights >= _MANY_WEIGHTS

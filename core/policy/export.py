@@ -1,6 +1,7 @@
 """Writes the greedy actor in a format that runs without hookrl, once it has proved the same."""
 
 import contextlib
+import re
 import tempfile
 import urllib.parse
 from collections.abc import Callable, Mapping
@@ -9,18 +10,192 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
+from gymnasium import spaces
 
-from hookrl.core.agent.parts import Agent
-from hookrl.core.base.archive import writing
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra
+from hookrl.core.batch.schema import Schema
+from hookrl.core.models.catalog import DIST_INPUTS
 from hookrl.core.ops.devices import CPU
-from hookrl.core.ops.values import preserved
-from hookrl.core.policy.export_graph import VALID, ExportGraph
+from hookrl.core.ops.nests import zeros
+from hookrl.core.ops.transforms import index_counts
+from hookrl.core.ops.variables import preserved
+from hookrl.core.parts.actor import Actor
+from hookrl.core.parts.parts import Parts
+from hookrl.core.parts.scopes import Scope
+from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.spaces.reader import leaf_spaces
+from hookrl.core.storage.archive import writing
+from hookrl.core.xla.faults import Faults
+from hookrl.core.xla.tracing import hook_named_in
 
+VALID = "valid"
 Runner = Callable[[dict[str, Any]], dict[str, Any]]
 _ROWS, _STEPS = 256, 3
 # Rounding may break a tie between two actions the other way.
 _AGREEMENT = 0.99
+
+
+def _names(root: str, paths: list[tuple[Any, ...]]) -> list[str]:
+    """`obs`, or `obs_position_0`. A number tells apart keys that come out alike."""
+    names: list[str] = []
+    for path in paths:
+        name = re.sub(r"[^a-z0-9_]", "_", "_".join(map(str, (root, *path))).lower())
+        while name in names:
+            name += f"_{len(names)}"
+        names.append(name)
+    return names
+
+
+class ExportGraph:
+    """Its state is kept relative to the initial state, so that an episode starts from zeros."""
+
+    def __init__(
+        self, actor: Actor, schema: Schema, codecs: Codecs, faults: Faults, timestep: int
+    ) -> None:
+        self._actor, self._codecs, self._faults, self._timestep = actor, codecs, faults, timestep
+        # Greedy actions have no noise to remember.
+        memory = actor.history.initial_memory()
+        self._initial = [np.array(part) for part in tree.flatten(memory._replace(noise=[]))]
+        names = _names("obs", self._codecs.observations.paths)
+        self._spaces = dict(zip(names, leaf_spaces(self._codecs.observations.space), strict=True))
+        read = {view.data_col if (view := schema.view_of(n)) else n for n in schema.acting_reads}
+        self._trace(schema, read)
+        # A central critic in the same model reads the state, and the actions don't need it.
+        if unused := schema.agent_columns & self._unused_info():
+            self._trace(schema, read - unused)
+        self._refuse_python()
+
+    def _trace(self, schema: Schema, read: set[str]) -> None:
+        keys = [key for key in schema.info if key in read]
+        self._info = dict(zip(_names("info", [(key,) for key in keys]), keys, strict=True))
+        parts = {**self._spaces, **{name: schema.inputs[key] for name, key in self._info.items()}}
+        if "rewards" in read:
+            parts["prev_reward"] = tf.TensorSpec([])
+        parts |= {f"state_{i}": part for i, part in enumerate(self._initial)}
+        self.specs = [tf.TensorSpec([None, *x.shape], x.dtype, name) for name, x in parts.items()]
+        self.function = tf.function(self._act, input_signature=self.specs, autograph=False)
+        self.concrete = self.function.get_concrete_function()
+
+    def _unused_info(self) -> set[str]:
+        """The `info` columns on which no action or state depends."""
+        outputs = zip(sorted(self.concrete.structured_outputs), self.concrete.outputs, strict=True)
+        reached, waiting = set(), [tensor.op for name, tensor in outputs if name != VALID]
+        while waiting:
+            if (op := waiting.pop()) not in reached:
+                reached.add(op)
+                waiting += [tensor.op for tensor in op.inputs]
+        inputs = zip(self.specs, self.concrete.inputs, strict=False)
+        unused = {spec.name for spec, tensor in inputs if tensor.op not in reached}
+        return {key for name, key in self._info.items() if name in unused}
+
+    def _act(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        given: dict[str, tf.Tensor] = {}
+        checks: list[tf.Tensor] = []
+        for spec, tensor in zip(self.specs, tensors, strict=True):
+            given[spec.name] = _mended(tensor, self._spaces.get(spec.name), checks)
+        rows = tf.shape(tensors[0])[0]
+        inputs = zeros(self._actor.history.input_specs(), rows)
+        specs = zip(self._spaces, tree.flatten(self._codecs.observations.specs), strict=True)
+        inputs["obs"] = self._codecs.observations.nest(
+            [tf.cast(given[n], s.dtype) for n, s in specs]
+        )
+        inputs |= {key: given[name] for name, key in self._info.items()}
+        inputs["prev_rewards"] = given.get("prev_reward", inputs["prev_rewards"])
+        state = [
+            _shifted(tf.cast(given[f"state_{i}"], part.dtype), part)
+            for i, part in enumerate(self._initial)
+        ]
+        state += zeros(self._actor.history.noise_specs, rows)
+        timestep = tf.constant(self._timestep, tf.int64)
+        self._faults.collected = checks
+        try:
+            decision = self._actor.act(inputs, state, Scope("act", timestep, timestep))
+        finally:
+            self._faults.collected = None
+        # The greatest of some NaNs is an index like any other.
+        scores = tree.flatten(decision.extra.get(DIST_INPUTS, []))
+        checks += [~tf.math.is_nan(x) for x in scores if x.dtype.is_floating]
+        actions = tree.map_structure(lambda x: _mended(x, None, checks), decision.env_actions)
+        names = _names("action", self._codecs.actions.reader.paths)
+        outputs = dict(zip(names, tree.flatten(self._codecs.actions.clip(actions)), strict=True))
+        outputs[VALID] = _rows_that_pass(checks, rows)
+        for i, part in enumerate(self._initial):
+            outputs[f"state_out_{i}"] = _shifted(decision.state[i], part, back=True)
+        return outputs
+
+    def _refuse_python(self) -> None:
+        graph = self.concrete.graph.as_graph_def()
+        for node in [*graph.node, *(n for f in graph.library.function for n in f.node_def)]:
+            if "PyFunc" in node.op:
+                raise HookRLError(
+                    f"{hook_named_in(node.name) or 'The model'} calls Python while acting, which "
+                    "no export can do. Write it with TensorFlow ops."
+                )
+
+    def sample_inputs(self, rows: int) -> dict[str, Any]:
+        """Inputs for a check, with zeros as the state. The last row is invalid where it can be."""
+        rng, inputs = np.random.default_rng(0), {}
+        for spec in self.specs:
+            shape, space = (rows, *spec.shape[1:]), self._spaces.get(spec.name)
+            if spec.name.startswith("state_"):
+                values = np.zeros(shape)
+            elif isinstance(space, spaces.Box):
+                low, high = space.low.astype(float), space.high.astype(float)
+                narrow = (low > -1e3) & (high < 1e3)
+                spread = rng.uniform(np.where(narrow, low, 0), np.where(narrow, high, 0), shape)
+                values = np.where(narrow, spread, np.clip(rng.normal(size=shape), low, high))
+                # Half the rows at the nearest bound or integer, so that masks have zeros too.
+                values[::2] = np.clip(np.round(values[::2]), low, high)
+            elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+                values = space.start + rng.integers(index_counts(space), size=shape)
+            else:
+                values = rng.integers(2, size=shape)
+            inputs[spec.name] = values.astype(spec.dtype.as_numpy_dtype)
+            if spec.dtype.is_floating:
+                inputs[spec.name][-1] = np.nan
+        return inputs
+
+
+def _mended(x: tf.Tensor, space: Any, checks: list[tf.Tensor]) -> tf.Tensor:
+    """With a harmless value for each that is not finite, or is no index of `space`."""
+    harmless: Any
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        x, first = tf.cast(x, tf.int64), np.asarray(space.start, np.int64)
+        is_bad, harmless = (x < first) | (x > first + index_counts(space) - 1), first
+    elif x.dtype.is_floating:
+        x = tf.cast(x, tf.float32)
+        # Unless its condition is this very op, ONNX gets `where` as a product, which keeps NaN.
+        is_bad, harmless = tf.math.is_nan(x - x), np.float32(0)
+        if isinstance(space, spaces.Box):
+            harmless = np.clip(0, space.low, space.high).astype(np.float32)
+    else:
+        return x
+    checks.append(~is_bad)
+    return tf.where(is_bad, harmless, x)
+
+
+def _rows_that_pass(checks: list[tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
+    """A check's axis of rows is the one of unknown length. Without one, it is of all rows."""
+    passes = tf.ones([rows], tf.int32)
+    for check in checks:
+        if check.graph is not passes.graph:
+            raise HookRLError(
+                "An acting hook calls policy.check inside a branch or a loop, which an export "
+                "cannot report. Call it outside, with a condition that covers both cases."
+            )
+        known = [axis for axis, length in enumerate(check.shape or ()) if length is not None]
+        has_rows = check.shape.rank == len(known) + 1
+        passes *= tf.reduce_min(tf.cast(check, tf.int32), known if has_rows else None)
+    return passes > 0
+
+
+def _shifted(x: tf.Tensor, offset: Any, back: bool = False) -> tf.Tensor:
+    if not offset.any():
+        return x
+    if x.dtype == tf.bool:
+        return tf.not_equal(x, offset)
+    return x + (-offset if back else offset)
 
 
 def _saved_model(graph: ExportGraph, path: Path) -> Runner:
@@ -73,27 +248,27 @@ _FORMAT_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".litert": "litert"}
 Specs = dict[str, tf.TensorSpec]
 
 
-def export(agent: Agent, path: Path, format: str | None) -> Specs:
+def export(parts: Parts, path: Path, format: str | None) -> Specs:
     """Returns the inputs' specs."""
     format = format or _FORMAT_BY_SUFFIX.get(path.suffix.lower(), "saved_model")
-    return _export_all({path: agent}, path, format)[path]
+    return _export_all({path: parts}, path, format)[path]
 
 
-def export_by_name(agents: Mapping[str, Agent], folder: Path, format: str) -> dict[Path, Specs]:
+def export_by_name(policies: Mapping[str, Parts], folder: Path, format: str) -> dict[Path, Specs]:
     """Each under its name in a folder. Returns the inputs' specs by path."""
     paths = {}
-    for name, agent in agents.items():
+    for name, parts in policies.items():
         # A name is the user's text, and must not lead out of the folder.
         stem = urllib.parse.quote(name, safe="").replace(".", "%2E")
-        paths[folder / (stem + _SUFFIXES.get(format, ""))] = agent
+        paths[folder / (stem + _SUFFIXES.get(format, ""))] = parts
     return _export_all(paths, folder, format)
 
 
-def _export_all(agents: Mapping[Path, Agent], place: Path, format: str) -> dict[Path, Specs]:
+def _export_all(policies: Mapping[Path, Parts], place: Path, format: str) -> dict[Path, Specs]:
     """All or none. The paths are `place`, or lie in it."""
     if format not in FORMATS:
         raise HookRLError(f"There is no export format {format!r}.{did_you_mean(format, FORMATS)}")
-    for path in agents:
+    for path in policies:
         if path.exists() or path.is_symlink():
             raise HookRLError(
                 f"{path} exists, and is left as it is. Remove it, or choose another path."
@@ -103,8 +278,10 @@ def _export_all(agents: Mapping[Path, Agent], place: Path, format: str) -> dict[
         writing(place),
         tempfile.TemporaryDirectory(".export", ".", nearest, ignore_cleanup_errors=True) as scratch,
     ):
-        drafts = {path: Path(scratch, str(number), "export") for number, path in enumerate(agents)}
-        specs = {path: _write(agents[path], drafts[path], format) for path in agents}
+        drafts = {
+            path: Path(scratch, str(number), "export") for number, path in enumerate(policies)
+        }
+        specs = {path: _write(policies[path], drafts[path], format) for path in policies}
         with contextlib.ExitStack() as undo:
             for path, draft in drafts.items():
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -113,12 +290,12 @@ def _export_all(agents: Mapping[Path, Agent], place: Path, format: str) -> dict[
     return specs
 
 
-def _write(agent: Agent, path: Path, format: str) -> Specs:
+def _write(parts: Parts, path: Path, format: str) -> Specs:
     graph = ExportGraph(
-        agent.actor, agent.schema, agent.codecs, agent.faults, int(agent.counters.timestep)
+        parts.actor, parts.schema, parts.codecs, parts.faults, int(parts.counters.timestep)
     )
     path.parent.mkdir()
-    with preserved(agent.state.variables()):
+    with preserved(parts.state.variables()):
         try:
             run = FORMATS[format](graph, path)
             with tf.device(CPU):  # A GPU rounds its products more coarsely than an export does.

@@ -11,39 +11,34 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl.core.agent.audit.dummy_pass import refuse_kept_tensors
-from hookrl.core.agent.build import add_target, build, set_up
-from hookrl.core.agent.objectives import Objective
-from hookrl.core.agent.parts import Agent
-from hookrl.core.base.errors import DataError, HookError, HookRLError
-from hookrl.core.base.read_only import ReadOnlyCopy
-from hookrl.core.base.run_layout import refuse_run
-from hookrl.core.base.starting import keras_settings
+from hookrl.core.base import startup
+from hookrl.core.base.errors import DataError, HookError, HookRLError, ReadOnlyCopy
 from hookrl.core.batch.sample_batch import SampleBatch
-from hookrl.core.batch.schema import InfoColumn
-from hookrl.core.batch.views import ViewRequirement
-from hookrl.core.config.coerce import coerce, whole_number
-from hookrl.core.config.options import Option
-from hookrl.core.config.schedules import Schedule
+from hookrl.core.batch.schema import InfoColumn, ViewRequirement
+from hookrl.core.config.options import Option, Schedule, coerce, whole_number
 from hookrl.core.hooks.checks import specs_for
-from hookrl.core.hooks.manager import HookRelay
+from hookrl.core.hooks.manager import HookRelay, Tenancy
 from hookrl.core.hooks.plugins import Algorithm
-from hookrl.core.hooks.tenancy import Tenancy
 from hookrl.core.models.catalog import Role
 from hookrl.core.models.distributions import Distribution
 from hookrl.core.ops.devices import placed_on
+from hookrl.core.ops.nests import Seed
 from hookrl.core.ops.transforms import schedule_value
-from hookrl.core.ops.values import assign_values, read_values
+from hookrl.core.ops.variables import assign_values, read_values
+from hookrl.core.parts.audit.dummy_pass import refuse_kept_tensors
+from hookrl.core.parts.build import add_target, build, set_up
+from hookrl.core.parts.objectives import Objective
+from hookrl.core.parts.parts import Parts, Provenance
 from hookrl.core.policy import assembly
+from hookrl.core.policy.acting import NumpyActor
+from hookrl.core.policy.assembly import device_for
 from hookrl.core.policy.export import export
-from hookrl.core.policy.internals import Internals
-from hookrl.core.policy.model_origins import note_model
-from hookrl.core.policy.placement import device_for
-from hookrl.core.policy.provenance import Provenance
-from hookrl.core.policy.restoring.warm_start import warm_start
-from hookrl.core.policy.saving import save_checkpoint
+from hookrl.core.policy.learning import NumpyLearner
+from hookrl.core.policy.saving import note_model, save_checkpoint
+from hookrl.core.policy.warm_start import warm_start
 from hookrl.core.spaces.agents import Agents
 from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.storage.run_layout import refuse_run
 from hookrl.core.xla.variables import layers_of, variables_of
 
 _Thing = TypeVar("_Thing")
@@ -99,7 +94,7 @@ class Policy:
         if not hasattr(self, "algorithm"):
             raise HookRLError("Policy has no algorithm. Use hookrl.get_policy(name)(...).")
         algorithm, resolver = self.algorithm, self._resolver
-        keras_settings.check_backend()
+        startup.check_backend()
         assembly.check_algorithm(algorithm)
         assembly.check_spaces(algorithm, self._origin[0], observation_space, action_space, resolver)
         if agents is not None:
@@ -111,80 +106,74 @@ class Policy:
         to_send = assembly.pack_hooks(plugins, records, resolved)
         provenance = Provenance(*self._origin, records, to_send, existing_model is not None)
         codecs = Codecs.of(observation_space, action_space, resolved.normalize_actions)
-        specs = specs_for(resolver.engine_hooks, algorithm)
+        given = algorithm(), plugins, codecs, resolved, provenance, resolver, tenancies
         with placed_on(device_for(resolved, codecs.observations.specs, existing_model)):
-            self._agent = build(
-                algorithm(), plugins, codecs, resolved, specs, tenancies, weakref.ref(self), agents
-            )
-            self._internals = Internals(self._agent, provenance, resolver)
-            with keras_settings.naming_precision():
-                set_up(self._agent, existing_model)
+            self._parts = build(*given, weakref.ref(self), agents)
+            with startup.naming_precision():
+                set_up(self._parts, existing_model)
             refuse_kept_tensors([self])
             for tenancy in tenancies.values():
                 tenancy.settle()
-            note_model(self._agent, provenance)
-            self._internals.finish()
-
-    def _idle(self) -> Internals:
-        return self._internals.idle()
+            note_model(self._parts)
+            self._acting, self._learning = NumpyActor(self._parts), NumpyLearner(self._parts)
 
     def _counter(self, variable: tf.Variable) -> Any:
-        return variable.read_value() if self._idle().agent.scopes.is_active else int(variable)
+        return variable.read_value() if self._parts.idle().scopes.is_active else int(variable)
 
     # What hooks use.
 
     @property
     def config(self) -> Any:
         """The complete, immutable config."""
-        return self._agent.config
+        return self._parts.config
 
     @property
     def observation_space(self) -> spaces.Space[Any]:
         """The space of one observation."""
-        return self._agent.codecs.observation_space
+        return self._parts.codecs.observation_space
 
     @property
     def action_space(self) -> spaces.Space[Any]:
         """The space of one action."""
-        return self._agent.codecs.action_space
+        return self._parts.codecs.action_space
 
     @property
     def model(self) -> Any:
         """The Keras model from observations to the action distribution's inputs."""
-        return self._agent.networks.model
+        return self._parts.networks.model
 
     @property
     def target_model(self) -> Any:
         """The model's slow copy, or `None` if the algorithm has none."""
-        return self._agent.networks.target_model
+        return self._parts.networks.target_model
 
     @property
     def num_outputs(self) -> int:
         """How many inputs the action space's distribution takes: the width of a model's output."""
-        return self._agent.networks.num_outputs
+        return self._parts.networks.num_outputs
 
     @property
     def output_names(self) -> tuple[str, ...]:
         """The names of the model's outputs, as `forward` gives them."""
-        return self._agent.networks.output_names
+        return self._parts.networks.output_names
 
     @property
     def hook(self) -> Any:
         """Calls a hook by name, through every plugin: `policy.hook.td_target(train_batch=...)`."""
-        return HookRelay(self._agent.hooks)
+        return HookRelay(self._parts.hooks)
 
     @property
     def tracked(self) -> dict[str, Any]:
         """What was handed to `track`, by name."""
         advice = "To replace a part, change it in place, or override the hook that makes it."
-        return ReadOnlyCopy(self._agent.state.tracked(), "policy.tracked", advice)
+        return ReadOnlyCopy(self._parts.state.tracked(), "policy.tracked", advice)
 
-    def _in_setup(self, method: str) -> Agent:
-        if not self._agent.state.in_setup:
+    def _in_setup(self, method: str) -> Parts:
+        if not self._parts.state.in_setup:
             raise HookError(
                 f"policy.{method} can be called only in the setup and make_model hooks."
             )
-        return self._agent
+        return self._parts
 
     def build_model(
         self,
@@ -248,28 +237,28 @@ class Policy:
         What is `optional` keeps its first value where a checkpoint lacks it, so a new version of a
         plugin can track more than the version that wrote the checkpoint.
         """
-        agent = self._in_setup("track")
+        parts = self._in_setup("track")
         if isinstance(thing, keras.Model) and hasattr(thing, "view_requirements"):
-            agent.networks.prepare(thing)
+            parts.networks.prepare(thing)
         else:
-            agent.networks.unprepared.update(layers_of(thing))
+            parts.networks.unprepared.update(layers_of(thing))
         if not variables_of(thing):
             raise HookError(
                 f"policy.track({name!r}, ...) found no variables in {thing!r}. Pass a tf.Variable, "
                 "or a Keras model that has been built."
             )
-        agent.state.add(f"tracked/{name}", thing)
-        if getattr(agent.caller.running_plugin, "sends_data", False):
+        parts.state.add(f"tracked/{name}", thing)
+        if getattr(parts.caller.running_plugin, "sends_data", False):
             numbered = {str(place): each for place, each in enumerate(variables_of(thing))}
-            agent.state.add_others(f"trackers/{name}", numbered)
+            parts.state.add_others(f"trackers/{name}", numbered)
         if optional:
-            agent.state.optional.add(f"tracked/{name}")
+            parts.state.optional.add(f"tracked/{name}")
         if tau is not None:
             tau = _positive(tau, "tau", maximum=1)
             if target_of is None:
                 raise HookError(f"policy.track({name!r}, ...) has a tau, and so needs target_of.")
         if target_of is not None:
-            add_target(agent, target_of, thing, tau)
+            add_target(parts, target_of, thing, tau)
         return thing
 
     def add_objective(
@@ -293,27 +282,27 @@ class Policy:
             source: gives it minibatches of its own, which `prepare_batch` doesn't see. It is a
                 `Source` class, or another function of `(config, num_envs, sequence_length)`.
         """
-        agent = self._in_setup("add_objective")
+        parts = self._in_setup("add_objective")
         if not (source is None or callable(source)):
             raise HookError(f"source must be a Source class or a function, not {source!r}.")
         objective = Objective(
             name,
-            agent.networks.trainable_part(variables),
+            parts.networks.trainable_part(variables),
             whole_number(every, "every", 1),
-            is_algorithms=agent.caller.running_plugin is agent.algorithm,
+            is_algorithms=parts.caller.running_plugin is parts.algorithm,
             lr=coerce(lr, Schedule | None, "lr"),
             grad_clip=None if grad_clip is None else _positive(grad_clip, "grad_clip"),
             make_source=source,
         )
         if not objective.is_algorithms:
-            agent.learner.objectives.ensure_primary(self.model)
-        agent.learner.objectives.add(objective)
+            parts.learner.objectives.ensure_primary(self.model)
+        parts.learner.objectives.add(objective)
 
     def extend_objective(self, name: str, variables: Any) -> None:
         """Let an objective that exists train these tracked variables, or this model, too."""
-        agent = self._in_setup("extend_objective")
-        agent.learner.objectives.ensure_primary(self.model)
-        agent.learner.objectives.extend(name, variables_of(variables))
+        parts = self._in_setup("extend_objective")
+        parts.learner.objectives.ensure_primary(self.model)
+        parts.learner.objectives.extend(name, variables_of(variables))
 
     def add_view(self, name: str, data_col: str, shift: int | str | Sequence[int]) -> None:
         """Add a column that shows `data_col` at other steps: see `ViewRequirement`."""
@@ -348,9 +337,9 @@ class Policy:
 
         Unlike an exception, this lets a checkpoint of such a policy open, with a warning.
         """
-        if not self._agent.findings.is_open:
+        if not self._parts.findings.is_open:
             raise HookError(message)
-        self._agent.findings.note(message)
+        self._parts.findings.note(message)
 
     @_plain_python
     def forward(
@@ -363,7 +352,7 @@ class Policy:
         Calls with the same inputs and weights share one pass, and so one dropout mask. With
         `training=True`, each call is a pass of its own.
         """
-        return self._agent.networks.forward(batch, self.model if model is None else model, training)
+        return self._parts.networks.forward(batch, self.model if model is None else model, training)
 
     @_plain_python
     def distribution(
@@ -371,7 +360,7 @@ class Policy:
     ) -> Distribution:
         """The action distribution at each row, or at its next observation, as the hooks give it."""
         model = self.model if model is None else model
-        return self._agent.networks.distribution(batch.next() if next else batch, model, {})[0]
+        return self._parts.networks.distribution(batch.next() if next else batch, model, {})[0]
 
     @_plain_python
     def features(self, batch: SampleBatch, model: Any = None) -> tf.Tensor:
@@ -380,7 +369,7 @@ class Policy:
         The encoder is the layer from `make_encoder`, which comes before `fcnet_hiddens` and any
         LSTM. A model of your own needs a method `encode(inputs, training)`.
         """
-        return self._agent.networks.features(batch, self.model if model is None else model)
+        return self._parts.networks.features(batch, self.model if model is None else model)
 
     @_plain_python
     def call_python(
@@ -393,7 +382,7 @@ class Policy:
         result has no gradient. The function must not use the policy, and is not called while the
         policy is built.
         """
-        return self._agent.python_calls(function, arguments, result_specs)
+        return self._parts.python_calls(function, arguments, result_specs)
 
     @_plain_python
     def teammate(self, agent: Any) -> "Policy":
@@ -402,12 +391,23 @@ class Policy:
         In a learning hook, its `distribution` and `forward` take that agent's rows from
         `train_batch.other_agents`. Only this policy's own weights are trained through them.
         """
-        return self._agent.teammates.policy_of(agent)
+        return self._parts.teammates.policy_of(agent)
+
+    @_plain_python
+    def map_teammates(
+        self, function: Callable[..., Any], batch: SampleBatch, seed: Seed
+    ) -> dict[Any, Any]:
+        """By agent, the tensors of `function(teammate, rows, seed)` for all `batch.other_agents`.
+
+        Each gets a seed of its own. Unlike a loop in Python, this compiles about as fast for a
+        hundred agents that share a policy as for three.
+        """
+        return self._parts.teammates.map(function, batch, seed)
 
     @_plain_python
     def scheduled(self, schedule: Schedule) -> tf.Tensor:
         """The value that a `Schedule` of the config has now."""
-        return schedule_value(schedule, self._agent.counters.timestep)
+        return schedule_value(schedule, self._parts.counters.timestep)
 
     @_plain_python
     def check(self, condition: Any, message: str) -> None:
@@ -416,11 +416,11 @@ class Policy:
         Unlike `tf.debugging`, this works under XLA. No action is taken and no weight changes after
         a check has failed.
         """
-        self._agent.faults.check(condition, message)
+        self._parts.faults.check(condition, message)
 
     def request_stop(self) -> None:
         """End the `train` call that is running, at this report."""
-        self._internals.activity.stop_requested = True
+        self._parts.activity.stop_requested = True
 
     @property
     def global_timestep(self) -> Any:
@@ -428,12 +428,12 @@ class Policy:
 
         Evaluation doesn't count, nor do actions that an environment or hook asks for in `train`.
         """
-        return self._counter(self._agent.counters.timestep)
+        return self._counter(self._parts.counters.timestep)
 
     @property
     def num_grad_updates(self) -> Any:
         """Minibatches learnt from so far: an int, or in a traced hook a tensor."""
-        return self._counter(self._agent.counters.num_grad_updates)
+        return self._counter(self._parts.counters.num_grad_updates)
 
     @property
     def return_scale(self) -> tf.Tensor:
@@ -441,7 +441,7 @@ class Policy:
 
         A value head multiplies by it, and an error of values over it has no unit.
         """
-        return self._idle().agent.networks.units.return_scale()
+        return self._parts.idle().networks.units.return_scale()
 
     @property
     def reward_scale(self) -> tf.Tensor:
@@ -450,19 +450,19 @@ class Policy:
         It is `return_scale` over a quarter of the steps that a return lasts, or at most over 25.
         Multiply a bonus or a temperature by it.
         """
-        return self._idle().agent.networks.units.reward_scale()
+        return self._parts.idle().networks.units.reward_scale()
 
     @property
     def view_requirements(self) -> dict[str, ViewRequirement]:
         """The columns that are stored, and the views of them that hooks read."""
         advice = "Call policy.add_view in setup."
-        return ReadOnlyCopy(self._agent.schema.requirements(), "policy.view_requirements", advice)
+        return ReadOnlyCopy(self._parts.schema.requirements(), "policy.view_requirements", advice)
 
     # Acting.
 
     def get_initial_state(self) -> list[Any]:
         """The `state` at an episode's start: the model's, then that of views and noise."""
-        return [part.copy() for part in self._internals.acting.initial_state]
+        return [part.copy() for part in self._acting.initial_state]
 
     def compute_single_action(
         self,
@@ -480,13 +480,12 @@ class Policy:
         previous action; `prev_reward` and `info` are needed only if a hook or model reads them.
         `explore` is by default true.
         """
-        acting = self._idle().acting
         given = {"obs": obs, "state_in": state, "infos": info}
         given.update(prev_actions=prev_action, prev_rewards=prev_reward)
-        columns = acting.columns.read(given, batched=False)
+        columns = self._acting.read(given, batched=False)
         explore = explore is None or bool(explore)
-        action, state_out, extra = acting.act(columns, explore, batched=False)
-        return self._agent.codecs.actions.value(action), state_out, extra
+        action, state_out, extra = self._acting.act(columns, explore, batched=False)
+        return self._parts.codecs.actions.value(action), state_out, extra
 
     def compute_actions(
         self,
@@ -507,9 +506,8 @@ class Policy:
         self, input_dict: Mapping[str, Any], *, explore: bool | None = None
     ) -> tuple[Any, list[Any], dict[str, Any]]:
         """`compute_actions` for columns: `obs`, and any of `state_in`, views and `info` columns."""
-        acting = self._idle().acting
-        columns = acting.columns.read(input_dict, batched=True)
-        return acting.act(columns, explore is None or bool(explore))
+        columns = self._acting.read(input_dict, batched=True)
+        return self._acting.act(columns, explore is None or bool(explore))
 
     def compute_log_likelihoods(
         self,
@@ -525,10 +523,9 @@ class Policy:
 
         Actions are in the environment's units; a density is that of the policy's units.
         """
-        acting = self._idle().acting
         given = {"obs": obs_batch, "state_in": state_batches, "infos": info_batch}
         given.update(prev_actions=prev_action_batch, prev_rewards=prev_reward_batch)
-        return acting.log_likelihoods(actions, acting.columns.read(given, batched=True))
+        return self._acting.log_likelihoods(actions, self._acting.read(given, batched=True))
 
     # Learning.
 
@@ -544,7 +541,7 @@ class Policy:
         the last item of a tuple, as in RLlib. `episode` is there for RLlib's callers: no hook can
         ask for it.
         """
-        return self._idle().learning.postprocess(batch, other_agent_batches or {})
+        return self._learning.postprocess(batch, other_agent_batches or {})
 
     def learn_on_batch(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Make one update, and return `learner_stats` and what `extra_learn_fetches_fn` adds.
@@ -552,7 +549,7 @@ class Policy:
         `actions` are in the environment's units; the column `policy_actions` from `extra`, if it
         is there, gives them as they were before clipping. Target networks are left alone.
         """
-        return self._idle().learning.learn(batch)
+        return self._learning.learn(batch)
 
     def compute_gradients(self, batch: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The clipped gradients, and what `learn_on_batch` would return.
@@ -560,29 +557,29 @@ class Policy:
         They are a list in the order of the objective's variables; with several objectives, a dict
         of lists by name, all at the current weights.
         """
-        return self._idle().learning.gradients(batch)
+        return self._learning.gradients(batch)
 
     def apply_gradients(self, grads: Any) -> None:
         """Make one update with gradients like those that `compute_gradients` returns."""
-        self._idle().learning.apply(grads)
+        self._learning.apply(grads)
 
     def load_batch_into_buffer(self, batch: Mapping[str, Any], buffer_index: int = 0) -> int:
-        """Check a batch and put it on the devices once. Returns its rows, padding included."""
-        return self._internals.learning.load(batch, buffer_index)
+        """Check a batch and put it on the device once. Returns its rows, padding included."""
+        return self._learning.load(batch, buffer_index)
 
     def get_num_samples_loaded_into_buffer(self, buffer_index: int = 0) -> int:
         """The rows of the loaded batch, padding included."""
-        return self._internals.learning.loaded(buffer_index)
+        return self._learning.loaded(buffer_index)
 
     def learn_on_loaded_batch(
         self, offset: int = 0, buffer_index: int = 0, *, size: int | None = None
     ) -> dict[str, Any]:
         """`learn_on_batch` for `size` loaded rows, by default the config's batch size."""
-        return self._idle().learning.learn_loaded(offset, size, buffer_index)
+        return self._learning.learn_loaded(offset, size, buffer_index)
 
     def update_target(self, tau: float | None = None) -> None:
         """Move every target network towards its model, by default by the config's `tau`."""
-        targets = self._idle().agent.networks.targets
+        targets = self._parts.idle().networks.targets
         if not targets.pairs:
             raise HookRLError(f"{self._origin[0]} has no target network.")
         targets.update(self.config.replace({} if tau is None else {"tau": tau}).tau)
@@ -594,7 +591,7 @@ class Policy:
 
         With `flat`, their floating-point values as one float64 vector.
         """
-        values = read_values(self._idle().agent.state.weights())
+        values = read_values(self._parts.idle().state.weights())
         if not flat:
             return values
         return np.concatenate(
@@ -603,7 +600,7 @@ class Policy:
 
     def set_weights(self, weights: Any) -> None:
         """Take what `get_weights` gave, as a dict or flat. On a mismatch, nothing changes."""
-        variables = self._idle().agent.state.weights()
+        variables = self._parts.idle().state.weights()
         if not isinstance(weights, Mapping):
             variables = {n: v for n, v in variables.items() if tf.as_dtype(v.dtype).is_floating}
             ends = np.cumsum([int(np.prod(v.shape)) for v in variables.values()])
@@ -611,7 +608,7 @@ class Policy:
                 raise DataError(f"Weights are a dict by name, or one array of {ends[-1]} numbers.")
             parts = zip(variables.items(), np.split(weights, ends[:-1]), strict=True)
             weights = {name: part.reshape(variable.shape) for (name, variable), part in parts}
-        assign_values(variables, self._agent.state.completed(weights, variables))
+        assign_values(variables, self._parts.state.completed(weights, variables))
 
     def warm_start(self, other: "Policy") -> tuple[list[str], list[str]]:
         """Copy the weights that fit from another policy, which may be of another algorithm.
@@ -623,13 +620,12 @@ class Policy:
         """
         if not isinstance(other, Policy):
             raise HookRLError(f"warm_start takes a policy, as hookrl.load gives, not {other!r}.")
-        return warm_start(self._idle().agent, internals_of(other).idle().agent)
+        return warm_start(self._parts.idle(), parts_of(other).idle())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `hookrl.load` opens, replacing an earlier save there atomically."""
-        internals = self._idle()
         refuse_run(Path(path))
-        save_checkpoint(internals.agent, internals.provenance, Path(path))
+        save_checkpoint(self._parts.idle(), Path(path))
 
     def export(
         self, path: str | os.PathLike[str], format: str | None = None
@@ -639,16 +635,16 @@ class Policy:
         The default format is the one that the path's ending names, or else `saved_model`. The
         export is run and compared with the policy first. Returns the specs of its inputs, by name.
         """
-        return export(self._idle().agent, Path(path), format)
+        return export(self._parts.idle(), Path(path), format)
 
 
 def _positive(value: Any, name: str, maximum: float | None = None) -> float:
     return float(Option(None, above=0, maximum=maximum, annotation=float).parse(value, name))
 
 
-def internals_of(policy: Policy) -> Internals:
+def parts_of(policy: Policy) -> Parts:
     """The way into a policy, for the packages that train it."""
-    return policy._internals  # noqa: SLF001
+    return policy._parts  # noqa: SLF001
 
 
 def check_policy(policy: Any) -> None:

@@ -2,19 +2,24 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
+import tree
 
-from hookrl.core.batch.contents import PER_SEQUENCE
-from hookrl.core.batch.sample_batch import INSIDE, NEXT, SampleBatch, as_fragment, contents_of
-from hookrl.core.batch.schema import Schema
-from hookrl.core.batch.views import join_steps, shifts_of
+from hookrl.core.batch.sample_batch import (
+    INSIDE,
+    NEXT,
+    PER_SEQUENCE,
+    SampleBatch,
+    as_fragment,
+    contents_of,
+)
+from hookrl.core.batch.schema import Schema, join_steps, shifts_of
 from hookrl.core.ops.nests import reshape_head, where_rows
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import dimensions
 from hookrl.core.replay.alignment import is_recast
-from hookrl.core.replay.row_sources import RowSource
 from hookrl.core.replay.sources import Selection
 
 # Changes a batch in place, given its times, the sampled times and the lanes.
@@ -23,6 +28,32 @@ _OF_LAST_STEP = ("terminateds", "truncateds")
 # Gives a column of the rows that are some steps later.
 Read = Callable[["_Steps", int, str], Any]
 Filter = Callable[[Any], Any]
+
+
+class RowSource(Protocol):
+    """Each lane has its own times, which count its steps from 0."""
+
+    def ends(self, envs: tf.Tensor) -> tf.Tensor:
+        """For each of some lanes, the time after its last step."""
+
+    def rows(self, times: tf.Tensor, envs: tf.Tensor) -> Any:
+        """Some steps, as an object whose `column(name)` gives their values."""
+
+
+class ArrayRows:
+    """The rows of a user's columns as the steps of one lane."""
+
+    def __init__(self, columns: dict[str, Any], times: tf.Tensor | None = None) -> None:
+        self._columns, self._times = columns, times
+
+    def ends(self, envs: tf.Tensor) -> tf.Tensor:
+        return tf.zeros_like(envs) + tf.shape(self._columns["t"], tf.int64)[0]
+
+    def rows(self, times: tf.Tensor, envs: tf.Tensor) -> "ArrayRows":
+        return ArrayRows(self._columns, times)
+
+    def column(self, name: str) -> Any:
+        return tree.map_structure(lambda x: tf.gather(x, self._times), self._columns[name])
 
 
 def _raw(steps: "_Steps", shift: int, name: str) -> Any:

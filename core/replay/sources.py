@@ -7,11 +7,12 @@ import tensorflow as tf
 
 from hookrl.core.base.errors import HookError
 from hookrl.core.config.engine_keys import AlgorithmConfig, ReplayConfig, RolloutConfig
-from hookrl.core.ops.random import fold_seed, random_index, random_permutations
-from hookrl.core.ops.transforms import schedule_value
-from hookrl.core.replay.memory_limit import refuse_if_too_large
-from hookrl.core.replay.store import Span
-from hookrl.core.replay.sum_tree import SumTree
+from hookrl.core.ops.random import fold_seed, random_index, random_permutations, random_uniform
+from hookrl.core.ops.transforms import schedule_value, select
+from hookrl.core.replay.store import Span, refuse_if_too_large
+
+# A wide tree has few levels, and a node's children share a cache line.
+_WIDTH = 16
 
 
 class Selection(NamedTuple):
@@ -212,3 +213,31 @@ def batch_size_key(source: Source) -> str:
     if isinstance(source, Replay):
         return "train_batch_size"
     return "minibatch_size" if isinstance(source, Rollouts) else "the batch size"
+
+
+class SumTree:
+    """Priorities and their sums. Parents are recomputed, as adding float32 deltas would drift."""
+
+    def __init__(self, size: int) -> None:
+        self.levels: list[tf.Variable] = []
+        while not self.levels or size > 1:
+            size = math.ceil(size / _WIDTH)
+            self.levels.append(tf.Variable(tf.zeros([size, _WIDTH]), trainable=False))
+
+    def set(self, leaves: tf.Tensor, priorities: tf.Tensor) -> None:
+        for level in self.levels:
+            leaves, child = leaves // _WIDTH, leaves % _WIDTH
+            level.scatter_nd_update(tf.stack([leaves, child], 1), priorities)
+            priorities = tf.reduce_sum(tf.gather(level, leaves), 1)
+
+    def get(self, leaves: tf.Tensor) -> tf.Tensor:
+        return select(tf.gather(self.levels[0], leaves // _WIDTH), leaves % _WIDTH)
+
+    def sample(self, count: int, seed: tf.Tensor) -> tf.Tensor:
+        """Independent draws of leaves. One whose priority is 0 is never drawn."""
+        # Exponential clocks: the child whose clock rings first wins with odds of its share.
+        clocks = -tf.math.log(random_uniform([len(self.levels), count, _WIDTH], seed))
+        nodes = tf.zeros([count], tf.int64)
+        for level, clock in zip(reversed(self.levels), tf.unstack(clocks), strict=True):
+            nodes = nodes * _WIDTH + tf.argmax(tf.gather(level, nodes) / clock, 1)
+        return nodes

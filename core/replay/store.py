@@ -1,21 +1,25 @@
 """Keeps the latest steps of each lane in variables."""
 
+import gc
 import math
-from collections.abc import Collection, Mapping
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import tensorflow as tf
+import tree
 
-from hookrl.core.base.errors import DataError
+from hookrl.core.base.errors import ConfigError, DataError
 from hookrl.core.base.npz_files import Rows
 from hookrl.core.batch.packing import Packing
 from hookrl.core.batch.schema import INT, Schema
-from hookrl.core.ops.nests import where_rows
-from hookrl.core.ops.state_variables import zero_variable
-from hookrl.core.replay.memory_limit import refuse_if_too_large
-from hookrl.core.replay.ring import Ring
+from hookrl.core.ops.nests import by_path, where_rows
+from hookrl.core.ops.variables import zero_variable
 
+_WORTH_COLLECTING = 8 * 2**20
 # Large observations are kept once when a second copy would take more than this.
 _SHARE_FRAMES_ABOVE = 64 * 2**20
 _LARGE_OBSERVATION = 1024
@@ -23,6 +27,139 @@ _LARGE_OBSERVATION = 1024
 _FIRST_FRAMES = 1 / 8
 _SMALL_REGION = 64 * 2**20
 _ROWS_AT_ONCE = 4096
+_SPARE_STEPS, _SPARE_BYTES = 2**14, 32 * 2**20
+
+
+def refuse_if_too_large(size: int, key: str) -> None:
+    """Raise before `size` bytes are allocated if they cannot fit; `key` is the one to lower."""
+    if size > _WORTH_COLLECTING:
+        gc.collect()  # Python may not yet have noticed that an earlier policy was dropped.
+    available = _memory_limit()
+    if size > available:
+        raise ConfigError(
+            f"The stored steps would take {size / 1e9:,.1f} GB, and {available / 1e9:,.1f} GB of "
+            f"memory is available. Lower {key}.",
+            key,
+        )
+
+
+def _memory_limit() -> float:
+    """Bytes that can still be allocated, as far as the system tells."""
+    limits, container = [psutil.virtual_memory().available], Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (text := container.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return min(limits)
+
+
+class Ring:
+    """Packed columns for `length` steps of each lane, and a last row for unwanted writes."""
+
+    def __init__(self, specs: dict[str, Any], length: int, num_envs: int) -> None:
+        self.packing = Packing(specs)
+        self.length, self.num_envs = length, num_envs
+        self.bytes = self.packing.row_bytes * length * num_envs
+        self.variables: list[tf.Variable] = []
+
+    def allocate(self) -> None:
+        for spec in self.packing.matrices:
+            shape = [self.length * self.num_envs + 1, *spec.shape]
+            self.variables.append(zero_variable(shape, spec.dtype))
+
+    def _index(self, times: tf.Tensor, envs: tf.Tensor) -> tf.Tensor:
+        return times % self.length * self.num_envs + envs
+
+    def write(self, times: tf.Tensor, envs: tf.Tensor, columns: Any, wanted: tf.Tensor) -> None:
+        unwanted = tf.constant(self.length * self.num_envs, tf.int64)
+        index = tf.where(wanted, self._index(times, envs), unwanted)[:, None]
+        for variable, rows in zip(self.variables, self.packing.pack(columns), strict=True):
+            variable.scatter_nd_update(index, rows)
+
+    def read(self, times: tf.Tensor, envs: tf.Tensor) -> "Gathered":
+        return Gathered(self, self._index(times, envs))
+
+    @property
+    def table_dtype(self) -> np.dtype[Any]:
+        """A field for each leaf of each column, under a name such as `obs/position`."""
+        leaves = self._by_field(self.packing.specs)
+        return np.dtype([(n, x.dtype.as_numpy_dtype, tuple(x.shape)) for n, x in leaves.items()])
+
+    def _by_field(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for name, specs in sorted(self.packing.specs.items()):
+            names = by_path(urllib.parse.quote(name, safe=""), specs)
+            fields.update(zip(names, tree.flatten(columns[name]), strict=True))
+        return fields
+
+    def table(self, steps: int) -> Rows:
+        """The rows that that many steps of each lane have filled, with the columns as fields."""
+        count, dtype = min(steps, self.length) * self.num_envs, self.table_dtype
+
+        def chunks(step: int) -> Iterator[Any]:
+            for first in range(0, count, step):
+                # Slicing would copy the whole variable.
+                index = tf.range(first, min(first + step, count), dtype=tf.int64)
+                matrices = [variable.sparse_read(index).numpy() for variable in self.variables]
+                chunk = np.empty(len(index), dtype)
+                for field, view in self._by_field(self.packing.views(matrices)).items():
+                    chunk[field] = view
+                yield chunk
+
+        return Rows((count,), dtype, chunks)
+
+    def fill(self, table: Rows, written: Any) -> None:
+        """The opposite of `table`, whose ring may have been shorter. Each lane has `written` rows.
+
+        A field that is no longer stored is passed over.
+        """
+        saved, wanted = table.dtype, self.table_dtype
+        for field in wanted.names or ():
+            found = saved[field] if field in (saved.names or ()) else None
+            # Earlier releases kept each part of a recurrent state as floats.
+            as_floats = np.dtype((np.float32, wanted[field].shape))
+            fitting = [wanted[field], *([as_floats] if field.startswith("state_in") else [])]
+            if found is None or found not in fitting:
+                raise DataError(f"They have no column {field!r} of {wanted[field]}.")
+        if table.shape[0] > self.length * self.num_envs:
+            raise DataError(f"There is no room for {table.shape[0]:,} of them.")
+        first, length = 0, table.shape[0] // self.num_envs
+        for chunk in table.chunks(table.chunk_rows):
+            matrices = self.packing.allocate(len(chunk))
+            for field, view in self._by_field(self.packing.views(matrices)).items():
+                view[...] = chunk[field]
+            times, lanes = np.divmod(np.arange(first, first + len(chunk)), self.num_envs)
+            times += np.maximum(written[lanes] - 1 - times, 0) // length * length
+            index = self._index(tf.constant(times), tf.constant(lanes))[:, None]
+            for variable, matrix in zip(self.variables, matrices, strict=True):
+                variable.scatter_nd_update(index, matrix)
+            first += len(chunk)
+
+
+class Gathered(dict[int, tf.Tensor]):
+    """Rows of a ring. Each matrix is gathered when a column first needs it."""
+
+    def __init__(self, ring: Ring, index: tf.Tensor) -> None:
+        self._ring, self._index = ring, index
+
+    def __missing__(self, matrix: int) -> tf.Tensor:
+        self[matrix] = self._ring.variables[matrix].sparse_read(self._index)
+        return self[matrix]
+
+    def column(self, name: str) -> Any:
+        return self._ring.packing.column(name, self)
+
+    def columns(self) -> dict[str, Any]:
+        return {name: self.column(name) for name in self._ring.packing.specs}
+
+
+class Loan(NamedTuple):
+    """What a store must keep for hooks that read other agents: columns, and steps of each lane.
+
+    With `spare`, it keeps as many more steps as take little memory.
+    """
+
+    columns: frozenset[str] = frozenset()
+    steps: int = 0
+    spare: bool = False
 
 
 class Span(NamedTuple):
@@ -53,12 +190,17 @@ class Store:
         history: int,
         key: str,
         replayed: bool,
-        lent: Collection[str] = (),
+        loan: Loan | None = None,
     ) -> None:
-        """`lent` has the columns that other agents' hooks read."""
-        self.num_envs, self.capacity = num_envs, capacity
+        lent, least, spare = loan or Loan()
+        specs, capacity = schema.stored_specs(lent), max(capacity, least)
+        margin = history + schema.reach(lent)[0] + 1
+        self._least_length = capacity + margin
+        if spare:
+            fitting = _SPARE_BYTES // (Packing(specs | schema.postprocessed).row_bytes * num_envs)
+            capacity = max(capacity, min(fitting, _SPARE_STEPS))
+        self.num_envs, self.capacity, length = num_envs, capacity, capacity + margin
         self._ahead = schema.reach()[1] if replayed else 0
-        specs, length = schema.stored_specs(lent), capacity + history + schema.reach(lent)[0] + 1
         self.specs = dict(specs)
         self._first_frames: Ring | None = None
         frame = Packing({"obs": schema.inputs["obs"]}).row_bytes
@@ -147,10 +289,11 @@ class Store:
         for name, ring in self.rings.items():
             if name not in tables:
                 raise DataError(f"They have no table {name!r}.")
-            # Once a ring has wrapped around, its rows mean something else in a longer one.
-            if tables[name].shape[0] < min(self._written(ring), ring.length) * self.num_envs:
+            written = self._episodes if ring is self._first_frames else self.count
+            needed = min(self._written(ring), ring.length, self._least_length)
+            if tables[name].shape[0] < needed * self.num_envs:
                 raise DataError("They were kept in a smaller buffer, which was full.")
-            ring.fill(tables[name])
+            ring.fill(tables[name], written.numpy())
 
     def steps_into_episodes(self, lane: int, first: int, end: int) -> Any:
         """The column `t` of a lane, read in parts as it may be packed with wide columns."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.env_ids.ids import is_env_record, record_env, storable
-from hookrl.core.base.env_ids.names import Traits, identify, traits_of_record
 from hookrl.core.base.errors import CheckpointError, ConfigError
 from hookrl.core.base.redacting import without_secrets
-from hookrl.core.config.coerce import coerce, whole_number
+from hookrl.core.config.options import coerce, whole_number
+from hookrl.core.envs.ids import is_env_record, record_env, storable
+from hookrl.core.envs.names import Traits, identify, traits_of_record
 
 # What a checkpoint decides, whatever `run.json` says.
 _OF_A_POLICY = (

@@ -8,26 +8,22 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base import run_layout as layout
-from hookrl.core.base.archive import MANIFEST, read_arrays, read_manifest, writing
-from hookrl.core.base.env_ids.ids import asking_again, flags_for, record_env, recorded_env
-from hookrl.core.base.env_ids.names import certainly_differ
 from hookrl.core.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
-from hookrl.core.config.coerce import whole_number
-from hookrl.core.config.options import dotted, merge, nest_dotted
+from hookrl.core.config.options import dotted, merge, nest_dotted, whole_number
 from hookrl.core.datasets.files import open_dataset
-from hookrl.core.ops.values import preserved
-from hookrl.core.policy.policy import Policy, internals_of
-from hookrl.core.policy.restoring.loading import check_same_hooks
-from hookrl.core.runs.lock import locked
-from hookrl.core.runs.open_session import open_empty_dataset_session, open_session
+from hookrl.core.envs.ids import asking_again, flags_for, record_env, recorded_env
+from hookrl.core.envs.names import certainly_differ
+from hookrl.core.policy.loading import check_same_hooks
+from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.plans import Plan, edits_of, read_plan
-from hookrl.core.runs.run_folder import RunFolder
-from hookrl.core.runs.snapshot import OtherShapesError, dataset_rows, restore_snapshot
+from hookrl.core.runs.run_folder import RunFolder, locked
+from hookrl.core.runs.session import open_empty_dataset_session, open_session
+from hookrl.core.runs.snapshot import OtherShapesError, dataset_lanes, restore_snapshot
 from hookrl.core.runs.spent_rates import refuse_spent_rates, stretched_schedules
-from hookrl.core.runs.train_call import TrainCall, TrainResult, refuse_missing_secrets
-from hookrl.core.teams.roster import Roster
-from hookrl.core.teams.saving import describe_roster
+from hookrl.core.runs.train import TrainCall, TrainResult, refuse_missing_secrets
+from hookrl.core.storage import run_layout as layout
+from hookrl.core.storage.archive import MANIFEST, read_arrays, read_manifest, writing
+from hookrl.core.teams.roster import Roster, describe_roster
 from hookrl.core.teams.team import Team, roster_of
 
 # The engine's keys that can change the shapes of a run's stored steps.
@@ -80,19 +76,17 @@ def resume_run(
         if longer := stretched_schedules(roster, manifest, planned, until):
             changes = merge(nest_dotted(changes or {}), longer)
             roster = roster_of(policy := load_policy(path, changes))
-        internals = internals_of(roster.first)
         dataset = manifest["session"]["dataset"]
         arrays |= _kept_steps(folder, dataset, env)
         if dataset and env is None:
-            session = open_empty_dataset_session(
-                roster.first, dataset["fingerprint"], dataset_rows(arrays)
-            )
+            shares, rows = dataset_lanes(manifest["session"], arrays)
+            session = open_empty_dataset_session(roster, shares, dataset["fingerprint"], rows)
         else:
-            with preserved(internals.agent.state.variables()):  # A dataset moves the statistics.
+            with roster.preserved():  # A dataset moves the statistics.
                 session = open_session(roster, env)
-        with roster.uncounted(), _blaming(changes):
+        with roster.training(), _blaming(changes):
             plan = _in_environments(saved, env, eval_env, session.example_env, change_env)
-            restore_snapshot(session, manifest, arrays, internals.agent.codecs.actions.specs)
+            restore_snapshot(session, manifest, arrays, roster.first.codecs.actions.specs)
         if until > planned:
             refuse_spent_rates(roster, session, until)
         if eval_env is None and plan.eval_every:

@@ -3,30 +3,60 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base import run_layout as layout
-from hookrl.core.base.archive import FORMAT_VERSION, array_files, read_manifest, write_json, writing
-from hookrl.core.base.env_ids.names import Traits, certainly_differ, certainly_same
-from hookrl.core.base.errors import CheckpointError, warn
-from hookrl.core.base.run_layout import DATASET
-from hookrl.core.runs.lock import locked
+import filelock
+import tensorflow as tf
+
+from hookrl.core.base.errors import CheckpointError, WarnOnce, warn
+from hookrl.core.envs.names import Traits, certainly_differ, certainly_same
 from hookrl.core.runs.plans import Plan, read_plan
-from hookrl.core.runs.reporting.logs import Logs
 from hookrl.core.runs.session import Session, slot_of
 from hookrl.core.runs.snapshot import take_snapshot
-from hookrl.core.teams.roster import Roster
-from hookrl.core.teams.saving import describe_roster, save_roster
+from hookrl.core.storage import run_layout as layout
+from hookrl.core.storage.archive import (
+    FORMAT_VERSION,
+    array_files,
+    atomic_file,
+    read_manifest,
+    write_json,
+    writing,
+)
+from hookrl.core.storage.metrics_file import METRICS_FILE, heading, lines, read_metrics
+from hookrl.core.storage.run_layout import DATASET, LOCK
+from hookrl.core.teams.roster import Roster, describe_roster, save_roster
 
 _KEPT_CHECKPOINTS = 2
 _DEFAULT_SECONDS = 60.0
 # By default a checkpoint that is slow to write is written less often, to keep its cost this low.
 _DEFAULT_COST = 0.03
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a folder until the end of the block, or of the process, however that ends.
+
+    On a file system that has no locks, nothing is held.
+    """
+    with writing(folder):
+        (folder / LOCK).touch()
+    with contextlib.ExitStack() as stack:
+        try:
+            # A soft lock would outlive a killed process, and so keep its run from being resumed.
+            stack.enter_context(
+                filelock.FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)
+            )
+        except filelock.Timeout:
+            raise CheckpointError(f"{folder} is in use by another process.") from None
+        except OSError:
+            pass
+        yield
 
 
 class RunFolder:
@@ -187,3 +217,76 @@ class RunFolder:
             f"its best policy was chosen elsewhere. That one is kept as {aside}, and best/ starts "
             "anew."
         )
+
+
+class Logs:
+    """Opening drops what an earlier process logged beyond `timestep`, which will be done again.
+
+    Attributes:
+        last: the timestep of the last row, or -1.
+    """
+
+    def __init__(self, folder: Path, timestep: int) -> None:
+        self._path, self._warn_once = folder / METRICS_FILE, WarnOnce()
+        rows = [row for row in self._rows() if int(row["timestep"]) <= timestep]
+        self.last = int(rows[-1]["timestep"]) if rows else -1
+        self._headings = list(rows[0]) if rows else []
+        self._rewrite(rows)
+        self._events_path = folder / f"events.out.tfevents.{time.time():.6f}.{secrets.token_hex(4)}"
+        self._events: Any = None
+        restart = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
+        self._event(file_version="brain.Event:2")
+        self._event(step=timestep + 1, session_log=restart)
+
+    def _rows(self) -> list[dict[str, str]]:
+        """A file that cannot be read is kept under another name, and doesn't stop the run."""
+        try:
+            return read_metrics(self._path.parent)
+        except CheckpointError as error:
+            aside = self._path.with_name(f"metrics-{secrets.token_hex(2)}.csv")
+            with writing(aside):
+                self._path.rename(aside)
+            warn(f"{error} It is kept as {aside.name}, and a new one starts here.")
+            return []
+
+    def _rewrite(self, rows: list[dict[str, str]]) -> None:
+        table = [[row.get(name, "") for name in self._headings] for row in rows]
+        with atomic_file(self._path) as file:
+            file.write(lines([self._headings, *table]) if self._headings else b"")
+
+    def add(self, metrics: Mapping[Any, Any]) -> None:
+        if metrics["timestep"] <= self.last:
+            return
+        self.last = metrics["timestep"]
+        numbers = {}
+        for name, value in metrics.items():
+            if isinstance(value, int | float):
+                numbers[str(name)] = int(value) if isinstance(value, bool) else value
+            elif value is not None:
+                message = f"The metric {name!r} is not logged, as it is not one number: {value!r}."
+                self._warn_once(message, topic=name)
+        row = {heading(name): "" if math.isnan(x) else x for name, x in numbers.items()}
+        if new := [name for name in row if name not in self._headings]:
+            self._headings += new
+            self._rewrite(self._rows())
+        with writing(self._path), self._path.open("ab") as file:
+            file.write(lines([[row.get(name, "") for name in self._headings]]))
+        summary = tf.compat.v1.Summary()
+        for name, number in numbers.items():
+            if name != "timestep" and math.isfinite(number):
+                summary.value.add(tag=name, simple_value=number)
+        self._event(step=self.last, summary=summary)
+
+    def _event(self, **fields: Any) -> None:
+        try:
+            self._events = self._events or tf.io.TFRecordWriter(str(self._events_path))
+            self._events.write(
+                tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString()
+            )
+            self._events.flush()
+        except tf.errors.OpError as error:
+            raise CheckpointError(f"Cannot write {self._events_path}: {error.message}.") from error
+
+    def close(self) -> None:
+        # Dropping the writer closes it, and every event has been flushed.
+        self._events = None

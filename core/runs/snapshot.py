@@ -1,22 +1,22 @@
 """A session as JSON and arrays: all that an exact resume needs beside the policy."""
 
-import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hookrl.core.base import upgrade
-from hookrl.core.base.archive import write_array_file
 from hookrl.core.base.errors import CheckpointError, DataError, warn
-from hookrl.core.base.npz_files import Rows
-from hookrl.core.base.run_layout import DATASET
 from hookrl.core.loop.carrying import replays
-from hookrl.core.loop.feeds.dataset_feed import DatasetFeed
+from hookrl.core.loop.feeds import DatasetFeed
 from hookrl.core.loop.group import UPDATE, FrozenGroup, Group
+from hookrl.core.loop.wiring import quoted
 from hookrl.core.ops.nests import by_path
-from hookrl.core.ops.values import assign_values, prefixed, read_values, under
+from hookrl.core.ops.variables import assign_values, prefixed, read_values, under
 from hookrl.core.runs.session import Session
-from hookrl.core.spaces.agents import id_to_json
+from hookrl.core.spaces.agents import NAMELESS, id_from_json, id_to_json
+from hookrl.core.storage import upgrade
+from hookrl.core.storage.archive import write_array_file
+from hookrl.core.storage.run_layout import DATASET
+from hookrl.core.teams.roster import ALONE
 
 _FEED, _EPISODES = "feed/", "episodes/"
 
@@ -34,7 +34,7 @@ class Snapshot(NamedTuple):
 
 def _groups(session: Session) -> dict[str, Group | FrozenGroup]:
     """By the prefix of their arrays' names."""
-    return {f"groups/{urllib.parse.quote(n, safe='')}/": x for n, x in session.groups.items()}
+    return {f"groups/{quoted(n)}/": x for n, x in session.groups.items()}
 
 
 def _variables(session: Session) -> dict[str, Any]:
@@ -45,7 +45,8 @@ def _variables(session: Session) -> dict[str, Any]:
 
 
 def _seating(session: Session) -> Any:
-    return session.seating and {name: id_to_json(ids) for name, ids in session.seating.items()}
+    shares = session.seating.ids.items()
+    return {name: id_to_json(ids) for name, ids in shares} if session.seating.are_named else None
 
 
 def take_snapshot(session: Session, run_folder: Path) -> Snapshot:
@@ -63,11 +64,11 @@ def take_snapshot(session: Session, run_folder: Path) -> Snapshot:
         dataset = {"fingerprint": feed.fingerprint, "steps": feed.saved_as}
     else:
         arrays |= tables
-    scores = session.scores.to_json()
+    scores, seating = session.scores.to_json(), _seating(session)
     data = {
         "timestep": session.timestep,
         "num_envs": session.copies,
-        **({"seating": _seating(session), "scores": scores} if session.seating else scores[0]),
+        **({"seating": seating, "scores": scores} if seating else scores[0]),
         "recent_infos": session.info_means.to_json(),
         "open_episodes": episodes,
         "dataset": dataset,
@@ -75,9 +76,11 @@ def take_snapshot(session: Session, run_folder: Path) -> Snapshot:
     return Snapshot(data, arrays)
 
 
-def dataset_rows(arrays: Mapping[str, Any]) -> int:
-    """How many steps a run on a dataset has stored: the length of its longest table."""
-    return max(array.shape[0] for array in arrays.values() if isinstance(array, Rows))
+def dataset_lanes(data: Mapping[str, Any], arrays: Mapping[str, Any]) -> tuple[Any, int]:
+    """For a run on a dataset: each policy's agents, and how many steps the busiest of them has."""
+    shares = {name: id_from_json(ids) for name, ids in data.get("seating", {}).items()}
+    counts = [array for name, array in arrays.items() if name.endswith("store/count")]
+    return shares or {ALONE: NAMELESS}, int(max(map(max, counts)))
 
 
 def restore_snapshot(

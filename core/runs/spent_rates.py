@@ -3,19 +3,28 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from hookrl.core.agent.parts import Agent
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.base.run_layout import policies_in
-from hookrl.core.config.options import dotted, nest_dotted
-from hookrl.core.config.schedules import parse_schedule, plain_schedule, stretched, zero_from
+from hookrl.core.config.options import (
+    dotted,
+    nest_dotted,
+    parse_schedule,
+    plain_schedule,
+    stretched,
+    zero_from,
+)
+from hookrl.core.parts.parts import Parts
 from hookrl.core.runs.session import Session
+from hookrl.core.storage.run_layout import policies_in
 from hookrl.core.teams.roster import Roster
 
 
 class _Learner(NamedTuple):
-    """In the policy's own steps: where it is, where it will stop, and where `lr_schedule` is 0."""
+    """In the policy's own steps: where it is, where it will stop, and where `lr_schedule` is 0.
 
-    agent: Agent
+    Unless its count is the run's, the last step of all its `lanes` may take it beyond that end.
+    """
+
+    parts: Parts
     first: int
     last: int
     zero: int | None
@@ -27,7 +36,7 @@ class _Learner(NamedTuple):
 
     @property
     def is_mostly_idle(self) -> bool:
-        schedule, objectives = self.agent.config.lr_schedule, self.agent.learner.objectives
+        schedule, objectives = self.parts.config.lr_schedule, self.parts.learner.objectives
         all_follow_it = all(each.schedule == schedule for each in objectives)
         return all_follow_it and 2 * self.idle_steps > self.last - self.first
 
@@ -38,21 +47,22 @@ class _Learner(NamedTuple):
         )
 
 
-def _pace(agent: Agent, reached: int) -> float:
+def _pace(parts: Parts, reached: int) -> float:
     """A policy counts the steps of all its agents. This many came with each of the run's."""
-    return int(agent.counters.timestep) / reached if reached else 1.0
+    return int(parts.counters.timestep) / reached if reached else 1.0
 
 
 def _learners(roster: Roster, session: Session, until: int) -> Iterator[_Learner]:
     for name in filter(session.groups.__contains__, roster.trained):
-        agent = roster.internals[name].agent
-        first, steps = int(agent.counters.timestep), until - session.timestep
-        if session.seating:
-            pace = min(_pace(agent, session.timestep), len(session.seating[name])) if first else 0
-            steps = round(pace * steps)
-        schedule = agent.config.lr_schedule
-        zero = None if schedule is None else zero_from(schedule)
-        yield _Learner(agent, first, first + steps, zero, session.groups[name].num_lanes)
+        parts, lanes = roster.parts[name], 0
+        first, steps = int(parts.counters.timestep), until - session.timestep
+        if parts.counters.timestep is not session.loop.clock.timestep:
+            pace = (
+                min(_pace(parts, session.timestep), len(session.seating.ids[name])) if first else 0
+            )
+            steps, lanes = round(pace * steps), session.seating.lanes(name)
+        zero = zero_from(parts.config.lr_schedule) if parts.config.lr_schedule else None
+        yield _Learner(parts, first, first + steps, zero, lanes)
 
 
 def refuse_spent_rates(roster: Roster, session: Session, until: int) -> None:
@@ -68,12 +78,11 @@ def refuse_spent_rates(roster: Roster, session: Session, until: int) -> None:
 
 def warn_of_spent_rates(roster: Roster, session: Session, until: int) -> None:
     for each in _learners(roster, session, until):
-        # The last step of all copies may take the agents a little beyond the planned end.
-        if each.idle_steps > (each.lanes if session.seating else 0):
+        if each.idle_steps > each.lanes:
             counted = " It counts the steps of all agents that share the policy."
-            each.agent.warn_once(
+            each.parts.warn_once(
                 f"{each} will train at a learning rate of 0. Set a constant lr, or a schedule "
-                f"that is as long as the run.{counted if session.seating else ''}",
+                f"that is as long as the run.{counted if each.lanes else ''}",
                 topic="lr_schedule",
             )
 
@@ -86,16 +95,14 @@ def stretched_schedules(
     Those are `lr_schedule` and all that fall to 0 with it, unless they have been changed already.
     """
     changes = {}
-    for (name, internals), saved in zip(
-        roster.internals.items(), policies_in(manifest), strict=True
-    ):
-        before, agent = dotted(saved["config"]), internals.agent
+    for (name, parts), saved in zip(roster.parts.items(), policies_in(manifest), strict=True):
+        before = dotted(saved["config"])
         zero = _zero_from(before.get("lr_schedule"))
         if until <= planned or not zero or name not in roster.trained:
             continue
-        pace = _pace(agent, manifest["session"]["timestep"])
+        pace = _pace(parts, manifest["session"]["timestep"])
         end, new_end = pace * planned, pace * until
-        for key, value in dotted(agent.config.to_dict()).items():
+        for key, value in dotted(parts.config.to_dict()).items():
             if new_end > zero and value == before.get(key) and _zero_from(value) == zero:
                 longer = stretched(parse_schedule(value, key), new_end / max(end, zero))
                 changes[name, key] = plain_schedule(longer)

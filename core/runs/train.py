@@ -1,26 +1,66 @@
-"""`train`: checks its arguments, and opens what a run needs."""
+"""`train`: checks its arguments, and takes a session from report to report."""
 
 import contextlib
+import dataclasses
 import math
 import os
-from collections.abc import Sequence
+import statistics
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base import run_layout
-from hookrl.core.base.errors import ConfigError
-from hookrl.core.config.coerce import coerce, whole_number
+import numpy as np
+
+from hookrl.core.base.errors import CheckpointError, ConfigError
+from hookrl.core.base.interrupts import Interrupts, may_hang
+from hookrl.core.base.redacting import HIDDEN, hidden_keys
+from hookrl.core.config.options import coerce, dotted, whole_number
 from hookrl.core.datasets.files import is_dataset, open_dataset
+from hookrl.core.envs.env_worker import reusing_processes
+from hookrl.core.loop.group import Group
 from hookrl.core.policy.policy import Policy
-from hookrl.core.runs.open_session import open_session
+from hookrl.core.runs import reports
+from hookrl.core.runs.evaluate import EvalResult, summary_of
 from hookrl.core.runs.plans import Plan
+from hookrl.core.runs.play import MAX_EPISODE_STEPS, EndlessEpisodeError, play
+from hookrl.core.runs.reports import Progress
 from hookrl.core.runs.run_folder import RunFolder
-from hookrl.core.runs.session import slot_of
-from hookrl.core.runs.spent_rates import refuse_spent_rates
-from hookrl.core.runs.train_call import TrainCall, TrainResult, refuse_missing_secrets
+from hookrl.core.runs.scores import mean_of_known
+from hookrl.core.runs.session import Session, open_session, slot_of
+from hookrl.core.runs.spent_rates import refuse_spent_rates, warn_of_spent_rates
+from hookrl.core.storage import run_layout
+from hookrl.core.teams.roster import Roster
 from hookrl.core.teams.team import Team, roster_of
 
 _REPORTS, _LONGEST_REPORT, _EVALUATIONS = 50, 10_000, 10
+# What an environment has not shown in this many steps, or in a whole `train`, it will hardly show.
+_STEPS_BEFORE_DOUBTS = 10_000
+# Once an episode has proved endless, later evaluations are given up after this many steps.
+_SHORT_PATIENCE = 30_000
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    """What one call of `train` or `resume` did.
+
+    Attributes:
+        policy: the policy or the team that was trained.
+        metrics: a dict for each report, with the columns of `metrics.csv`.
+        steps: the steps that it took.
+        seconds: the time of those steps, without evaluations and without fused compilation.
+        compile_seconds: the time to compile a fused program or start runners; 0 once done.
+        execution: the mode that ran.
+        execution_reason: why that one.
+    """
+
+    policy: Any = dataclasses.field(repr=False)
+    metrics: list[dict[str, Any]] = dataclasses.field(repr=False)
+    steps: int
+    seconds: float
+    compile_seconds: float
+    execution: str
+    execution_reason: str
 
 
 def train(
@@ -82,7 +122,7 @@ def train(
     dataset = open_dataset(env) if is_dataset(env) else None
     if slot_of(roster).session is None:
         for name in roster.trained:
-            counters = roster.internals[name].agent.counters
+            counters = roster.parts[name].counters
             counters.planned.assign(int(counters.timestep) + steps)
     session = open_session(roster, dataset or env)
     refuse_spent_rates(roster, session, session.timestep + steps)
@@ -109,6 +149,200 @@ def train(
     if out is not None:
         plan = plan.in_environments(env, eval_env, session.example_env)
         folder = RunFolder.opened(Path(out), roster, session, plan)
-    return TrainCall(policy, session, plan, env if eval_env is None else eval_env, progress).run(
-        folder
-    )
+    eval_env = env if eval_env is None else eval_env
+    return TrainCall(policy, session, plan, eval_env, progress).run(folder)
+
+
+def refuse_missing_secrets(roster: Roster) -> None:
+    """A config that was stored, in a checkpoint or in a study's `best.yaml`, has none."""
+    for policy in roster.policies.values():
+        for key in hidden_keys(dotted(policy.config.to_dict())):
+            raise ConfigError(
+                f"{key} has a secret, which is never stored. Pass the key again, with the secret "
+                f"in place of {HIDDEN}: --set {key}=..., or config= in Python.",
+                key,
+            )
+
+
+class TrainCall:
+    """One call of `train` or `resume`, on a session that is open."""
+
+    def __init__(
+        self, policy: Policy | Team, session: Session, plan: Plan, eval_env: Any, progress: bool
+    ) -> None:
+        self._policy, self._plan, self._eval_env = policy, plan, eval_env
+        self._session, self._roster = session, roster_of(policy)
+        self._members = {name: self._roster.parts[name] for name in session.groups}
+        self._learners = {n: x for n, x in session.groups.items() if isinstance(x, Group)}
+        self._warn_once = next(iter(self._members.values())).warn_once
+        self._first = session.timestep
+        self._progress = Progress(self._first, plan.until, progress)
+        self._interrupts = Interrupts(self._last_saved)
+        self._folder: RunFolder | None = None
+        self._metrics: list[dict[str, Any]] = []
+        self._seconds = 0.0
+        self._patience = MAX_EPISODE_STEPS
+
+    @property
+    def _stop_requested(self) -> bool:
+        return any(each.activity.stop_requested for each in self._members.values())
+
+    def run(
+        self,
+        folder: contextlib.AbstractContextManager[RunFolder | None],
+        may_owe_report: bool = False,
+    ) -> TrainResult:
+        """`may_owe_report` says that a report was due at the checkpoint that this starts from."""
+        session, program = self._session, self._session.program
+        session.info_means.watch(self._plan.info_keys)
+        for each in self._members.values():
+            each.activity.stop_requested = False
+        warn_of_spent_rates(self._roster, session, self._plan.until)
+        session.loop.clock.begin_call(self._plan.since, self._plan.until)
+        for name in self._learners if self._plan.until > self._first else ():
+            self._members[name].networks.units.wait_for_data()
+        with self._interrupts, contextlib.closing(self._progress), self._roster.training():
+            session.feed.prepare(self._interrupts.pending)
+            with folder as self._folder, reusing_processes():
+                self._progress.say(f"execution: {program.mode} ({program.reason})")
+                self._train_and_save(may_owe_report)
+        compile_seconds, program.compile_seconds = program.compile_seconds, 0.0
+        steps = session.timestep - self._first
+        self._warn_of_doubts()
+        for name, group in self._learners.items():
+            if steps and not (name in session.updated or self._stop_requested):
+                who = name if self._roster.is_team else None
+                reports.warn_of_no_update(self._members[name], group, who)
+        return TrainResult(
+            self._policy,
+            self._metrics,
+            steps,
+            self._seconds,
+            compile_seconds,
+            program.mode,
+            program.reason,
+        )
+
+    def _train_and_save(self, may_owe_report: bool) -> None:
+        self._session.is_running = True
+        try:
+            self._until_done(may_owe_report)
+        except CheckpointError:
+            raise
+        except BaseException:
+            if not self._interrupts.was_forced:
+                with contextlib.suppress(CheckpointError):
+                    self._save()
+            raise
+        finally:
+            self._session.is_running = False
+        self._save()
+        if self._folder is not None:
+            self._progress.say(f"saved step {self._session.timestep:,} in {self._folder.path}")
+
+    def _save(self) -> None:
+        if self._folder is not None:
+            self._folder.save()
+
+    def _last_saved(self) -> str:
+        if self._folder is None:
+            return "No checkpoint was written."
+        return self._folder.last_saved()
+
+    @may_hang("A hook", patience=20.0)  # It may be saving something of its own.
+    def _call(self, hook: str, only: str | None = None, **arguments: Any) -> None:
+        """Call a hook of each policy, or of one."""
+        for name in self._members if only is None else [only]:
+            hooks = self._members[name].hooks
+            if hooks.is_used(hook):
+                hooks.call(hook, envs=self._session.feed.training_envs(), **arguments)
+
+    def _until_done(self, may_owe_report: bool) -> None:
+        plan, session = self._plan, self._session
+        self._call("on_train_start")
+        between = self._folder.save_if_due if self._folder else lambda: None
+        if may_owe_report and self._folder and self._folder.logs.last < self._first:
+            self._advance(self._first, self._first - session.copies, between)
+        while not (self._stop_requested or self._interrupts.pending()):
+            before = session.timestep
+            if before >= plan.until and session.loop.between_steps:
+                break
+            periods = [period for period in (plan.report_every, plan.eval_every) if period]
+            until = min(plan.until, *((before // period + 1) * period for period in periods))
+            self._advance(until, before, between)
+            if session.timestep < plan.until:
+                between()
+            if session.timestep - self._first >= _STEPS_BEFORE_DOUBTS:
+                self._warn_of_doubts()
+        self._call("on_train_end", result=self._metrics[-1] if self._metrics else {})
+
+    def _advance(self, until: int, before: int, between: Callable[[], None]) -> None:
+        """Train up to a timestep, and report on the steps since `before`."""
+        session, started = self._session, time.perf_counter()
+        episodes = session.advance(until, self._interrupts.pending, between)
+        elapsed, timestep = time.perf_counter() - started, session.timestep
+        self._seconds += elapsed
+        taken = timestep - max(before, self._first)
+        rate = taken / elapsed if taken else math.nan
+        evaluation = self._evaluate(before)
+        metrics = reports.report(session, self._roster, rate, evaluation)
+        self._metrics.append(metrics)
+        for name, own in episodes.items():
+            if self._members[name].hooks.implementations("on_episode_end"):
+                for episode in own:
+                    self._call("on_episode_end", name, episode=episode)
+        if evaluation is not None:
+            self._call("on_evaluation", result=evaluation)
+        self._call("on_train_result", result=metrics)
+        metrics.update({name: _plain(value) for name, value in metrics.items()})
+        if metrics.get("timestep") != timestep:
+            self._warn_once("on_train_result cannot change the metric timestep.")
+            metrics["timestep"] = timestep
+        if self._folder is not None:
+            self._folder.logs.add(metrics)
+        self._progress.update(metrics)
+        # How many steps agents take is not known before they have taken some.
+        warn_of_spent_rates(self._roster, session, self._plan.until)
+
+    def _warn_of_doubts(self) -> None:
+        if self._session.timestep > self._first:
+            doubts = self._session.feed.doubts() | self._session.info_means.doubts()
+            for topic, doubt in doubts.items():
+                self._warn_once(doubt, topic)
+
+    def _evaluate(self, before: int) -> EvalResult | None:
+        period, timestep = self._plan.eval_every, self._session.timestep
+        due = period and (timestep // period > before // period or timestep >= self._plan.until)
+        if not due or self._interrupts.pending():
+            return None
+        try:
+            played = play(
+                self._roster,
+                self._eval_env,
+                self._plan.eval_episodes,
+                limit=self._plan.eval_max_episode_steps,
+                patience=self._patience,
+                should_stop=self._interrupts.pending,
+            )
+        except EndlessEpisodeError as error:  # An early policy may well walk in circles.
+            self._warn_once(f"{error} Training goes on, and such evaluations are left out.", "end")
+            played, self._patience = [], min(self._patience, _SHORT_PATIENCE)
+        if not played:
+            return None
+        result = summary_of(played)
+        if self._folder is not None:
+            self._folder.note_evaluation(self._learners_return(result))
+        return result
+
+    def _learners_return(self, result: EvalResult) -> float:
+        """What a frozen opponent wins says nothing for the team."""
+        returns = result.agent_returns
+        own = [returns[x] for x in returns if self._roster.mapping(x) in self._learners]
+        return mean_of_known(own) if own else statistics.fmean(result.returns)
+
+
+def _plain(value: Any) -> Any:
+    """One number of NumPy or TensorFlow as a Python one. Anything else stays as it is."""
+    if hasattr(value, "__array__") and (array := np.asarray(value)).size == 1:
+        return array.item() if array.dtype.kind in "biuf" else value
+    return value

@@ -1,14 +1,19 @@
 """The agents of an environment, as a policy knows them before it has seen one."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from hookrl.core.base.errors import SpaceError
+from hookrl.core.base.errors import HookRLError, SpaceError
 from hookrl.core.spaces.as_json import same_space, space_from_json, space_to_json
+
+# The columns of a policy that knows its agents. They come the way that `info` columns do.
+AGENT_INDEX, GLOBAL_STATE, ENV_EPS_ID = "agent_index", "global_state", "env_eps_id"
+# The ids of a gymnasium environment's agents: there is one, and it has no name.
+NAMELESS = (None,)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,26 +44,65 @@ class Agents:
         return isinstance(other, Agents) and agents_to_json(self) == agents_to_json(other)
 
 
-def difference(built: Agents, found: Agents) -> str:
-    """A clause that says how two that are not equal differ."""
+def nameless_agent(observation_space: Any, action_space: Any) -> Agents:
+    no_state = spaces.Box(0, 0, (0,))
+    return Agents(NAMELESS, {None: observation_space}, {None: action_space}, no_state, False)
+
+
+def need_names(ids: Sequence[Any], who: str, given: object) -> None:
+    """Refuse an environment or a dataset whose agent has no name, as `who` goes by names."""
+    if ids == NAMELESS:
+        raise HookRLError(f"{who} needs a PettingZoo environment, and {given} is none.")
+
+
+def spaces_of(agents: Agents, agent: Any) -> tuple[Any, Any]:
+    return agents.observation_spaces[agent], agents.action_spaces[agent]
+
+
+def has_spaces(agents: Agents, agent: Any, *both: Any) -> bool:
+    return all(map(same_space, spaces_of(agents, agent), both))
+
+
+def check_spaces(agents: Agents, own: Sequence[Any], both: tuple[Any, Any], label: str) -> None:
+    """Refuse the agents `own` unless they have both spaces of the policy that has this label."""
+    fitting = [agent for agent in own if has_spaces(agents, agent, *both)]
+    for agent in (each for each in own if each not in fitting):
+        theirs = spaces_of(agents, agent)
+        for role, ours, its in zip(("observation", "action"), both, theirs, strict=True):
+            if agent is None and not same_space(its, ours):
+                raise SpaceError(
+                    f"The policy's {role} space is {ours}, and the environment's {its}."
+                )
+        if not fitting:
+            raise SpaceError(
+                f"The {label} has the spaces {_both(both)}, and its agent {agent!r} has "
+                f"{_both(theirs)}."
+            )
+        raise SpaceError(
+            f"The agents {fitting[0]!r} and {agent!r} cannot share one policy: the first has the "
+            f"spaces {_both(both)}, and the second {_both(theirs)}. Give them a policy each in a "
+            "hookrl.Team, or use --policies each."
+        )
+
+
+def _both(pair: tuple[Any, Any]) -> str:
+    return " and ".join(map(str, pair))
+
+
+def difference(built: Agents, found: Agents) -> str | None:
+    """A clause that says how they differ. A nameless agent may stand for any one."""
+    if found.ids == NAMELESS or built == found:
+        return None
     if built.ids != found.ids:
         return f"the agents {list(built)}, and this environment has {list(found)}"
     if built.turn_based != found.turn_based:
         kinds = {True: "take turns", False: "act at the same time"}
         return f"agents that {kinds[built.turn_based]}, and these {kinds[found.turn_based]}"
     for agent in built:
-        own = built.observation_spaces[agent], built.action_spaces[agent]
-        if not has_spaces(found, agent, *own):
-            return (
-                f"an agent {agent!r} with the spaces {own[0]} and {own[1]}, and here it has "
-                f"{found.observation_spaces[agent]} and {found.action_spaces[agent]}"
-            )
+        if not has_spaces(found, agent, *spaces_of(built, agent)):
+            own, other = (_both(spaces_of(each, agent)) for each in (built, found))
+            return f"an agent {agent!r} with the spaces {own}, and here it has {other}"
     return f"the state {built.state_space}, and this environment has {found.state_space}"
-
-
-def has_spaces(agents: Agents, agent: Any, observation_space: Any, action_space: Any) -> bool:
-    observes = same_space(agents.observation_spaces[agent], observation_space)
-    return observes and same_space(agents.action_spaces[agent], action_space)
 
 
 def id_to_json(agent: Any) -> Any:

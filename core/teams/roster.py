@@ -1,100 +1,208 @@
-"""The policies that are trained or played together: those of a team, or a single one."""
+"""The policies that are trained, played and saved together, and which acts for which agent."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+import types
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.errors import HookRLError, SpaceError
-from hookrl.core.policy.internals import Internals
-from hookrl.core.policy.policy import Policy, internals_of
-from hookrl.core.spaces.agents import Agents, difference, has_spaces
-from hookrl.core.teams.mapping import PolicyMapping
+from hookrl.core.base.errors import CheckpointError, ConfigError, SpaceError, did_you_mean
+from hookrl.core.config.options import laid_over, nest_dotted
+from hookrl.core.envs.opening import FirstCopy
+from hookrl.core.ops.variables import prefixed, preserved, read_values
+from hookrl.core.parts.parts import Parts
+from hookrl.core.parts.scopes import Teammate
+from hookrl.core.policy.policy import Policy, parts_of
+from hookrl.core.policy.saving import describe_checkpoint, describe_policy, save_checkpoint
+from hookrl.core.spaces.agents import check_spaces, difference, id_from_json, id_to_json, need_names
+from hookrl.core.storage.archive import write_archive
 
-# The ids of each policy's agents, by its name. One without any is left out.
-Seating = dict[str, tuple[Any, ...]]
 # The name of a policy that is in no team.
 ALONE = "main"
 
 
-@dataclasses.dataclass
-class TeamSlot:
-    """Has whatever `train` keeps of a team for its next call, as a policy's internals have."""
+class PolicyMapping:
+    """`given` is a function of an agent's id, a dict, or `None` for the default.
 
-    slot: Any = None
+    A function is asked once for each agent, and its answers are what a checkpoint keeps.
+    """
+
+    def __init__(self, given: Any, names: Collection[str]) -> None:
+        if not (given is None or callable(given) or isinstance(given, Mapping)):
+            raise ConfigError(f"policy_mapping_fn must be a function or a dict, not {given!r}.")
+        self._names, self._is_default = list(names), given is None
+        self._function = given if callable(given) else None
+        self._known: dict[Any, str] = {}
+        for agent, name in given.items() if isinstance(given, Mapping) else ():
+            self._known[agent] = self._checked(agent, name)
+
+    def _checked(self, agent: Any, name: Any) -> str:
+        if not isinstance(name, str) or name not in self._names:
+            raise ConfigError(
+                f"The agent {agent!r} is mapped to {name!r}, and the team has no such policy."
+                + did_you_mean(str(name), self._names)
+            )
+        return name
+
+    def __call__(self, agent: Any) -> str:
+        if agent not in self._known:
+            self._known[agent] = self._checked(agent, self._choose(agent))
+        return self._known[agent]
+
+    def _choose(self, agent: Any) -> Any:
+        if self._function is not None:
+            return self._function(agent)
+        if self._is_default and str(agent) in self._names:
+            return str(agent)
+        if self._is_default and len(self._names) == 1:
+            return self._names[0]
+        known = [str(each) for each in self._known] or self._names
+        raise ConfigError(
+            f"No policy is mapped to the agent {agent!r}.{did_you_mean(str(agent), known)} For "
+            f"another agent, make a hookrl.Team of the policies {self._names} with a "
+            "policy_mapping_fn that covers it."
+        )
+
+    @property
+    def is_unasked(self) -> bool:
+        """Whether it is a function of which nothing is known yet."""
+        return self._function is not None and not self._known
+
+    def to_json(self) -> Any:
+        if self._is_default:
+            return None
+        return [[id_to_json(agent), name] for agent, name in self._known.items()]
+
+
+def mapping_from_json(data: Any) -> dict[Any, str] | None:
+    return None if data is None else {id_from_json(agent): name for agent, name in data}
+
+
+def keys_by_policy(config: Mapping[str, Any], names: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Keys under a policy's name are for that policy alone, and all others for every policy."""
+    config = nest_dotted(config)
+    own = {name: config[name] for name in names if isinstance(config.get(name), Mapping)}
+    shared = {key: value for key, value in config.items() if key not in own}
+    return {name: laid_over(shared, own.get(name, {})) for name in names}
 
 
 @dataclasses.dataclass(frozen=True)
 class Roster:
-    """`trained` names the policies that learn, and `keeper.slot` is `train`'s."""
+    """The engine's record of a `Team`. A policy that is given alone is a team of one.
+
+    Attributes:
+        trained: the names of the policies that learn.
+        keeper: has a `slot` for whatever `train` and `evaluate` keep for their next calls.
+    """
 
     policies: Mapping[str, Policy]
     mapping: PolicyMapping
     trained: tuple[str, ...]
-    keeper: Internals | TeamSlot
+    keeper: Any = dataclasses.field(default_factory=lambda: types.SimpleNamespace(slot=None))
 
     @classmethod
     def alone(cls, policy: Policy) -> "Roster":
-        return cls({ALONE: policy}, PolicyMapping(None, [ALONE]), (ALONE,), internals_of(policy))
+        return cls({ALONE: policy}, PolicyMapping(None, [ALONE]), (ALONE,), parts_of(policy))
 
     @property
     def is_team(self) -> bool:
-        return isinstance(self.keeper, TeamSlot)
+        """Whether results and files show its policies' names."""
+        return not isinstance(self.keeper, Parts)
+
+    @functools.cached_property
+    def parts(self) -> dict[str, Parts]:
+        return {name: parts_of(policy) for name, policy in self.policies.items()}
 
     @property
-    def first(self) -> Policy:
-        return next(iter(self.policies.values()))
-
-    @property
-    def internals(self) -> dict[str, Internals]:
-        return {name: internals_of(policy) for name, policy in self.policies.items()}
+    def first(self) -> Parts:
+        return next(iter(self.parts.values()))
 
     @contextlib.contextmanager
-    def uncounted(self) -> Iterator[None]:
-        """While training runs, its steps alone move the policies' timesteps."""
+    def training(self) -> Iterator[None]:
+        """Meanwhile the steps of training alone move the policies' timesteps."""
         with contextlib.ExitStack() as stack:
-            for internals in self.internals.values():
-                stack.enter_context(internals.acting.uncounted())
+            for activity in (parts.activity for parts in self.parts.values()):
+                stack.callback(setattr, activity, "is_training", activity.is_training)
+                activity.is_training = True
             yield
 
-    def only_policy(self, env: Any) -> Policy:
-        """For an environment or a dataset that has one agent."""
+    def preserved(self) -> contextlib.AbstractContextManager[None]:
+        """Put all variables of its policies back afterwards."""
+        variables = (
+            x for parts in self.parts.values() for x in parts.idle().state.variables().values()
+        )
+        return preserved({str(place): each for place, each in enumerate(variables)})
+
+    def share_out(self, ids: Sequence[Any], given: object) -> dict[str, tuple[Any, ...]]:
+        """Each policy's agents, of those that `given` has. One without any is left out."""
         if self.is_team:
-            raise HookRLError(
-                f"A Team needs a PettingZoo environment, and {env} is none. Use one of "
-                "team.policies."
-            )
-        return self.first
+            need_names(ids, "A Team", given)
+        shares = {name: tuple(x for x in ids if self.mapping(x) == name) for name in self.policies}
+        return {name: own for name, own in shares.items() if own}
 
-    def seat(self, agents: Agents, ids: Iterable[Any] | None = None) -> Seating:
-        """Share out those agents, by default all, and check that each fits its policy."""
-        seating: dict[str, list[Any]] = {name: [] for name in self.policies}
-        for agent in agents if ids is None else ids:
-            seating[self.mapping(agent)].append(agent)
-        for name, own in seating.items():
-            if own:
-                self._check_fit(name, own, agents)
-        return {name: tuple(own) for name, own in seating.items() if own}
+    def seat(self, first: FirstCopy, ids: Sequence[Any] = ()) -> dict[str, tuple[Any, ...]]:
+        """Share out those of an environment's agents, by default all, if they fit the policies."""
+        shares = self.share_out(ids or first.agents.ids, first.env)
+        for name, own in shares.items():
+            parts, label = self.parts[name], f"policy {name!r}" if self.is_team else "policy"
+            check_spaces(first.agents, own, parts.codecs.spaces, label)
+            told = parts.agents if parts.reads_agents else None
+            if told and (clause := difference(told, first.agents)):
+                raise SpaceError(f"The {label} was built for {clause}.")
+        return shares
 
-    def _check_fit(self, name: str, own: list[Any], agents: Agents) -> None:
-        policy, label = self.policies[name], f"policy {name!r}" if self.is_team else "policy"
-        spaces = policy.observation_space, policy.action_space
-        fitting = [agent for agent in own if has_spaces(agents, agent, *spaces)]
-        for agent in own:
-            theirs = f"{agents.observation_spaces[agent]} and {agents.action_spaces[agent]}"
-            if not fitting:
-                raise SpaceError(
-                    f"The {label} has the spaces {spaces[0]} and {spaces[1]}, and its agent "
-                    f"{agent!r} has {theirs}."
-                )
-            if agent not in fitting:
-                raise SpaceError(
-                    f"The agents {fitting[0]!r} and {agent!r} cannot share one policy: the first "
-                    f"has the spaces {spaces[0]} and {spaces[1]}, and the second {theirs}. Give "
-                    "them a policy each in a hookrl.Team, or use --policies each."
-                )
-        parts = internals_of(policy).agent
-        told = parts.teammates.agents
-        if told not in (None, agents) and (parts.schema.agent_columns or parts.schema.other_reads):
-            assert told is not None
-            raise SpaceError(f"The {label} was built for {difference(told, agents)}.")
+    def link(self, shares: Mapping[str, Sequence[Any]]) -> None:
+        """Let each policy's hooks find the others. A policy may have been in another team since."""
+        by_agent: dict[Any, Teammate] = {}
+        for name, ids in shares.items():
+            teammate = Teammate(weakref.ref(self.policies[name]), self.parts[name].scopes)
+            by_agent |= dict.fromkeys(ids, teammate)
+        for parts in self.parts.values():
+            parts.teammates.by_agent = by_agent
+
+
+def describe_roster(roster: Roster) -> dict[str, Any]:
+    """All that it takes to build its policies again, but for their variables, as JSON."""
+    each = {n: describe_policy(x) for n, x in roster.parts.items()}
+    return _as_team(roster, each) if roster.is_team else next(iter(each.values()))
+
+
+def _as_team(roster: Roster, policies: Mapping[str, Any]) -> dict[str, Any]:
+    for policy in roster.policies.values():
+        for agent in policy.agents or ():
+            with contextlib.suppress(ConfigError):  # That of a frozen policy's earlier game.
+                roster.mapping(agent)
+    if roster.mapping.is_unasked and len(policies) > 1:
+        raise CheckpointError(
+            "A checkpoint cannot hold the function policy_mapping_fn, only its answers, and it has "
+            "not been asked about any agent yet. Give the mapping as a dict, or build the policies "
+            "with agents=hookrl.describe_agents(env)."
+        )
+    mapping = None if roster.mapping.is_unasked else roster.mapping.to_json()
+    team = {"mapping": mapping, "policies_to_train": list(roster.trained)}
+    return {"team": team, "policies": policies}
+
+
+def save_roster(
+    roster: Roster,
+    folder: Path,
+    more: Mapping[str, Any] | None = None,
+    more_arrays: Mapping[str, Mapping[str, Any]] | None = None,
+) -> None:
+    """`more` joins the manifest, and each group of `more_arrays` gets a file."""
+    if not roster.is_team:
+        save_checkpoint(roster.first.idle(), folder, more, more_arrays)
+        return
+    policies = {}
+    values: dict[str, Any] = {}
+    owners: dict[int, str] = {}
+    for place, (name, each) in enumerate(roster.parts.items()):
+        policies[name] = describe_checkpoint(each.idle())
+        if (owner := owners.setdefault(id(each.networks.model), name)) != name:
+            policies[name]["model_of"] = owner
+        values |= prefixed(f"{place}/", read_values(each.state.variables()))
+    manifest = {**_as_team(roster, policies), **(more or {})}
+    write_archive(folder, manifest, {"policy": values, **(more_arrays or {})})

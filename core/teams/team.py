@@ -1,20 +1,33 @@
 """`Team`: policies by name, each of which acts for some of an environment's agents."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.errors import ConfigError, DataError, did_you_mean
-from hookrl.core.base.read_only import ReadOnlyCopy
-from hookrl.core.base.run_layout import refuse_run
-from hookrl.core.batch.schema import AGENT_INDEX
-from hookrl.core.envs.multi_agent.masks import idle_action, must_wait, refuse_forbidden
+from hookrl.core.base.errors import (
+    CheckpointError,
+    ConfigError,
+    DataError,
+    ReadOnlyCopy,
+    did_you_mean,
+)
+from hookrl.core.envs.agent_games import idle_action, must_wait, refuse_forbidden
+from hookrl.core.ops.variables import under
+from hookrl.core.policy.assembly import resolve_hooks
 from hookrl.core.policy.export import export_by_name
-from hookrl.core.policy.policy import Policy, check_policy, internals_of
-from hookrl.core.teams.mapping import PolicyMapping
-from hookrl.core.teams.roster import Roster, TeamSlot
-from hookrl.core.teams.saving import save_roster
+from hookrl.core.policy.loading import restore_policy
+from hookrl.core.policy.policy import Policy, check_policy, parts_of
+from hookrl.core.spaces.agents import AGENT_INDEX
+from hookrl.core.storage.archive import read_arrays, read_manifest
+from hookrl.core.storage.run_layout import refuse_run
+from hookrl.core.teams.roster import (
+    PolicyMapping,
+    Roster,
+    keys_by_policy,
+    mapping_from_json,
+    save_roster,
+)
 
 
 class Team:
@@ -45,7 +58,7 @@ class Team:
                     + did_you_mean(str(name), policies)
                 )
         mapping = PolicyMapping(policy_mapping_fn, policies)
-        self._roster = Roster(dict(policies), mapping, trained, TeamSlot())
+        self._roster = Roster(dict(policies), mapping, trained)
 
     @property
     def policies(self) -> dict[str, Policy]:
@@ -106,8 +119,8 @@ class Team:
 
         It writes all or none. Returns the specs of each one's inputs, by its path.
         """
-        agents = {name: each.idle().agent for name, each in self._roster.internals.items()}
-        return export_by_name(agents, Path(path), format)
+        parts = {name: each.idle() for name, each in self._roster.parts.items()}
+        return export_by_name(parts, Path(path), format)
 
 
 def _check_arguments(observations: Any, states: Any) -> None:
@@ -122,7 +135,7 @@ def _check_arguments(observations: Any, states: Any) -> None:
 
 def _refuse_forgetting(agent: Any, policy: Policy, has_states: bool, explore: bool) -> None:
     """For a call without `states`, or one in mid-episode without `rewards`."""
-    parts = internals_of(policy).agent
+    parts = parts_of(policy)
     if not has_states:
         state = policy.get_initial_state()
         # The state ends with that of the exploration's noise, which a greedy action ignores.
@@ -156,3 +169,45 @@ def roster_of(subject: Policy | Team) -> Roster:
         return subject._roster  # noqa: SLF001
     check_policy(subject)
     return Roster.alone(subject)
+
+
+def load_checkpoint(
+    folder: Path, hooks: Any, resolver: Any, existing_model: Any, changes: Any = None
+) -> Policy | Team:
+    """For a team, `hooks` and `changes` may be dicts by policy, and `existing_model` must be."""
+    if not isinstance(changes, Mapping | None):
+        raise ConfigError(f"config must be a dict of the keys to change, not {changes!r}.")
+    manifest = read_manifest(folder)
+    values = read_arrays(folder, manifest["arrays"]["policy"])
+    if "team" not in manifest:
+        return restore_policy(folder, manifest, values, hooks, resolver, existing_model, changes)
+    saved = manifest["policies"]
+    if not isinstance(hooks, Mapping):
+        hooks = _shared_out(hooks, saved, resolver)
+    models = {} if existing_model is None else existing_model
+    if not isinstance(models, Mapping):
+        raise CheckpointError("For a team, existing_model is a dict of models by policy.")
+    for name in {*hooks, *models} - saved.keys():
+        raise CheckpointError(f"The team has no policy {name!r}.{did_you_mean(str(name), saved)}")
+    keys = keys_by_policy(changes or {}, saved)
+    policies: dict[str, Policy] = {}
+    for place, (name, own) in enumerate(saved.items()):
+        model = policies[own["model_of"]].model if "model_of" in own else models.get(name)
+        own = {**own, "format_version": manifest["format_version"]}
+        weights = under(f"{place}/", values)
+        policies[name] = restore_policy(
+            folder, own, weights, hooks.get(name, ()), resolver, model, keys[name]
+        )
+    team = manifest["team"]
+    return Team(policies, mapping_from_json(team["mapping"]), team["policies_to_train"])
+
+
+def _shared_out(hooks: Sequence[Any], saved: Mapping[str, Any], resolver: Any) -> dict[str, Any]:
+    """Each policy gets the hooks that it had, and all get those that none had."""
+    had = {name: {hook["name"] for hook in own["hooks"]} for name, own in saved.items()}
+    labels = [record.name for record in resolve_hooks(hooks, resolver)[1]]
+    new = set(labels).difference(*had.values())
+    return {
+        name: [hook for hook, label in zip(hooks, labels, strict=True) if label in own | new]
+        for name, own in had.items()
+    }

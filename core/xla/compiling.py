@@ -2,24 +2,27 @@
 
 import contextlib
 import contextvars
+import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import HookError, warn
 from hookrl.core.ops.context import holding
 from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
-from hookrl.core.ops.nests import path_name
-from hookrl.core.xla.faster_ops.rewriting import ops_rewritten
-from hookrl.core.xla.hook_names import hook_named_in
-from hookrl.core.xla.number_inputs import new_table, numbers_as_inputs
-from hookrl.core.xla.programs.cache import served_from_cache
-from hookrl.core.xla.programs.freeing import note_program, note_thread
-from hookrl.core.xla.short_stacks import ShortStacks
+from hookrl.core.ops.nests import path_name, zeros
+from hookrl.core.ops.run_time import AS_INPUT, run_time_number
+from hookrl.core.xla.control_flow import is_part_of, results_when
+from hookrl.core.xla.faster_ops import ops_rewritten
+from hookrl.core.xla.programs import note_program, note_thread, served_from_cache
+from hookrl.core.xla.tracing import ShortStacks, hook_named_in
 
+_ROOM = 512  # Any more stay constants.
 COMPILE_ERRORS = (
     tf.errors.InvalidArgumentError,
     tf.errors.UnimplementedError,
@@ -28,6 +31,29 @@ COMPILE_ERRORS = (
 )
 _TRACES_BEFORE_WARNING = 3
 _FOR_XLA = contextvars.ContextVar("for_xla", default=False)
+_ALIGNMENT = 64  # TensorFlow's kernels need it of memory that they are lent.
+
+
+def new_table() -> tf.Variable:
+    return tf.Variable(np.zeros(_ROOM), trainable=False)
+
+
+@contextlib.contextmanager
+def numbers_as_inputs(table: tf.Variable) -> Iterator[None]:
+    """Enter it inside the function. Places go by order, so the graph is the same for any values."""
+    whole = tf.compat.v1.get_default_graph()
+    values: list[float] = []
+
+    def as_input(value: float) -> tf.Tensor | None:
+        if len(values) == _ROOM or not is_part_of(tf.compat.v1.get_default_graph(), whole):
+            return None
+        values.append(float(value))
+        return table.sparse_read(len(values) - 1)
+
+    with holding(AS_INPUT, as_input):
+        yield
+    with tf.init_scope():
+        table.assign(np.pad(values, (0, _ROOM - len(values))))
 
 
 def why_not_compiled(error: Exception) -> str:
@@ -152,9 +178,93 @@ class BatchFunction:
         cause = "an argument changed"
         if changed:
             old, new = (leaves.get(changed[0], "missing") for leaves in (before, now))
-            cause = f"{path_name('batch', changed[0])} was {old} and is now {new}"
+            path = itertools.dropwhile(lambda part: isinstance(part, int), changed[0])
+            cause = f"{path_name('batch', tuple(path))} was {old} and is now {new}"
         warn(f"{self._name} has been traced {len(self._graphs)} times, which is slow: {cause}.")
 
 
 def _as_tensor(x: Any) -> Any:
     return None if x is None else tf.convert_to_tensor(x)
+
+
+def as_one_kernel(action: Callable[[], Any], specs: Any) -> Any:
+    """What `action()` gives, which is a nest of tensors with those specs.
+
+    XLA makes one kernel of a loop that touches little memory, so this is a loop of one turn.
+    """
+    if not (is_tracing_for_xla() and is_on_cpu()):
+        return action()
+    always = run_time_number(1) > 0  # XLA would unroll the loop if it knew.
+    results = results_when(always, lambda: tree.flatten(action()), tree.flatten(zeros(specs)))
+    return tree.unflatten_as(specs, results)
+
+
+class DirectCall:
+    """Write into `arrays`, then call. `function` takes their tensors and returns a list.
+
+    This takes a third of the usual time, as it skips Python layers of TensorFlow through names that
+    it does not promise. The usual call stands in wherever one is missing.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        like: Sequence[Any],
+        eager: bool,
+        jit: bool = True,
+        needs_xla: bool = False,
+    ) -> None:
+        self.arrays = [_aligned(array) for array in like]
+        caller_of = functools.partial(_caller_of, self.arrays)
+        self._compiled = Compiled(function, eager, jit, needs_xla, caller_of)
+        self._device = current_device()
+
+    def __call__(self) -> Sequence[tf.Tensor]:
+        if self._device is None:
+            return self._call()
+        with placed_on(self._device):
+            return self._call()
+
+    def _call(self) -> Sequence[tf.Tensor]:
+        if type(self._compiled.run) is _Shortcut:
+            note_thread()
+            return self._compiled.run.execute()
+        return self._compiled(*(tf.constant(array.copy()) for array in self.arrays))
+
+    def values(self) -> list[Any]:
+        """Call it, and give its results as NumPy values that must not be changed."""
+        return [result._numpy() for result in self()]  # noqa: SLF001
+
+
+def _caller_of(arrays: Sequence[Any], graph: Any) -> Any:
+    """The first call goes the same way as the rest, as XLA would compile once for each way."""
+    if not is_on_cpu():
+        return graph  # A GPU would keep its first copy of each array.
+    try:
+        return _Shortcut(graph, arrays)
+    except (ImportError, AttributeError):
+        return graph
+
+
+class _Shortcut:
+    """Runs a graph on the memory of some arrays, whatever it is called with."""
+
+    def __init__(self, graph: Any, arrays: Sequence[Any]) -> None:
+        from tensorflow.python.eager.context import context
+        from tensorflow.python.eager.execute import quick_execute
+
+        self.graph = graph  # TensorFlow forgets its name once it is freed.
+        shared = [tf.experimental.dlpack.from_dlpack(x.__dlpack__()) for x in arrays]
+        inputs = [*shared, *graph.captured_inputs]
+        self.execute = functools.partial(
+            quick_execute, graph.inference_fn.name, len(graph.outputs), inputs, None, context()
+        )
+
+    def __call__(self, *_: tf.Tensor) -> Any:
+        return self.execute()
+
+
+def _aligned(like: Any) -> Any:
+    memory = np.zeros(like.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + like.nbytes].view(like.dtype).reshape(like.shape)

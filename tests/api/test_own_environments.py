@@ -8,7 +8,7 @@ import pytest
 
 import hookrl
 from hookrl._cli.main import main
-from hookrl.core.base.env_ids.ids import EnvId
+from hookrl.core.envs.ids import EnvId
 from support import assert_same_weights, without_updates
 
 pytestmark = without_updates

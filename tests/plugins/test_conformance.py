@@ -3,7 +3,7 @@
 import pytest
 
 from hookrl.testing import Conformance
-from support import BUILT_IN, EXTENSIONS
+from support import AMONG_AGENTS, BUILT_IN, EXTENSIONS
 
 QUICK = {"simple_q"}
 CASES = {name: {"algorithm": name} for name in BUILT_IN["hookrl.algorithms"]}
@@ -13,6 +13,9 @@ CASES["crossq"]["config"] = {"initial_alpha": 0.05, "critic_hiddens": [32]}
 CASES["droq"].update(algorithm="sac", config={"extensions.droq.update_multiplier": 2})
 CASES["drq"]["observation_type"] = "image"
 CASES["her"]["observation_type"] = "goal"
+CASES |= {name: {"algorithm": "dqn", "hooks": [name], "agents": 2} for name in AMONG_AGENTS[:3]}
+CASES["central_critic"]["algorithm"] = "sac"
+CASES["bc_with_agents"] = {"algorithm": "bc", "hooks": ["agent_id"], "agents": 2}
 
 for name, members in CASES.items():
     marks = [] if name in QUICK else [pytest.mark.slow]

@@ -9,7 +9,7 @@ from gymnasium import spaces
 import hookrl
 from hookrl import HookRLError
 from hookrl.core.policy.assembly import resolve_config
-from hookrl.testing._task import Follow, demonstrations
+from hookrl.testing._task import Follow, Task, demonstrations
 from support import (
     AT_ONCE,
     BUILT_IN,
@@ -63,7 +63,7 @@ def test_every_pair_trains_or_is_refused_with_the_reason(extension, algorithm):
                 make(config, [extension], algorithm=algorithm, env=env)
             return
     policy = make(config, [extension], algorithm=algorithm, env=env)
-    lessons = (demonstrations(*task), 1) if policy.algorithm.needs_dataset else (env, 2)
+    lessons = (demonstrations(Task(*task)), 1) if policy.algorithm.needs_dataset else (env, 2)
     stats = hookrl.train(policy, *lessons).metrics[-1]
     assert (stats["num_grad_updates"], stats["skipped_updates"]) == (1, 0)
     assert stats["grad_gnorm"] > 0

@@ -10,8 +10,8 @@ from gymnasium import spaces
 import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
-from hookrl.core.base.env_ids.ids import make_env
-from hookrl.core.config.schedules import zero_from
+from hookrl.core.config.options import zero_from
+from hookrl.core.envs.ids import make_env
 from support import BOX, BUILT_IN, ROOT, make, without_updates
 
 ALGORITHMS = list(BUILT_IN["hookrl.algorithms"])

@@ -7,7 +7,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import hookrl
-from hookrl.testing._task import Follow, demonstrations
+from hookrl.testing._task import Follow, Task, demonstrations
 from support import assert_same_weights, close, make
 
 LSTM = {"model.use_lstm": True, "model.lstm_cell_size": 4, "model.max_seq_len": 3}
@@ -33,7 +33,7 @@ CASES = {
 def test_resume_and_export(case, tmp_path):
     algorithm, hooks, observation_type, config = CASES[case]
     env = functools.partial(Follow, spaces.Box(0, 1, (1,)), observation_type)
-    lessons = demonstrations(env().action_space) if algorithm == "iql" else env
+    lessons = demonstrations(Task(env().action_space)) if algorithm == "iql" else env
     config = {"num_steps_sampled_before_learning_starts": 8, "train_batch_size": 6, **config}
     whole, halted = (make(config, hooks, algorithm=algorithm, env=env()) for _ in range(2))
     hookrl.train(whole, lessons, 41)

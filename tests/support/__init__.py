@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
-from hookrl.core.agent.build import excusing
+from hookrl.core.parts.build import excusing
 
 ROOT = Path(__file__).parents[2]
 BUILT_IN = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]

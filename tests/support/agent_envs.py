@@ -218,7 +218,7 @@ def team_weights(team):
     return {f"{n}/{k}": x for n, each in policies.items() for k, x in each.get_weights().items()}
 
 
-def team_targets(env, config, algorithm="dqn", steps=24):
+def team_targets(env, config, algorithm="dqn", steps=24, data=None):
     """VDN's targets at each step of `Shifts`. Each agent's value is 8, and γ is a half."""
     targets = {}
 
@@ -233,5 +233,5 @@ def team_targets(env, config, algorithm="dqn", steps=24):
 
     hooks = ["qmix", constant_outputs([8, 8]), plugin(stats_fn=stats_fn)]
     vdn = {**EAGER, "extensions.qmix.mixer": "vdn", "gamma": 0.5, "lr": 0.0}
-    hookrl.train(policy_for(env, None, {**vdn, **config}, hooks, algorithm), env, steps)
+    hookrl.train(policy_for(env, None, {**vdn, **config}, hooks, algorithm), data or env, steps)
     return [targets[step] for step in sorted(targets)]

@@ -1,12 +1,9 @@
 """Ways into a policy, for the tests that must look at what users can't."""
 
-from hookrl.core.policy.policy import internals_of
+from hookrl.core.datasets.columns import read_steps
+from hookrl.core.policy.policy import parts_of
 from hookrl.core.runs.session import slot_of
 from hookrl.core.teams.team import roster_of
-
-
-def agent_of(policy):
-    return internals_of(policy).agent
 
 
 def session_of(policy):
@@ -18,4 +15,4 @@ def store_of(policy, name="main"):
 
 
 def dataset_columns(policy, dataset):
-    return internals_of(policy).datasets.read(dataset)
+    return read_steps(parts_of(policy), dataset)

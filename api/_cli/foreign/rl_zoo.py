@@ -10,15 +10,14 @@ import gymnasium as gym
 
 from hookrl._cli.foreign import sb3
 from hookrl._cli.foreign.translation import Translated, Translation, section
-from hookrl.core.base.env_ids.ids import ATARI, TENSOR_PREFIX, EnvId
 from hookrl.core.base.errors import ConfigError, did_you_mean, shell_word
-from hookrl.core.base.typed_text import TRUTH, read_python
+from hookrl.core.base.text import TRUTH, read_python
 from hookrl.core.base.user_code import Call
-from hookrl.core.config.coerce import coerce
 from hookrl.core.config.files import ConfigFile
 from hookrl.core.config.foreign_keys import STABLE_BASELINES3
-from hookrl.core.config.options import Config, dotted
+from hookrl.core.config.options import Config, coerce, dotted
 from hookrl.core.config.presets import DEFAULT_STEPS
+from hookrl.core.envs.ids import ATARI, TENSOR_PREFIX, EnvId
 
 # The Zoo asks for both in every entry.
 _MARKS = ("n_timesteps", "policy")

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hookrl._cli.foreign.translation import Translated, Translation, section
-from hookrl.core.base.env_ids.ids import ATARI, EnvId, imports_unknown_code
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.base.typed_text import typed
-from hookrl.core.config.coerce import coerce
+from hookrl.core.base.text import typed
 from hookrl.core.config.files import ConfigFile
 from hookrl.core.config.foreign_keys import RLLIB, advice_in, is_among
-from hookrl.core.config.options import Config
+from hookrl.core.config.options import Config, coerce
+from hookrl.core.envs.ids import ATARI, EnvId, imports_unknown_code
 
 _RENAMED = {
     "num_workers": "num_env_runners",

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from hookrl.core.base.env_ids.ids import EnvId
 from hookrl.core.base.errors import ConfigError, did_you_mean, warn
-from hookrl.core.base.typed_text import typed
-from hookrl.core.config.coerce import coerce
+from hookrl.core.base.text import typed
 from hookrl.core.config.files import ConfigFile
 from hookrl.core.config.foreign_keys import advice_in, is_among
-from hookrl.core.config.options import Config, leaf_keys, nest_dotted
+from hookrl.core.config.options import Config, coerce, leaf_keys, nest_dotted
+from hookrl.core.envs.ids import EnvId
 
 
 class Translated(NamedTuple):

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hookrl.core.base.errors import ConfigError, did_you_mean
-from hookrl.core.base.numbers import parse_number
-from hookrl.core.base.typed_text import typed
-from hookrl.core.config.coerce import coerce
-from hookrl.core.config.options import Config, dotted
+from hookrl.core.base.text import parse_number, typed
+from hookrl.core.config.options import Config, coerce, dotted
 
 
 class Range(NamedTuple):

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.archive import refuse_newer, writing
 from hookrl.core.base.errors import CheckpointError, import_extra
 from hookrl.core.base.redacting import HIDDEN, without_secrets
-from hookrl.core.base.run_layout import LOCK, RUN_FILE, read_run, refuse_used
 from hookrl.core.config.options import dotted
+from hookrl.core.storage.archive import refuse_newer, writing
+from hookrl.core.storage.run_layout import LOCK, RUN_FILE, read_run, refuse_used
 
 STUDY_FILE, _NAME = "study.db", "hookrl"
 FORMAT_VERSION = 1

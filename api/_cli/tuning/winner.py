@@ -9,9 +9,9 @@ from typing import Any
 from hookrl._cli.tuning.space import keys_of
 from hookrl._cli.tuning.trials import run_winner
 from hookrl._cli.workers import Workers
-from hookrl.core.base.archive import atomic_file
 from hookrl.core.base.redacting import without_secrets
 from hookrl.core.config.options import laid_over
+from hookrl.core.storage.archive import atomic_file
 
 BEST_FILE = "best.yaml"
 # Far beyond those of any trial, so that they stay the same when a study is made longer.

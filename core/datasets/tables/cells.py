@@ -10,7 +10,7 @@ import numpy as np
 
 from hookrl.core.base import csv_text
 from hookrl.core.base.errors import DataError
-from hookrl.core.datasets.dataset import Parts
+from hookrl.core.datasets.dataset import Nested
 
 _LARGEST = float(np.finfo(np.float32).max)
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d.*")
@@ -87,7 +87,7 @@ class Cells:
             column.dtype.kind == "m" or self.are_dates(heading) or self.are_times_of_day(heading)
         ):
             values = self.numbers(heading)
-            if isinstance(values, Parts) or values.ndim > 1:
+            if isinstance(values, Nested) or values.ndim > 1:
                 raise self.fault(heading, 0, "the cell must hold one number or one time.")
             return values
         self._refuse_gap(heading, column.isna().to_numpy())
@@ -137,7 +137,7 @@ class Cells:
         self._refuse_gap(heading, column.isna().to_numpy())
         first = column.iloc[0]
         if isinstance(first, Mapping):
-            return Parts({str(key): self._part(heading, column, key) for key in first})
+            return Nested({str(key): self._part(heading, column, key) for key in first})
         if column.dtype.kind in "bi":
             return column.to_numpy(np.int64)
         if column.dtype.kind in "uf":

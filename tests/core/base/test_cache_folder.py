@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from hookrl.core.base.starting import cache_folder, xla_flags
-from hookrl.core.base.starting.cache_folder import read_entry, write_entry
+from hookrl.core.base import cache_folder, startup
+from hookrl.core.base.cache_folder import read_entry, write_entry
 
 
 @pytest.fixture
@@ -67,9 +67,9 @@ def test_the_switch_turns_it_off(word, monkeypatch, tmp_path):
 )
 def test_flags_join_the_users_own_and_are_taken_back(own, is_added_to, monkeypatch):
     monkeypatch.setattr(os, "environ", {"XLA_FLAGS": own, "HOOKRL_CACHE": "off"})
-    monkeypatch.setattr(xla_flags, "_added", {})
-    xla_flags.offer_flags()
+    monkeypatch.setattr(startup, "_added", {})
+    startup.offer_flags()
     assert os.environ["XLA_FLAGS"].endswith(own) and "TF_XLA_FLAGS" not in os.environ
     assert ("vector_width=512" in os.environ["XLA_FLAGS"]) == is_added_to
-    xla_flags.withdraw_flags()
+    startup.withdraw_flags()
     assert os.environ.get("XLA_FLAGS", "") == own

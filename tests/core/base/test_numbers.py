@@ -1,6 +1,6 @@
 import pytest
 
-from hookrl.core.base.numbers import format_return
+from hookrl.core.base.text import format_return
 
 
 @pytest.mark.parametrize(

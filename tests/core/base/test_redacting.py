@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hookrl import without_secrets
-from hookrl.core.base.env_ids.ids import EnvId
-from hookrl.core.base.env_ids.names import certainly_differ, identify
+from hookrl.core.envs.ids import EnvId
+from hookrl.core.envs.names import certainly_differ, identify
 
 S = "<secret>"
 

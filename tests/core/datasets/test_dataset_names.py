@@ -10,9 +10,10 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError
-from hookrl.core.base.env_ids.ids import EnvId, recorded_env
+from hookrl.core.datasets.columns import read_steps
 from hookrl.core.datasets.files import open_dataset
-from hookrl.core.policy.policy import internals_of
+from hookrl.core.envs.ids import EnvId, recorded_env
+from hookrl.core.policy.policy import parts_of
 from support import EAGER, close, make, plugin
 from support.envs import Counter
 from support.inside import dataset_columns
@@ -22,8 +23,10 @@ STEPS = {"obs": np.zeros((4, 2)), "actions": np.zeros(4, int)}
 
 @pytest.fixture(scope="module")
 def read_t():
-    reader = internals_of(make(EAGER, algorithm="bc")).datasets
-    return lambda **given: reader.read(open_dataset(STEPS | given), {"obs", "t"})["t"].tolist()
+    parts = parts_of(make(EAGER, algorithm="bc"))
+    return lambda **given: read_steps(parts, open_dataset(STEPS | given), {"obs", "t"})[
+        "t"
+    ].tolist()
 
 
 @pytest.mark.parametrize("name", ["Truncateds", "time_outs", "TimeOuts", "DONE"])

@@ -201,8 +201,8 @@ def test_a_stored_dataset_keeps_opening_and_a_later_format_is_refused(tmp_path):
     assert dataset.env == {"id": "CartPole-v1", "keywords": {}}
     assert dataset.action_space == spaces.Discrete(2) and dataset.columns["terminateds"].sum() == 2
     assert dataset.columns["rewards"].sum() == len(dataset.columns["obs"])
-    np.savez(tmp_path / "later.npz", **{"hookrl.json": json.dumps({"format_version": 2})})
-    with pytest.raises(HookRLError, match="format version 2"):
+    np.savez(tmp_path / "later.npz", **{"hookrl.json": json.dumps({"format_version": 3})})
+    with pytest.raises(HookRLError, match="format version 3"):
         open_dataset(tmp_path / "later.npz")
 
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import hookrl
 from hookrl import HookRLError
-from hookrl.core.policy.policy import internals_of
+from hookrl.core.datasets.columns import read_steps
+from hookrl.core.policy.policy import parts_of
 from support import EAGER, make
 
 
@@ -27,7 +28,7 @@ def log(**columns):
 
 def transitions(policy, source, mapping=None):
     """Such as "01 12", from the first row to the second and from there to the third."""
-    steps = internals_of(policy).datasets.read(hookrl.read_dataset(source, mapping))
+    steps = read_steps(parts_of(policy), hookrl.read_dataset(source, mapping))
     pairs = zip(steps["obs"][:, 0], steps["new_obs"][:, 0], strict=True)
     return " ".join(f"{now:.0f}{new:.0f}" for now, new in pairs)
 
@@ -136,7 +137,7 @@ def test_ids_stay_text(policy, tmp_path):
 def test_an_order_in_doubt_is_refused_only_if_the_policy_needs_it(policy, columns, message):
     with pytest.raises(HookRLError, match=message):
         transitions(policy, frame := log(**columns))
-    alone = internals_of(policy).datasets.read(hookrl.read_dataset(frame), {"obs"})
+    alone = read_steps(parts_of(policy), hookrl.read_dataset(frame), {"obs"})
     assert len(alone["obs"]) == len(frame)
 
 

@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 
 import hookrl
 from hookrl import HookRLError
+from hookrl.core.datasets.columns import read_steps
 from hookrl.core.datasets.files import is_dataset
-from hookrl.core.policy.policy import internals_of
+from hookrl.core.policy.policy import parts_of
 from support import EAGER, close, make
 
 COLUMNS = {"obs": ["stock", "price"], "actions": "order", "rewards": "profit", "eps_id": "shop"}
@@ -48,7 +49,7 @@ def policy():
 
 
 def read(policy, source, columns=COLUMNS):
-    return internals_of(policy).datasets.read(hookrl.read_dataset(source, columns))
+    return read_steps(parts_of(policy), hookrl.read_dataset(source, columns))
 
 
 def written(tmp_path, text, encoding="utf-8"):

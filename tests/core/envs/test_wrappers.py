@@ -9,8 +9,7 @@ from pettingzoo.utils import BaseParallelWrapper, aec_to_parallel, parallel_to_a
 
 import hookrl
 from hookrl import HookRLError
-from hookrl.core.runs.playing import lane_actor
-from hookrl.core.runs.playing.play import play
+from hookrl.core.runs.play import play
 from hookrl.core.teams.team import roster_of
 from support import AT_ONCE, EAGER, close, make, plugin, told, without_updates
 from support.agent_envs import Drifters, policy_for
@@ -116,7 +115,8 @@ def test_an_episode_is_played_to_its_end_or_is_refused_as_endless():
     roster = roster_of(make(EAGER, env=Counter()))
     for env in (Counter((4,)), TimeLimit(Counter((99,)), 7)):
         (played,) = play(roster, env, 1, patience=5)
-        assert played.length in (4, 7) and played.total == sum(range(played.length + 1))
+        returns, _, length, _ = played.score
+        assert length in (4, 7) and returns == {None: sum(range(length + 1))}
     with pytest.raises(HookRLError, match=r"after 5 steps.*max_episode_steps"):
         play(roster, Counter((99,)), 1, patience=5)
     with pytest.raises(HookRLError, match="after 5 steps"):
@@ -127,7 +127,7 @@ def test_an_episode_is_played_to_its_end_or_is_refused_as_endless():
 def test_a_long_evaluation_acts_alike_once_it_is_compiled(monkeypatch):
     policy = make({"model.use_lstm": True, "model.lstm_cell_size": 4}, env=Counter())
     plain = hookrl.collect(policy, lambda: Counter((20,)), 2, explore=True)
-    monkeypatch.setattr(lane_actor, "_CALLS_BEFORE_COMPILING", 3)
+    monkeypatch.setattr("hookrl.core.runs.play._STEPS_BEFORE_COMPILING", 0)
     np.testing.assert_equal(hookrl.collect(policy, lambda: Counter((20,)), 2, explore=True), plain)
 
 

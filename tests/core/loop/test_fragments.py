@@ -1,7 +1,7 @@
 import tensorflow as tf
 
 from hookrl.core.batch.schema import FLOAT
-from hookrl.core.loop.fragments import FragmentLayout
+from hookrl.core.loop.backlog import FragmentLayout
 from hookrl.core.loop.schedule import Step
 
 

@@ -5,21 +5,18 @@ import pytest
 import tensorflow as tf
 
 import hookrl
-from hookrl.core.agent.counters import Counters, RandomStreams
-from hookrl.core.agent.learner import Update
-from hookrl.core.agent.networks import Targets
-from hookrl.core.batch.clipping import RewardClipper
+from hookrl.core.batch.derived import RewardClipper
 from hookrl.core.batch.schema import FLOAT, INT, Schema
-from hookrl.core.loop.clock import Clock
 from hookrl.core.loop.experience import Experience
-from hookrl.core.loop.feeds.feed import Feed
-from hookrl.core.loop.group import Group
+from hookrl.core.loop.feeds import Feed
+from hookrl.core.loop.group import Group, StatSums, TargetUpdates
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.program import Program, Workload
-from hookrl.core.loop.schedule import COLLECT, Step
-from hookrl.core.loop.tallies import StatSums
-from hookrl.core.loop.target_updates import TargetUpdates
+from hookrl.core.loop.schedule import COLLECT, Clock, Step
 from hookrl.core.ops.nests import zeros
+from hookrl.core.parts.learner import Update
+from hookrl.core.parts.networks import Targets
+from hookrl.core.parts.state import Counters, RandomStreams
 from hookrl.core.xla.faults import Faults
 from support import MODES
 
@@ -47,8 +44,8 @@ class Summing:
 class Counting(Feed):
     """Pays each lane of each group the number of the step."""
 
-    def __init__(self, loop, faults):
-        super().__init__(loop.clock.timestep, [faults])
+    def __init__(self, loop):
+        super().__init__(loop.clock)
         self.loop, self.steps = loop, tf.Variable(0)
 
     def piece(self, compiled):
@@ -82,7 +79,7 @@ def test_each_group_learns_from_its_own_lanes_at_its_own_pace(mode):
     first, first_learner = summing_group(lanes=1, fragment_length=2, epochs=1, faults=faults)
     second, second_learner = summing_group(lanes=3, fragment_length=5, epochs=2, faults=faults)
     loop = Loop(Clock(first.counters.timestep, [faults]), [first, second])
-    program = Program(loop, Counting(loop, faults), Workload(mode))
+    program = Program(loop, Counting(loop), Workload(mode))
 
     program.run(until=11, max_updates=3)
     # The first group has learnt after the steps 2 and 4, and the second once after step 5.
@@ -99,7 +96,7 @@ def test_a_failed_check_halts_the_schedule():
     faults = Faults()
     group, learner = summing_group(lanes=1, fragment_length=1, epochs=1, faults=faults)
     loop = Loop(Clock(group.counters.timestep, [faults]), [group])
-    feed = Counting(loop, faults)
+    feed = Counting(loop)
     faults.check(False, "It is broken.")
     Program(loop, feed, Workload("eager")).run(until=5, max_updates=5)
     assert (feed.steps, learner.total) == (0, 0)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import hookrl
 from hookrl.core.loop import backlog
-from hookrl.core.xla.direct_call import DirectCall
+from hookrl.core.xla.compiling import DirectCall
 from support import assert_same_weights, make, plugin
 
 PPO = {"num_envs": 3, "rollout_fragment_length": 10, "observation_filter": "MeanStdFilter"}

@@ -5,7 +5,7 @@ import tree
 from gymnasium import spaces
 
 from hookrl import distributions as d
-from hookrl.core.models.space_distributions import distribution_for
+from hookrl.core.models.distributions import distribution_for
 from support import close, constant_outputs, make, plugin
 
 SEED = tf.constant([1, 2])

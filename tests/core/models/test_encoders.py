@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, SampleBatch
-from hookrl.core.models.layer_norm import LayerNormalization
+from hookrl.core.models.encoder import LayerNormalization
 from hookrl.ops import random_uniform
 from support import AT_ONCE, EAGER, RAW, Seen, close, make, plugin, random_batch, told
 from support.envs import Counter

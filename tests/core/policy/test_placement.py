@@ -6,11 +6,11 @@ import pytest
 import tensorflow as tf
 
 import hookrl
-from hookrl.core.base.env_ids.ids import make_env
+from hookrl.core.envs.ids import make_env
 from hookrl.core.ops import devices
-from hookrl.core.ops.state_variables import Int32Variable
-from hookrl.core.policy.placement import device_for
-from hookrl.core.policy.policy import internals_of
+from hookrl.core.ops.variables import Int32Variable
+from hookrl.core.policy.assembly import device_for
+from hookrl.core.policy.policy import parts_of
 from hookrl.core.xla import compiling
 from support import AT_ONCE, assert_same_weights, make, told, without_updates
 from support.agent_envs import Signal, policy_for
@@ -92,7 +92,7 @@ def test_off_the_cpu_no_program_reads_int32_or_another_device(env, with_gpu, mon
     resumed.compute_single_action(np.zeros(4))
     assert {each.device.rpartition("/")[2] for each in handles} == {STAND_IN[1:]}
     assert tf.int32 not in {each._handle_data.shape_and_type[0].dtype for each in handles}
-    assert internals_of(resumed).agent.device == STAND_IN
+    assert parts_of(resumed).device == STAND_IN
 
 
 @without_updates

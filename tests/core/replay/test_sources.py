@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hookrl
+from hookrl.core.replay.sources import SumTree
 from hookrl.core.replay.store import Span
-from hookrl.core.replay.sum_tree import SumTree
 from support import AT_ONCE, Reinforce, Spy, close, make, plugin, without_updates
 from support.envs import Bandit, Counter
 from support.inside import session_of, store_of

@@ -20,18 +20,24 @@ import tensorflow as tf
 import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
-from hookrl.core.loop.fragments import LIVE, FragmentLayout
-from hookrl.core.runners.cluster import connect
-from hookrl.core.runners.messages import Order
-from hookrl.core.runners.recipe import RunnerRecipe
+from hookrl.core.envs.lanes import Seating
+from hookrl.core.loop.backlog import LIVE, FragmentLayout
+from hookrl.core.ops.variables import read_values
+from hookrl.core.runners.pool import connect
+from hookrl.core.runners.runner import Assignment, Order, RunnerRecipe
+from hookrl.core.teams.team import roster_of
 from support import AT_ONCE, Spy, assert_same_weights, make, plugin
+from support.agent_envs import Shifts, Signal, team_for, team_targets
 from support.distributions import offer
 from support.envs import Counter
-from support.inside import agent_of, session_of, store_of
+from support.inside import parts_of, session_of, store_of
 
 
-def sent_by(policy):
-    return {**policy.get_weights(), "exploration/head_start": 0, "exploration/planned": 0}
+def order_of(policy, steps, updates=0):
+    parts, copies = parts_of(policy), policy.config.num_envs * policy.config.num_env_runners
+    seating = Seating({"main": (None,)}, (None,), copies)
+    assignment = Assignment(seating, [parts.schema.stored_specs()], steps)
+    return Order(assignment, [read_values(parts.acting_variables())], [(0, updates)], 0, steps)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -120,13 +126,13 @@ def test_a_runner_is_killed_and_the_run_finishes(runners):
 def test_runners_draw_their_own_numbers_and_go_on_in_their_episodes():
     config = {"num_env_runners": 2, "num_envs": 2, "rollout_fragment_length": 16}
     policy = make(config, ["rnd"], algorithm="reinforce", env=gym.make("CartPole-v1"))
-    recipe = RunnerRecipe(policy, "CartPole-v1")
-    layout = FragmentLayout(agent_of(policy).schema.stored_specs())
+    recipe = RunnerRecipe(roster_of(policy), "CartPole-v1")
+    layout = FragmentLayout(parts_of(policy).schema.stored_specs())
     first, second = recipe.build(0), recipe.build(1)
-    order = Order(sent_by(policy), timestep=0, num_grad_updates=7, first=0)
+    order = order_of(policy, 16, updates=7)
     fragments = [runner.collect(order) for runner in (first, first, second)]
     assert [each.restarted for each in fragments] == [True, False, True]
-    one, later, other = (layout.arrays([x[:, 0] for x in each.matrices]) for each in fragments)
+    one, later, other = (layout.arrays([x[:, 0] for x in each.matrices[0]]) for each in fragments)
     assert set(one["num_grad_updates"]) == {7} and one[LIVE].all()
     assert later["t"][0] == (0 if one["terminateds"][-1] else one["t"][-1] + 1)
     assert len({tuple(each["actions"]) for each in (one, later, other)}) == 3
@@ -142,9 +148,9 @@ def test_a_runner_acts_with_a_shared_model_and_sends_its_warnings_back():
     donor = make({"model.fcnet_hiddens": [3]}, algorithm="reinforce", env=Texts())
     config = {"num_env_runners": 1, "num_envs": 1, "rollout_fragment_length": 2}
     policy = make(config, algorithm="reinforce", env=Texts(), existing_model=donor.model)
-    runner = RunnerRecipe(policy, Texts).build(0)
+    runner = RunnerRecipe(roster_of(policy), Texts).build(0)
     with warnings.catch_warnings(action="default"):
-        (message,) = runner.collect(Order(sent_by(policy), 0, 0, 0)).warnings
+        (message,) = runner.collect(order_of(policy, 2)).warnings
     assert "reward from step() is text" in message
 
 
@@ -290,3 +296,23 @@ def test_each_episodes_last_info_comes_back_and_a_hook_steers(runners):
     assert (last["timestep"], len(seen), last["episode_clock_mean"]) == (36, 12, 3.5)
     for each in seen:
         assert each.info == {"clock": each.length + 0.5, "level": each.env_index + 1}
+
+
+@pytest.mark.slow
+def test_a_teams_runners_keep_its_agents_steps_side_by_side():
+    env = functools.partial(Shifts, a=range(4), b=range(2, 4))
+    config = {"num_env_runners": 2, "num_envs": 1, "train_batch_size": 32, **AT_ONCE}
+    assert team_targets(env, config) == [{5}, {9}, {9}, {1}]
+
+
+@pytest.mark.slow
+def test_a_team_of_other_spaces_learns_on_runners_and_resumes(tmp_path):
+    config = {"num_env_runners": 2, "num_envs": 8, "rollout_fragment_length": 8, "lr": 0.01}
+    team = team_for(Signal, config, algorithm="ppo")
+    metrics = hookrl.train(team, Signal, 4096, out=tmp_path / "run").metrics[-1]
+    session_of(team).feed.close()
+    assert metrics["episodes"] == 2048 and hookrl.evaluate(team, Signal, 8).returns == [1] * 8
+    with pytest.warns(RuntimeWarning, match="New episodes start here"):
+        again = hookrl.resume(tmp_path / "run", 4224, env=Signal)
+    session_of(again.policy).feed.close()
+    assert again.metrics[-1]["policies/speaker/timestep"] == 4224

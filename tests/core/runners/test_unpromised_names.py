@@ -9,10 +9,10 @@ import ray._private.services
 import ray._private.worker
 
 from hookrl import HookRLError
-from hookrl.core.runners import cluster
+from hookrl.core.runners import pool
 
 
-@pytest.mark.parametrize("name", cluster._PRIVATE_SETTINGS)
+@pytest.mark.parametrize("name", pool._PRIVATE_SETTINGS)
 def test_ray_has_each_name_and_uses_it(name):
     pkgutil.resolve_name(name)
     users = (ray._private.node, ray._private.services, ray._private.worker)
@@ -26,5 +26,5 @@ def test_ray_is_not_started_if_a_name_has_gone(monkeypatch):
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     monkeypatch.setattr(ray, "init", lambda *given, **keywords: started.append(given))
     with pytest.raises(HookRLError, match=r"This Ray has no .*start_api_server.*ray\.init"):
-        cluster.connect()
+        pool.connect()
     assert not started

@@ -18,9 +18,9 @@ import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
 from hookrl._plots import runs as plotted
-from hookrl.core.base.archive import read_manifest
-from hookrl.core.base.env_ids.ids import EnvId
-from hookrl.core.base.metrics_file import read_metrics
+from hookrl.core.envs.ids import EnvId
+from hookrl.core.storage.archive import read_manifest
+from hookrl.core.storage.metrics_file import read_metrics
 from support import AT_ONCE, EAGER, make, plugin, told
 from support.agent_envs import Twin, policy_for
 from support.envs import Bandit

@@ -6,7 +6,7 @@ import math
 from gymnasium.wrappers import NormalizeObservation
 
 import hookrl
-from hookrl.core.runs import train_call
+from hookrl.core.runs import train
 from support import AT_ONCE, EAGER, close, make, told
 from support.envs import Counter
 
@@ -23,7 +23,7 @@ def test_a_limit_cuts_each_episode_and_holds_after_a_resume(tmp_path):
 
 
 def test_an_endless_episode_gives_no_return_and_does_not_end_the_run(monkeypatch):
-    monkeypatch.setattr(train_call, "MAX_EPISODE_STEPS", 4)
+    monkeypatch.setattr(train, "MAX_EPISODE_STEPS", 4)
     with told("after 4 steps.*eval_max_episode_steps.*left out"):
         result = hookrl.train(make(QUICK, env=Counter()), ENDLESS, 4, eval_every=2, eval_episodes=1)
     assert result.steps == 4 and math.isnan(result.metrics[-1]["eval_return_mean"])

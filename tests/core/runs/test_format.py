@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import hookrl
-from hookrl.core.base.run_layout import checkpoints
+from hookrl.core.storage.run_layout import checkpoints
 from support import AT_ONCE, EAGER, assert_same_weights, close, make, plugin, random_batch, told
 from support.envs import Counter
-from support.inside import agent_of
+from support.inside import parts_of
 
 QUICK = {**AT_ONCE, **EAGER}
 
@@ -56,7 +56,7 @@ def test_another_kind_of_optimizer_starts_afresh_and_is_told(tmp_path):
     with told("other optimizer variables, so optimizers/main starts afresh"):
         loaded = hookrl.load(tmp_path, [plugin(optimizer=lambda: keras.optimizers.Adamax())])
     assert_same_weights(loaded, policy)
-    assert agent_of(loaded).learner.objectives.primary.optimizer.iterations == 0
+    assert parts_of(loaded).learner.objectives.primary.optimizer.iterations == 0
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import gymnasium as gym
 import pytest
 
 import hookrl
-from hookrl.core.base.archive import read_manifest
-from hookrl.core.base.metrics_file import read_metrics
-from hookrl.core.base.run_layout import checkpoints, open_checkpoint
+from hookrl.core.storage.archive import read_manifest
+from hookrl.core.storage.metrics_file import read_metrics
+from hookrl.core.storage.run_layout import checkpoints, open_checkpoint
 from support import assert_same_weights, make
 from support.agent_envs import team_weights
 

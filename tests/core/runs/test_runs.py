@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import hookrl
 from hookrl import HookRLError
 from hookrl.core.base import npz_files
-from hookrl.core.base.metrics_file import read_metrics
-from hookrl.core.base.run_layout import checkpoints
-from hookrl.core.runs.lock import locked
+from hookrl.core.runs.run_folder import locked
+from hookrl.core.storage.metrics_file import read_metrics
+from hookrl.core.storage.run_layout import checkpoints
 from support import assert_same_weights, close, make, plugin, without_updates
 from support.envs import Counter
 from support.inside import store_of

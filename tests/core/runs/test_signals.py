@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
-from hookrl.core.base.archive import read_manifest
-from hookrl.core.base.run_layout import open_checkpoint
+from hookrl.core.storage.archive import read_manifest
+from hookrl.core.storage.run_layout import open_checkpoint
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import hookrl
 from hookrl import HookRLError
-from hookrl.core.xla.callbacks import availability, registration
+from hookrl.core.xla import callback
 from support import (
     AT_ONCE,
     MODES,
@@ -142,8 +142,8 @@ def test_auto_goes_on_stepwise_if_the_environment_uses_the_policy():
 
 @without_updates
 def test_falls_back_to_stepwise_without_the_callback(monkeypatch):
-    monkeypatch.setattr(registration, "_GLOBAL", "no_such_symbol")
-    monkeypatch.setattr(availability, "unavailable", availability.unavailable.__wrapped__)
+    monkeypatch.setattr(callback, "_GLOBAL", "no_such_symbol")
+    monkeypatch.setattr(callback, "unavailable", callback.unavailable.__wrapped__)
     result = hookrl.train(make(env=Counter()), Counter(), 2)
     assert (result.execution, result.steps) == ("stepwise", 2)
     assert "lacks the XLA callback" in result.execution_reason

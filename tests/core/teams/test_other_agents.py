@@ -1,15 +1,17 @@
 """What hooks see of the other agents: their rows, their policies, and the state."""
 
 import functools
+from unittest import mock
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import hookrl
 from support import EAGER, MODES, Seen, close, plugin, random_batch
-from support.agent_envs import Drifters, DriftersInTurn, Signal, policy_for
-from support.inside import agent_of, store_of
+from support.agent_envs import Drifters, DriftersInTurn, Shifts, Signal, policy_for
+from support.inside import parts_of, store_of
 
 SOON = {"num_steps_sampled_before_learning_starts": 0, "num_envs": 2}
 
@@ -127,7 +129,7 @@ def test_the_state_and_the_index_are_stored_only_if_they_are_read():
     rows = np.arange(len(batch["obs"])), batch["agent_index"]
     assert (batch["global_state"].reshape(-1, 4, 4)[rows] == batch["obs"]).all()
     assert (batch["new_global_state"].reshape(-1, 4, 4)[rows][:, 2] == batch["obs"][:, 2] + 1).all()
-    assert not agent_of(plain).schema.info
+    assert not parts_of(plain).schema.info
     policy.compute_single_action(batch["obs"][0])  # Acting needs neither.
 
 
@@ -164,9 +166,59 @@ def test_postprocess_trajectory_takes_rllibs_arguments():
     close(policy.postprocess_trajectory(own)["rewards"], [1, 2, 3])
 
 
-def test_what_only_training_can_supply_is_refused_elsewhere():
+def test_learn_on_batch_gets_the_other_agents_through_postprocessing():
+    def stats_fn(train_batch):
+        rows = train_batch.other_agents["listener"]
+        return {"theirs": rows.mean(rows["rewards"])}
+
+    policy = policy_for(Signal, "speaker", hooks=[plugin(stats_fn=stats_fn)])
+    theirs = {**random_batch(policy_for(Signal, "listener"), 2), "rewards": [10.0, 20.0]}
+    batch = policy.postprocess_trajectory(random_batch(policy, 3), {"listener": theirs})
+    close(policy.learn_on_batch(batch)["learner_stats"]["theirs"], 15)
+
+
+@pytest.mark.slow
+def test_a_teammates_step_is_found_however_many_it_has_taken_since():
+    """Each fragment of 3 steps of `slow` lasts 200 steps of `fast`."""
+    hook, env = InFragments(), Shifts(slow=range(1), fast=range(100))
+    config = {"num_envs": 1, "rollout_fragment_length": 3}
+    slow = policy_for(env, "slow", config, [hook], "a2c")
+    team = hookrl.Team({"slow": slow, "fast": policy_for(env, "fast")}, policies_to_train=["slow"])
+    hookrl.train(team, env, 700)
+    assert [others["fast"]["valid"].tolist() for _, others in hook.batches] == [[[True]] * 3] * 2
+
+
+def test_a_teammates_step_that_is_gone_is_an_error(monkeypatch):
+    monkeypatch.setattr("hookrl.core.replay.store._SPARE_STEPS", 0)
+    env, config = Shifts(slow=range(1), fast=range(30)), {"rollout_fragment_length": 2, **EAGER}
+    slow = policy_for(env, "slow", config, [InFragments()], "a2c")
+    team = hookrl.Team({"slow": slow, "fast": policy_for(env, "fast")}, policies_to_train=["slow"])
+    with pytest.raises(hookrl.HookRLError, match=r"steps of 'fast'.*rollout_fragment_length"):
+        hookrl.train(team, env, 32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+def test_a_central_critic_has_a_graph_that_hardly_grows_with_the_agents(algorithm):
+    def matrix_products(agents):
+        env = Shifts(**{f"agent_{place}": range(5) for place in range(agents)})
+        counted = []
+        policy = policy_for(env, None, config, ["central_critic"], algorithm)
+        with mock.patch.object(keras.layers.Dense, "call", counting(counted)):
+            assert hookrl.train(policy, env, 10).metrics[-1]["num_grad_updates"]
+        return len(counted)
+
+    def counting(counted, call=keras.layers.Dense.call):
+        return lambda layer, inputs, training=None: counted.append(1) or call(layer, inputs)
+
+    config = {"rollout_fragment_length": 5}
+    config |= {"num_steps_sampled_before_learning_starts": 0} if algorithm == "sac" else {}
+    assert matrix_products(3) == matrix_products(100) > 0
+
+
+def test_what_only_other_agents_can_supply_is_refused_without_them():
     policy = policy_for(Drifters, hooks=[InMinibatches()])
-    with pytest.raises(hookrl.HookRLError, match=r"only hookrl\.train can supply"):
+    with pytest.raises(hookrl.HookRLError, match=r"other_agent_batches"):
         policy.learn_on_batch(random_batch(policy))
     with pytest.raises(hookrl.HookRLError, match="only once it is trained with other agents"):
         policy.teammate("a")

@@ -53,7 +53,6 @@ def test_the_difference_between_two_environments_is_named(change, clause):
 SCALAR_REWARD = signal_with(step=lambda self, actions: (SEEN, 1.5, {}, {}, {}))
 SLIPS = {
     "pass hookrl.Team": lambda team: hookrl.train(dict(team.policies), Signal, 1),
-    "one policy and no team": lambda team: hookrl.collect(team, Signal, 1),
     "dict by agent, not a tuple": lambda team: team.compute_actions(Signal().reset(seed=0)),
     "looks like infos": lambda team: team.compute_actions(*Signal().reset(seed=0)),
     "For the agent 'listener': obs": lambda team: team.compute_actions({"listener": [0, 0]}),

@@ -232,14 +232,7 @@ MISTAKES = {
     "takes a PettingZoo environment": lambda: hookrl.describe_agents("CartPole-v1"),
     "must come from hookrl.describe_agents": lambda: make(agents=["a"]),
     "None of the agents": lambda: make(agents=hookrl.describe_agents(Signal)),
-    "Runners step gymnasium": lambda: hookrl.train(
-        shared({"num_env_runners": 1}, Drifters), Drifters, 1
-    ),
-    "async is for gymnasium": lambda: hookrl.train(
-        shared({"gym_env_vectorize_mode": "async"}, Drifters), Drifters, 1
-    ),
     "num_envs is 3": lambda: hookrl.train(shared({"num_envs": 3}, Drifters), Drifters(), 1),
-    "collect takes no PettingZoo": lambda: hookrl.collect(shared(env=Drifters), Drifters),
     "An opponent needs a PettingZoo": lambda: hookrl.evaluate(
         make(), "CartPole-v1", against="random"
     ),

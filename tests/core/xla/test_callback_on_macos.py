@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hookrl.core.xla.callbacks import availability, registration
+from hookrl.core.xla import callback
 
 LIBCXX = ctypes.util.find_library("c++")
 
@@ -17,7 +17,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def test_the_symbol_is_the_one_that_the_wheel_exports():
-    assert registration.BUILDS["darwin"].register == (
+    assert callback.BUILDS["darwin"].register == (
         "_ZN3xla24CustomCallTargetRegistry8RegisterERKNSt3__112basic_stringIcNS1_11char_traitsIcEE"
         "NS1_9allocatorIcEEEEPvS9_"
     )
@@ -27,7 +27,7 @@ def test_the_symbol_is_the_one_that_the_wheel_exports():
 @pytest.mark.parametrize("text", ["Host", "a name that is too long to lie inside the string"])
 def test_libcxx_reads_the_string_that_it_has_built(text):
     symbol = "_ZNKSt3__112basic_stringIcNS_11char_traitsIcEENS_9allocatorIcEEE7compareEPKc"
-    compare, string = ctypes.CDLL(LIBCXX)[symbol], registration.libcxx_string(text, LIBCXX)
+    compare, string = ctypes.CDLL(LIBCXX)[symbol], callback.libcxx_string(text, LIBCXX)
     assert compare(ctypes.byref(string), text.encode()) == 0
     assert compare(ctypes.byref(string), text[:-1].encode()) > 0
 
@@ -36,21 +36,21 @@ def test_libcxx_reads_the_string_that_it_has_built(text):
 def test_the_child_is_asked_only_once(ending, passes, tmp_path, monkeypatch):
     marks = tmp_path / "marks"
     child = f"import os; open({str(marks)!r}, 'a').write('x'); {ending}"
-    monkeypatch.setattr(availability, "_CHILD", child)
-    assert [availability.passes_in_a_child() for _ in range(2)] == [passes] * 2
+    monkeypatch.setattr(callback, "_CHILD", child)
+    assert [callback.passes_in_a_child() for _ in range(2)] == [passes] * 2
     assert marks.read_text() == "x"
 
 
 def test_the_callback_is_never_tried_in_this_process_if_the_child_fails(monkeypatch):
-    monkeypatch.setattr(availability, "_CHILD", "raise SystemExit(1)")
-    monkeypatch.setattr(availability, "self_test", pytest.fail)
+    monkeypatch.setattr(callback, "_CHILD", "raise SystemExit(1)")
+    monkeypatch.setattr(callback, "self_test", pytest.fail)
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert "failed its self-test" in availability.unavailable.__wrapped__()
+    assert "failed its self-test" in callback.unavailable.__wrapped__()
     monkeypatch.setattr(sys, "platform", "win32")
-    assert "needs Linux or macOS" in availability.unavailable.__wrapped__()
+    assert "needs Linux or macOS" in callback.unavailable.__wrapped__()
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform not in registration.BUILDS, reason="There is no callback.")
+@pytest.mark.skipif(sys.platform not in callback.BUILDS, reason="There is no callback.")
 def test_the_real_child_passes_here():
-    assert availability.passes_in_a_child()
+    assert callback.passes_in_a_child()

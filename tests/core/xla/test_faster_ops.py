@@ -9,9 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import hookrl
-from hookrl.core.xla.compiling import compile_by_running, trace
-from hookrl.core.xla.faster_ops.convolutions import Convolutions, convolutions_in
-from hookrl.core.xla.faster_ops.one_kernel import as_one_kernel
+from hookrl.core.xla.compiling import as_one_kernel, compile_by_running, trace
+from hookrl.core.xla.faster_ops import Convolutions, convolutions_in
 from support import AT_ONCE, assert_same_weights, close, make
 from support.envs import Bandit
 

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import hookrl
+from hookrl.core.xla import programs
 from hookrl.core.xla.compiling import Compiled, compile_by_running
-from hookrl.core.xla.programs import freeing
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The limit is that of Linux.")
 
@@ -45,15 +45,15 @@ def test_dropped_policies_leave_no_mappings_and_a_live_one_trains_on():
 def freed(monkeypatch):
     """Notes each freeing and does none, or the other tests would compile their programs again."""
     calls = []
-    monkeypatch.setattr(freeing, "_destroy_compiler", lambda: calls.append(True))
-    monkeypatch.setattr(freeing, "_programs", [])
+    monkeypatch.setattr(programs, "_destroy_compiler", lambda: calls.append(True))
+    monkeypatch.setattr(programs, "_programs", [])
     return calls
 
 
 def test_nothing_is_freed_from_inside_a_graph(freed):
-    inside = tf.function(lambda: tf.numpy_function(freeing.free_programs, [], tf.bool))
+    inside = tf.function(lambda: tf.numpy_function(programs.free_programs, [], tf.bool))
     assert not inside() and not freed
-    assert freeing.free_programs() and freed
+    assert programs.free_programs() and freed
 
 
 def test_nothing_is_freed_while_another_thread_may_run_a_program(freed):
@@ -68,15 +68,15 @@ def test_nothing_is_freed_while_another_thread_may_run_a_program(freed):
 
     (thread := threading.Thread(target=serve, daemon=True)).start()
     has_run.wait()
-    while_serving = freeing.free_programs()
+    while_serving = programs.free_programs()
     may_end.set()
     thread.join()
-    assert not while_serving and freeing.free_programs() and len(freed) == 1
+    assert not while_serving and programs.free_programs() and len(freed) == 1
 
 
 def test_a_process_in_which_freeing_makes_no_room_is_refused(freed, tmp_path, monkeypatch):
     (tmp_path / "limit").write_text("3100\n")
-    monkeypatch.setattr(freeing, "_MOST_MAPPINGS", tmp_path / "limit")
+    monkeypatch.setattr(programs, "_MOST_MAPPINGS", tmp_path / "limit")
     with pytest.raises(hookrl.HookRLError, match=r"all of its 3,100 memory mappings.*processes"):
         compile_by_running(tf.negative, [tf.constant(1.0)])
     assert freed

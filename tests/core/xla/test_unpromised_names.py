@@ -14,25 +14,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hookrl.core.xla import short_stacks
-from hookrl.core.xla.autograph import Rewritten
-from hookrl.core.xla.callbacks import availability
-from hookrl.core.xla.compiling import COMPILE_ERRORS, trace, why_not_compiled
+from hookrl.core.xla import callback, tracing
+from hookrl.core.xla.compiling import COMPILE_ERRORS, DirectCall, trace, why_not_compiled
 from hookrl.core.xla.control_flow import when
-from hookrl.core.xla.direct_call import DirectCall
-from hookrl.core.xla.faster_ops.adam import Adam
-from hookrl.core.xla.hook_names import ops_of_hook
-from hookrl.core.xla.model_losses import ModelLosses
-from hookrl.core.xla.optimizer_slots import name_slots
-from hookrl.core.xla.shared_passes import SharedPasses
+from hookrl.core.xla.optimizers import Adam, name_slots
+from hookrl.core.xla.passes import ModelLosses, SharedPasses, write_marks
+from hookrl.core.xla.tracing import Rewritten, ops_of_hook
 from hookrl.core.xla.variables import is_seed_state, variables_of
-from hookrl.core.xla.writes import write_marks
 from support import close
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere, training is stepwise.")
 def test_xla_can_call_python():
-    assert availability.unavailable() is None
+    assert callback.unavailable() is None
 
 
 def test_a_direct_call_takes_its_shortcut_and_sees_new_values():
@@ -108,7 +102,7 @@ def test_an_ops_stack_keeps_the_users_line_and_leaves_the_libraries_out():
     files = {frame.filename for frame in op.traceback.get_user_frames()}
     assert __file__ in files and inspect.getfile(trace) not in files
     importlib.import_module("hookrl._cli.workers")  # With the modules that start workers.
-    for prefix in short_stacks._LEFT_OUT:
+    for prefix in tracing._LEFT_OUT:
         assert any(name.startswith(prefix) for name in sys.modules), prefix
 
 
@@ -148,7 +142,7 @@ def test_the_variables_of_a_module_and_the_seed_of_dropout_are_found():
 
 FREEING = """
 import pathlib, tensorflow as tf
-from hookrl.core.xla.programs.freeing import free_programs
+from hookrl.core.xla.programs import free_programs
 
 def code_mappings():
     return pathlib.Path("/proc/self/maps").read_text().count(" r-xp ")

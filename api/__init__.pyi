@@ -1,0 +1,53 @@
+# The public names. lazy_loader reads this file, and imports each when it is first used.
+
+from . import distributions as distributions
+from . import ops as ops
+from . import testing as testing
+from ._fitted_q import fitted_q_evaluation as fitted_q_evaluation
+from ._loading import load as load
+from ._loading import resume as resume
+from ._plots.drawing import plot as plot
+from ._presets import preset as preset
+from .core.base.errors import HookRLError as HookRLError
+from .core.base.errors import HookRLWarning as HookRLWarning
+from .core.base.redacting import without_secrets as without_secrets
+from .core.batch.sample_batch import SampleBatch as SampleBatch
+from .core.batch.schema import ViewRequirement as ViewRequirement
+from .core.config.engine_keys import AlgorithmConfig as AlgorithmConfig
+from .core.config.engine_keys import ExplorationConfig as ExplorationConfig
+from .core.config.engine_keys import ModelConfig as ModelConfig
+from .core.config.engine_keys import ReplayConfig as ReplayConfig
+from .core.config.engine_keys import RolloutConfig as RolloutConfig
+from .core.config.engine_keys import TargetConfig as TargetConfig
+from .core.config.options import Config as Config
+from .core.config.options import Schedule as Schedule
+from .core.config.options import option as option
+from .core.datasets.files import read_dataset as read_dataset
+from .core.envs.opening import describe_agents as describe_agents
+from .core.envs.tensor_env import TensorEnv as TensorEnv
+from .core.hooks.plugins import Algorithm as Algorithm
+from .core.hooks.plugins import Extension as Extension
+from .core.hooks.plugins import hookimpl as hookimpl
+from .core.hooks.plugins import hookspec as hookspec
+from .core.loop.group import Episode as Episode
+from .core.ops.nests import Outputs as Outputs
+from .core.ops.nests import Seed as Seed
+from .core.ops.nests import Tensor as Tensor
+from .core.policy.policy import Policy as Policy
+from .core.replay.sources import Replay as Replay
+from .core.replay.sources import Rollouts as Rollouts
+from .core.replay.sources import Selection as Selection
+from .core.replay.sources import Source as Source
+from .core.replay.store import Span as Span
+from .core.replay.timeline import Timeline as Timeline
+from .core.runs.evaluate import EvalResult as EvalResult
+from .core.runs.evaluate import collect as collect
+from .core.runs.evaluate import evaluate as evaluate
+from .core.runs.train import TrainResult as TrainResult
+from .core.runs.train import train as train
+from .core.teams.team import Team as Team
+from .registry.policies import get_policy as get_policy
+from .registry.policies import list_policies as list_policies
+from .registry.policies import register_policy as register_policy
+
+__version__: str

@@ -1,1 +1,0 @@
-"""What is settled before TensorFlow runs anything. Imports no TensorFlow by itself."""

@@ -1,1 +1,0 @@
-"""PettingZoo's environments, in which each agent of each copy is a lane."""

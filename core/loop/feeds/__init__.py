@@ -1,1 +1,0 @@
-"""Where a loop's steps come from."""

@@ -1,1 +1,0 @@
-"""Gives a new policy the values of an earlier one."""

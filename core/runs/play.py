@@ -1,0 +1,303 @@
+"""Plays whole episodes with the collectors of training, and leaves the policies as they were."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tree
+
+from hookrl.core.base.errors import HookRLError, warn
+from hookrl.core.batch.sample_batch import NEXT
+from hookrl.core.batch.schema import CLOCK, INT, InfoColumn
+from hookrl.core.config.options import whole_number
+from hookrl.core.envs.games import Score
+from hookrl.core.envs.host_envs import HostEnvs, env_seeds
+from hookrl.core.envs.lanes import HostLanes, Seating
+from hookrl.core.envs.opening import FirstCopy, first_copy, open_envs
+from hookrl.core.envs.step_arrays import LaneSpec
+from hookrl.core.envs.tensor_env import TensorEnv
+from hookrl.core.envs.wrappers import (
+    has_statistics,
+    has_time_limit,
+    lent_statistics,
+    refuse_statistics_elsewhere,
+)
+from hookrl.core.loop.backlog import LIVE, Recorder, steps_that_fit
+from hookrl.core.loop.collector import ENV_ACTIONS, Collector
+from hookrl.core.loop.feeds import EnvFeed
+from hookrl.core.loop.schedule import Clock
+from hookrl.core.loop.wiring import Members, lane_spec_for
+from hookrl.core.ops.devices import placed_on
+from hookrl.core.ops.variables import zero_variable
+from hookrl.core.parts.scopes import Scope
+from hookrl.core.runs.session import slot_of
+from hookrl.core.spaces.agents import GLOBAL_STATE, Agents, need_names
+from hookrl.core.teams.roster import Roster
+
+Opponent = Roster | Literal["random"]
+_MAX_COPIES, _KEPT_PLAYERS = 16, 4
+# Without a time limit, a greedy policy can walk in circles for ever.
+MAX_EPISODE_STEPS = 1_000_000
+# Most evaluations are over before compiling would pay.
+_STEPS_BEFORE_COMPILING = 5_000
+# A state of more numbers, as from images, is collected only for a policy that reads it.
+_LARGE_STATE = 4096
+# Keeps evaluation's seeds apart from training's, which come from the seed and a timestep.
+_EVALUATION = 2**63
+
+
+class EndlessEpisodeError(HookRLError):
+    """An episode shows no sign of ending, and nobody has said where to cut it."""
+
+
+class Terms(NamedTuple):
+    """An episode is cut after `limit` steps if `may_cut`, and else is given up as endless."""
+
+    episodes: int
+    explore: bool
+    seed: int
+    limit: float
+    may_cut: bool
+    keeps_steps: bool
+    should_stop: Callable[[], bool]
+
+
+class Played(NamedTuple):
+    """One episode.
+
+    Attributes:
+        own: the agents that were evaluated.
+        steps: each one's columns, if they were kept. `CLOCK` counts from the episode's start.
+    """
+
+    score: Score
+    own: tuple[Any, ...]
+    has_opponent: bool
+    steps: dict[Any, dict[str, Any]]
+
+
+@contextlib.contextmanager
+def _opened(roster: Roster, env: Any, episodes: int) -> Iterator[tuple[FirstCopy, HostEnvs]]:
+    """Copies of `env` to play in. They have processes of their own if those of training would."""
+    parts, copies = roster.first, min(episodes, _MAX_COPIES)
+    is_async = any(x.config.gym_env_vectorize_mode == "async" for x in roster.parts.values())
+    with first_copy(env, parts.idle().codecs.observation_space) as first:
+        stays = copies == 1 or isinstance(env, TensorEnv) or has_statistics(first.env)
+        envs = open_envs(first, copies, is_async and not stays)
+    if session := slot_of(roster).session:
+        session.lend(envs)
+    with contextlib.closing(envs):
+        if envs.owned:
+            refuse_statistics_elsewhere(first.env)
+        yield first, envs
+
+
+def play(
+    roster: Roster,
+    env: Any,
+    episodes: int,
+    explore: bool = False,
+    seed: int | None = None,
+    limit: int | None = None,
+    *,
+    patience: int = MAX_EPISODE_STEPS,
+    should_stop: Callable[[], bool] = lambda: False,
+    before_keeping: Callable[[Agents], None] | None = None,
+    against: Opponent | None = None,
+) -> list[Played]:
+    """The episodes of `evaluate`; none if it is stopped.
+
+    With no `limit` and none of the environment's, an episode is given up after `patience` steps.
+    Steps are kept if there is a `before_keeping`, which is first shown the agents.
+    """
+    episodes, parts = whole_number(episodes, "episodes", 1), roster.first
+    seed = whole_number(parts.config.seed if seed is None else seed, "seed", 0)
+    most = patience if limit is None else whole_number(limit, "max_episode_steps", 1)
+    terms = Terms(
+        episodes, explore, seed, most, limit is not None, bool(before_keeping), should_stop
+    )
+    with contextlib.ExitStack() as stack:
+        for each in (roster, against) if isinstance(against, Roster) else (roster,):
+            stack.enter_context(each.preserved())
+        first, envs = stack.enter_context(_opened(roster, env, episodes))
+        if limit is None and has_time_limit(first.env):
+            terms = terms._replace(limit=math.inf)
+        if before_keeping:
+            before_keeping(first.agents)
+        is_trained = int(parts.counters.num_grad_updates) > 0
+        stack.enter_context(lent_statistics(parts.codecs.statistics, envs.local, is_trained))
+        played = []
+        for own, share in _rounds(first, terms, against):
+            with _player(roster, against, first, own, envs.num_envs, share) as player:
+                played += player.play(envs, own, share)
+    return played if len(played) == episodes else []
+
+
+def _rounds(first: FirstCopy, terms: Terms, against: Any) -> list[tuple[tuple[Any, ...], Terms]]:
+    """Against an opponent, each seat has its share of the episodes, one seat after another."""
+    ids = first.agents.ids
+    if against is None:
+        return [(ids, terms)]
+    need_names(ids, "An opponent", first.env)
+    if not ids[1:]:
+        raise HookRLError("An opponent needs an environment with at least two agents.")
+    shares = [len(range(place, terms.episodes, len(ids))) for place in range(len(ids))]
+    return [
+        ((ids[place],), terms._replace(episodes=share, seed=terms.seed * len(ids) + place))
+        for place, share in enumerate(shares)
+        if share
+    ]
+
+
+@contextlib.contextmanager
+def _player(
+    roster: Roster, against: Any, first: FirstCopy, own: tuple[Any, ...], copies: int, terms: Terms
+) -> Iterator["_Player"]:
+    """One that the roster has kept, if it fits. No other evaluation gets it meanwhile."""
+    sides, members, shares = [(roster, own)], {}, {}
+    if isinstance(against, Roster):
+        sides.append((against, tuple(agent for agent in first.agents if agent not in own)))
+    for place, (side, agents) in enumerate(sides):
+        for name, ids in side.seat(first, agents).items():
+            members[f"{place}/{name}"], shares[f"{place}/{name}"] = side.parts[name], ids
+    state = first.agents.state_space.shape[0] if terms.keeps_steps else None
+    key = *(x.actor for x in members.values()), *shares.values(), copies, terms.explore, state
+    players = slot_of(roster).players
+    with placed_on(roster.first.device):
+        seating = Seating(shares, first.agents.ids, copies)
+        player = players.pop(key, None) or _Player(members, seating, terms.explore, state)
+        yield player
+    players[key] = player
+    for oldest in list(players)[:-_KEPT_PLAYERS]:
+        del players[oldest]
+
+
+class _Player:
+    """The feed of training, with a recorder behind it in place of a loop.
+
+    If steps are to be kept, `state` is the size of the environment's state.
+    """
+
+    def __init__(
+        self, members: Members, seating: Seating, explore: bool, state: int | None
+    ) -> None:
+        self._first_tick, self._seating = zero_variable([], tf.int64), seating
+        clock = Clock(zero_variable([], tf.int64), [x.faults for x in members.values()], copies=1)
+        collectors, columns = {}, list[dict[str, Any]]()
+        for stream, (name, parts) in enumerate(members.items()):
+            spec = _with_state(lane_spec_for(parts, seating.ids[name], seating.copies), state)
+            columns.append({} if state is None else _kept_columns(spec))
+            seeds = self._first_tick, clock.timestep, stream * 2**20
+            scope = functools.partial(_scope, seeds, parts.counters.timestep, explore)
+            collectors[name] = Collector(
+                parts, HostLanes(spec, parts.faults), columns[-1], scope, clock
+            )
+        lanes = list(map(seating.lanes, members))
+        self._length = steps_that_fit(columns, lanes)
+        self._recorder = Recorder(clock, columns, lanes, self._length)
+        self._feed = EnvFeed(self._recorder, collectors, identity=())
+        eager = any(parts.config.execution == "eager" for parts in members.values())
+        self._pieces = [self._feed.stepwise_piece(self._recorder, eager, x) for x in (False, True)]
+
+    def play(self, envs: HostEnvs, own: tuple[Any, ...], terms: Terms) -> list[Played]:
+        feed, shares, chunks = self._feed, _Shares(envs, terms), []
+        *seeds, first_tick = env_seeds(envs.num_envs + 1, terms.seed, _EVALUATION)
+        self._first_tick.assign(first_tick)
+        feed.clock.timestep.assign(0)
+        feed.link.attach(envs, terms.limit, terms.seed)
+        feed.reset(seeds)
+        while shares.missing and not terms.should_stop():
+            feed.prepare(shares.note_step)
+            self._recorder.start(self._length)
+            self._pieces[shares.ticks >= _STEPS_BEFORE_COMPILING]()
+            feed.raise_fault(" of evaluation")
+            chunks += [self._recorder.take()] if terms.keeps_steps else []
+        feed.link.envs, feed.link.should_stop = None, bool
+        groups = [
+            layout.arrays(
+                [np.concatenate(x).reshape(-1, x[0].shape[2]) for x in zip(*parts, strict=True)]
+            )
+            for layout, *parts in zip(self._recorder.layouts, *chunks, strict=True)
+            if parts
+        ]
+        return [
+            Played(x[0], own, own != envs.agents.ids, self._steps(groups, *x))
+            for x in shares.in_order()
+        ]
+
+    def _steps(self, groups: list[Any], score: Score, copy: int, end: int) -> dict[Any, Any]:
+        """Each agent's columns of the episode that ended in a copy after that many steps."""
+        steps, first = {}, end - score.length
+        for columns, ids in zip(groups, self._seating.ids.values(), strict=False):
+            for place, agent in enumerate(ids):
+                rows = (np.arange(first, end) * self._seating.copies + copy) * len(ids) + place
+                rows = rows[columns[LIVE][rows]]
+                own = steps[agent] = tree.map_structure(lambda x, rows=rows: x[rows], columns)
+                own["truncateds"][-1:] |= ~own["terminateds"][-1:]  # It may have been cut.
+                if CLOCK in own:
+                    own[CLOCK] = np.maximum(own[CLOCK], -1 - own[CLOCK]) - first
+        return steps
+
+
+def _scope(seeds: tuple[Any, ...], timestep: tf.Variable, explore: bool) -> Scope:
+    tick = tf.cast(sum(seeds) % 2**31, tf.int32)
+    return Scope("evaluate", tick, timestep.read_value(), explore)
+
+
+def _with_state(spec: LaneSpec, size: int | None) -> LaneSpec:
+    """So that a critic which sees everything can learn from the steps of any policy."""
+    if not size or size > _LARGE_STATE or GLOBAL_STATE in spec.schema.inputs:
+        return spec
+    schema = copy.deepcopy(spec.schema)
+    schema.add_info(GLOBAL_STATE, tf.TensorSpec([size]), InfoColumn(None, None))
+    schema.agent_columns.add(GLOBAL_STATE)
+    return dataclasses.replace(spec, schema=schema)
+
+
+def _kept_columns(spec: LaneSpec) -> dict[str, Any]:
+    specs, inputs = spec.schema.step_specs(), spec.schema.inputs
+    names = [*inputs, *(NEXT + name for name in inputs), "rewards", "terminateds", "truncateds"]
+    more = {ENV_ACTIONS: spec.codecs.actions.reader.specs} | ({CLOCK: INT} if spec.may_wait else {})
+    return {name: specs[name] for name in names} | more
+
+
+class _Shares:
+    """Each copy plays a share that is fixed beforehand, so that short episodes are not favoured."""
+
+    def __init__(self, envs: HostEnvs, terms: Terms) -> None:
+        self._envs, self._terms = envs, terms
+        self.ticks, self.missing = 0, terms.episodes
+        self._played: list[list[tuple[Score, int, int]]] = [[] for _ in range(envs.num_envs)]
+
+    def note_step(self) -> bool:
+        """Returns whether to stop."""
+        self.ticks, was_cut = self.ticks + 1, False
+        for index, score in self._envs.scores.items():
+            if index + len(self._played[index]) * len(self._played) < self._terms.episodes:
+                self._played[index].append((score, index, self.ticks))
+                self.missing, was_cut = self.missing - 1, was_cut or score.was_cut
+        if was_cut:
+            self._at_limit()
+            self._envs.go_on_after_cut()
+        return not self.missing or self._terms.should_stop()
+
+    def _at_limit(self) -> None:
+        problem = f"An evaluation episode had not ended after {self._terms.limit:,} steps"
+        if not self._terms.may_cut:
+            raise EndlessEpisodeError(
+                f"{problem}, and its environment declares no time limit. Wrap that in gymnasium's "
+                "TimeLimit, or say where to cut an episode: max_episode_steps in evaluate and "
+                "collect, eval_max_episode_steps in train, or the flags of those names."
+            )
+        warn(f"{problem}, and was cut.")
+
+    def in_order(self) -> list[tuple[Score, int, int]]:
+        """Each episode's score, its copy, and the steps up to its end. None, if any is missing."""
+        count, episodes = len(self._played), 0 if self.missing else self._terms.episodes
+        return [self._played[i % count][i // count] for i in range(episodes)]

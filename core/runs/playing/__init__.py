@@ -1,1 +1,0 @@
-"""Whole episodes that are played without learning."""

@@ -1,1 +1,0 @@
-"""What a run tells of itself: its metrics, their files, and its progress."""

@@ -1,1 +1,0 @@
-"""Calls from compiled programs into Python."""

@@ -1,1 +1,0 @@
-"""Ops that give what the usual ones give, in less time."""

@@ -1,1 +1,0 @@
-"""What becomes of compiled programs: their cache, and the memory that they hold."""
