@@ -16,10 +16,10 @@ test: $(VENV)/.develops
 
 # In parts, as TensorFlow keeps some memory for each policy until its process ends.
 test-full: $(VENV)/.develops
+	$(PYTEST) --ignore=tests/core --ignore=tests/plugins --ignore=tests/docs
+	$(PYTEST) tests/docs --dist load
 	$(PYTEST) tests/core
 	$(PYTEST) tests/plugins
-	$(PYTEST) tests/docs --dist load
-	$(PYTEST) --ignore=tests/core --ignore=tests/plugins --ignore=tests/docs
 
 test-gpu: $(VENV)/.develops
 	$(BIN)/python -m pip install -q 'tensorflow[and-cuda]'

@@ -29,6 +29,8 @@ nav:
       - guides/many-agents.md
       - guides/offline.md
       - guides/runs.md
+      - guides/experiments.md
+      - guides/baseline.md
       - guides/tuning.md
       - guides/callbacks.md
       - guides/deployment.md

@@ -3,6 +3,10 @@
 from . import distributions as distributions
 from . import ops as ops
 from . import testing as testing
+from ._experiments.commands import sweep as sweep
+from ._experiments.commands import tune as tune
+from ._experiments.comparison import Comparison as Comparison
+from ._experiments.comparison import compare as compare
 from ._fitted_q import fitted_q_evaluation as fitted_q_evaluation
 from ._loading import load as load
 from ._loading import resume as resume

@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hookrl.core.base.errors import warn
+from hookrl.core.policy.loading import changed_arguments
 from hookrl.core.runs.resume import resume_run
 from hookrl.core.runs.train import TrainResult
-from hookrl.core.storage.run_layout import open_checkpoint
-from hookrl.core.teams.team import load_checkpoint
+from hookrl.core.storage.archive import read_manifest
+from hookrl.core.storage.run_layout import open_checkpoint, policies_in
+from hookrl.core.teams.team import load_checkpoint, roster_of
 from hookrl.registry.policies import Resolver
 
 
@@ -34,7 +37,13 @@ def load(
     """
 
     def load_policy(folder: Path) -> Any:
-        return load_checkpoint(folder, hooks, Resolver(), existing_model, config)
+        loaded = load_checkpoint(folder, hooks, Resolver(), existing_model, config)
+        pairs = zip(
+            roster_of(loaded).policies.values(), policies_in(read_manifest(folder)), strict=True
+        )
+        if phrases := [phrase for pair in pairs for phrase in changed_arguments(*pair)]:
+            warn(f"The hooks are not as they were saved: {'; '.join(phrases)}.")
+        return loaded
 
     return open_checkpoint(Path(path), load_policy, best)
 
@@ -47,6 +56,7 @@ def resume(
     eval_env: Any = None,
     eval_every: int | None = None,
     change_env: bool = False,
+    change_hooks: bool = False,
     hooks: Sequence[Any] | Mapping[str, Sequence[Any]] = (),
     progress: bool = False,
     existing_model: Any = None,
@@ -62,6 +72,7 @@ def resume(
         eval_env: the run's `eval_env`, unless that was a registered id.
         eval_every: steps between evaluations from here on, or 0 for none. Default: the run's.
         change_env: whether `env` may be another environment than the run was trained in.
+        change_hooks: whether a hook may have other arguments than it had.
         hooks: the run's hooks that are not installed extensions, and its trackers.
         progress: as in `train`.
         existing_model: as in `load`.
@@ -81,5 +92,6 @@ def resume(
         eval_env=eval_env,
         eval_every=eval_every,
         change_env=change_env,
+        change_hooks=change_hooks,
         progress=progress,
     )

@@ -14,6 +14,7 @@ from hookrl.core.spaces.agents import Agents
 _SECTIONS = {
     "Policies": "get_policy list_policies register_policy preset load Policy",
     "Training and evaluation": "train resume evaluate plot TrainResult EvalResult Episode",
+    "Experiments": "sweep tune compare Comparison",
     "Datasets": "collect read_dataset fitted_q_evaluation",
     "Many agents": "Team describe_agents",
     "Errors and warnings": "HookRLError HookRLWarning",
@@ -67,7 +68,8 @@ def signature(name: str, function: Any) -> str:
 def class_entry(path: str, cls: type) -> list[str]:
     parts = []
     maker = next(base for base in cls.__mro__ if "__init__" in vars(base))
-    is_result = cls in (hookrl.TrainResult, hookrl.EvalResult, hookrl.Episode, hookrl.Schedule)
+    results = hookrl.TrainResult, hookrl.EvalResult, hookrl.Episode, hookrl.Comparison
+    is_result = cls in (*results, hookrl.Schedule)
     is_made_by_users = path.startswith("hookrl.") and not is_result
     if is_made_by_users and maker.__module__.startswith("hookrl"):
         parts.append(signature(path, vars(maker)["__init__"]))

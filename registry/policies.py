@@ -1,10 +1,12 @@
 """Turns algorithms' names into `Policy` classes."""
 
 import functools
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from hookrl.core.base.errors import PluginError
 from hookrl.core.base.startup import check_backend
+from hookrl.core.base.user_code import import_named, names_file
 from hookrl.core.hooks.plugins import Algorithm, Extension
 from hookrl.registry.discovery import Entry, canonical, find, installed
 from hookrl.registry.hook_specs import EngineHooks
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
 _REGISTERED = "registered"
 _registered: dict[str, Entry] = {}
+# By the class's name and that of its file, which stands where a distribution's would.
+_from_files: dict[tuple[str, str], Entry] = {}
 
 
 def algorithms() -> list[Entry]:
@@ -42,12 +46,29 @@ def register_policy(name: str, algorithm: type[Algorithm]) -> None:
     _registered[canonical(name)] = entry
 
 
+def registered(name: str) -> type[Algorithm] | None:
+    """What `register_policy` was given under that name, if anything."""
+    return _registered[canonical(name)].load() if canonical(name) in _registered else None
+
+
 def get_policy(name: str) -> "type[Policy]":
     """The `Policy` subclass of an algorithm. Only that plugin is imported.
 
     Case, `-` and `_` don't matter. `distribution:name` picks among plugins that share a name.
+    `file.py:Class` imports an algorithm from a file, after which its saved policies can be loaded.
     """
-    entry = find("algorithm", name, algorithms())
+    if isinstance(name, str) and names_file(name):
+        algorithm, (file, _, own) = import_named(name, PluginError), name.rpartition(":")
+        return _policy_of(_offer(own, PurePath(file).name, algorithm))
+    return _policy_of(find("algorithm", name, algorithms()))
+
+
+def _offer(name: str, file: str, algorithm: type[Algorithm]) -> Entry:
+    _from_files[name, file] = Entry("algorithm", name, file, "", lambda: algorithm)
+    return _from_files[name, file]
+
+
+def _policy_of(entry: Entry) -> "type[Policy]":
     check_backend()
     return policy_class(entry.load(), entry.name, entry.distribution)
 
@@ -73,13 +94,24 @@ class Resolver:
     engine_hooks = EngineHooks
 
     def policy_class(self, name: str, distribution: str) -> "type[Policy]":
+        if (name, distribution) in _from_files:
+            return _policy_of(_from_files[name, distribution])
+        if names_file(distribution):
+            raise PluginError(
+                f"The algorithm {name} comes from a file, and no code is imported on a folder's "
+                f"word. Pass --algorithm {distribution}:{name}, with the file's path, or in Python "
+                "first give that to hookrl.get_policy."
+            )
         return get_policy(_prefer(name, distribution, algorithms()))
 
     def is_installed(self, name: str, distribution: str) -> bool:
-        return distribution != _REGISTERED
+        return distribution != _REGISTERED and not names_file(distribution)
 
-    def register(self, name: str, algorithm: type[Algorithm]) -> None:
-        register_policy(name, algorithm)
+    def register(self, name: str, distribution: str, algorithm: type[Algorithm]) -> None:
+        if names_file(distribution):
+            _offer(name, distribution, algorithm)
+        else:
+            register_policy(name, algorithm)
 
     def extension(self, name: str) -> tuple[type[Extension], str, str]:
         entry = find("extension", name, installed("extension"))

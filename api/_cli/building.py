@@ -15,8 +15,6 @@ from hookrl.core.config import limits
 from hookrl.core.config.options import laid_over
 from hookrl.core.config.presets import DEFAULT_STEPS, Preset, find_preset
 from hookrl.core.envs.ids import has_agents
-from hookrl.registry.discovery import find
-from hookrl.registry.policies import algorithms
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
@@ -95,8 +93,7 @@ def build(
     from hookrl._cli.foreign.rl_zoo import check_wrappers
     from hookrl.core.config.files import read_config_file
 
-    find("algorithm", arguments.algorithm, algorithms())
-    hook_files.check_hook_names(arguments.hook)
+    hook_files.check_names(arguments.algorithm, arguments.hook)
     file = read_config_file(arguments.config) if arguments.config else None
     flags = {**common.parse_settings(arguments.set, parse=common.parse_setting), **(keys or {})}
     with _located(file, flags):
@@ -118,7 +115,7 @@ def build(
     env, spaces = _environment(arguments, dataset, foreign and foreign.env)
     if arguments.policies == "each" and not isinstance(spaces, teams.Lineup):
         raise ConfigError("--policies each needs a PettingZoo environment.")
-    has_preset = not (arguments.no_preset or dataset or foreign)
+    has_preset = hasattr(env, "id") and not (arguments.no_preset or dataset or foreign)
     preset = find_preset(algorithm.presets, env.id) if has_preset else None
     notes = [f"preset: {preset.name if preset else 'none'}"]
     if foreign:
@@ -162,8 +159,8 @@ def _environment(arguments: argparse.Namespace, dataset: Any, in_file: Any) -> t
     from hookrl.core.envs.ids import EnvId, recorded_env
     from hookrl.core.spaces.as_json import same_space
 
-    def spaces_of(env: EnvId) -> Any:
-        probe: Any = env()
+    def spaces_of(env: Any) -> Any:
+        probe = env()
         with contextlib.closing(probe):
             if has_agents(probe):
                 return teams.line_up(probe)
@@ -172,6 +169,10 @@ def _environment(arguments: argparse.Namespace, dataset: Any, in_file: Any) -> t
             return probe.observation_space, probe.action_space
 
     keywords = environments.parse_keywords(arguments.env_kwargs)
+    if callable(arguments.env):  # From Python.
+        if keywords or arguments.wrapper:
+            raise ConfigError("env_kwargs and wrapper go with an id, and not with a function.")
+        return arguments.env, spaces_of(arguments.env)
     if env_id := arguments.env or (in_file and in_file.id):
         keywords = {**in_file.keywords, **keywords} if in_file else keywords
         env = EnvId(env_id, keywords, tuple(arguments.wrapper))

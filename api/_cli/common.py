@@ -8,7 +8,7 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hookrl.core.base.errors import ConfigError
@@ -38,7 +38,8 @@ def add_hook_flag(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME|file.py:Class",
-        help="an installed extension, or hooks from a file; repeatable, and the last goes first",
+        help="an installed extension, or hooks from a file, which may have arguments, as in "
+        "'mine.py:Shrink(0.1)'; repeatable, and the last goes first",
     )
 
 
@@ -112,11 +113,17 @@ def parse_value(text: str) -> Any:
 
 
 def parse_settings(
-    settings: Sequence[str], flag: str = "--set", parse: Callable[[str], Any] = parse_value
+    settings: Sequence[Any], flag: str = "--set", parse: Callable[[str], Any] = parse_value
 ) -> dict[str, Any]:
-    """`key=value` arguments as a dict. For config keys, `parse` is `parse_setting`."""
-    values = {}
+    """`key=value` arguments as a dict. For config keys, `parse` is `parse_setting`.
+
+    A dict among them, which comes from Python, is taken as it is.
+    """
+    values: dict[str, Any] = {}
     for setting in settings:
+        if isinstance(setting, Mapping):
+            values |= setting
+            continue
         key, equals, value = setting.partition("=")
         if not equals or not key.strip():
             raise ConfigError(f"{flag} takes key=value, and was given {setting!r}.")
@@ -145,5 +152,6 @@ def open_dataset(arguments: argparse.Namespace) -> Any:
         return None
     columns = {}
     for name, value in parse_settings(arguments.column, "--column", parse=str).items():
-        columns[name] = [each.strip() for each in next(csv.reader([value]))]
+        is_text = isinstance(value, str)
+        columns[name] = [each.strip() for each in next(csv.reader([value]))] if is_text else value
     return read_dataset(arguments.dataset, columns or None)

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hookrl._cli.common import add_repeatable, parse_settings, parse_value
 from hookrl.core.base.errors import ConfigError, HookRLError
@@ -45,10 +45,10 @@ def _add_keywords(parser: argparse.ArgumentParser, flag: str, help: str) -> None
     add_repeatable(parser, flag, "KEY=VALUE|JSON", help)
 
 
-def parse_keywords(given: Sequence[str], flag: str = "--env-kwargs") -> dict[str, Any]:
+def parse_keywords(given: Sequence[Any], flag: str = "--env-kwargs") -> dict[str, Any]:
     keywords: dict[str, Any] = {}
     for text in given:
-        value = parse_value(text)
+        value = parse_value(text) if isinstance(text, str) else dict(text)
         keywords |= value if isinstance(value, dict) else parse_settings([text], flag)
     return keywords
 
@@ -58,11 +58,13 @@ def new_eval_env(arguments: argparse.Namespace, env: "EnvId | None") -> "EnvId |
     from hookrl.core.envs.ids import EnvId
 
     keywords = parse_keywords(arguments.eval_env_kwargs, "--eval-env-kwargs")
+    if callable(arguments.eval_env) and not keywords:  # From Python.
+        return cast(EnvId, arguments.eval_env)
     if arguments.eval_env is not None:
         return EnvId(arguments.eval_env, keywords, tuple(arguments.wrapper))
     if not keywords:
         return None
-    if env is None:
+    if not isinstance(env, EnvId):
         raise ConfigError("--eval-env-kwargs needs ENV or --eval-env.")
     return dataclasses.replace(env, keywords={**env.keywords, **keywords})
 

@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="random|DIR",
         help="in a PettingZoo environment, play each seat against random moves or a saved policy",
     )
+    parser.add_argument(
+        "--baseline",
+        metavar="file.py:function|DIR",
+        help="a rule or a saved policy that plays the same episodes",
+    )
     parser.add_argument("--explore", action="store_true", help="explore as in training")
     common.add_repeatable(
         parser, "--info-key", "KEY", "also give the mean of this key of each episode's last info"
@@ -33,23 +38,31 @@ def run(arguments: argparse.Namespace) -> None:
     against = arguments.against
     if against not in (None, "random"):
         against = hook_files.load_with_own_hooks(Path(against), arguments.hook)
+    baseline = arguments.baseline and reopening.load_other(arguments.baseline, arguments.hook)
     with contextlib.ExitStack() as stack:
         if arguments.video:
             space = getattr(policy, "observation_space", None)
             env = stack.enter_context(recording(env, space, arguments.video))
         chosen = {name: getattr(arguments, name) for name in ("episodes", "explore", "seed")}
         chosen["max_episode_steps"] = reopening.episode_limit(arguments)
-        result = hookrl.evaluate(policy, env, against=against, **chosen)
+        result = hookrl.evaluate(policy, env, against=against, baseline=baseline, **chosen)
     means = _info_means(arguments, result)
     if arguments.json:
         report = {name: getattr(result, name) for name in ("mean_return", "returns", "lengths")}
         if result.agent_returns:
             report["agent_returns"] = {str(n): x for n, x in result.agent_returns.items()}
+        if result.baseline:
+            report["baseline"] = {
+                x: getattr(result.baseline, x) for x in ("mean_return", "returns")
+            }
+            report |= {x: getattr(result, x) for x in ("difference", "difference_interval")}
         common.print_json(report | result.outcomes | {f"{key}_mean": x for key, x in means.items()})
         return
     mean, spread = result.mean_return, statistics.pstdev(result.returns)
     score = f"{format_return(mean, beside=spread)} ± {format_return(spread, beside=mean)}"
     print(f"mean return {score} in {arguments.episodes} episodes")
+    if result.baseline:
+        _show_difference(result)
     for key, value in means.items():
         print(f"mean {key} {value:.4g}")
     for agent, own in result.agent_returns.items():
@@ -57,6 +70,17 @@ def run(arguments: argparse.Namespace) -> None:
     if result.outcomes:
         shares = (f"{n} {x} ({x / arguments.episodes:.0%})" for n, x in result.outcomes.items())
         print(", ".join(shares))
+
+
+def _show_difference(result: Any) -> None:
+    low, high = result.difference_interval
+    verdict = "better" if low > 0 else "worse" if high < 0 else "not clearly better or worse"
+    print(
+        f"baseline {format_return(result.baseline.mean_return)} in the same episodes",
+        f"difference {format_return(result.difference)}, 95% interval {format_return(low)} to "
+        f"{format_return(high)}: {verdict}",
+        sep="\n",
+    )
 
 
 def _info_means(arguments: argparse.Namespace, result: Any) -> dict[str, float]:

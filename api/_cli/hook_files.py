@@ -7,30 +7,44 @@ from typing import Any
 
 import hookrl
 from hookrl.core.base.errors import HookError
-from hookrl.core.base.user_code import import_file, import_named
+from hookrl.core.base.user_code import Call, import_file, import_named, names_file
 from hookrl.registry.discovery import find, installed
+from hookrl.registry.policies import algorithms
 
 
-def check_hook_names(hooks: Sequence[str]) -> None:
+def check_names(algorithm: str, hooks: Sequence[Any]) -> None:
     """Find typos before the wait for TensorFlow."""
+    if not names_file(algorithm):
+        find("algorithm", algorithm, algorithms())
     for hook in hooks:
-        if ".py" not in hook:
+        if isinstance(hook, str) and ".py" not in hook:
             find("extension", hook, installed("extension"))
 
 
-def load_hooks(hooks: Sequence[str]) -> list[Any]:
+def load_hooks(hooks: Sequence[Any]) -> list[Any]:
     """Each `--hook` as `Policy` takes it: a name, a file's module, or an instance of its class."""
-    return [_load_hook_file(hook) if ".py" in hook else hook for hook in hooks]
+    return [_load_hook_file(x) if isinstance(x, str) and ".py" in x else x for x in hooks]
 
 
 def _load_hook_file(hook: str) -> Any:
     if hook.endswith(".py"):
         return import_file(hook, HookError)
-    found = import_named(hook, HookError)
+    from hookrl.core.envs.names import GIVEN_ARGUMENTS
+
+    call = Call.parse(hook)
+    found = import_named(call.target, HookError)
+    if call.target == hook and not inspect.isclass(found):
+        return found
     try:
-        return found() if inspect.isclass(found) else found
+        given = inspect.signature(found).bind(*call.arguments, **call.keywords)
     except TypeError as error:
-        raise HookError(f"--hook needs a class that takes no arguments: {error}") from error
+        example = f"Give its arguments in brackets, as in '{call.target}(0.1)'."
+        raise HookError(f"Cannot call {call.target}: {error}. {example}") from None
+    plugin = found(*call.arguments, **call.keywords)
+    given.apply_defaults()
+    if not (inspect.isclass(found) and issubclass(found, hookrl.Extension)):  # Its config has them.
+        getattr(plugin, "__dict__", {})[GIVEN_ARGUMENTS] = dict(given.arguments)
+    return plugin
 
 
 def load_with_own_hooks(folder: Path, hooks: Sequence[str]) -> Any:

@@ -12,6 +12,7 @@ import hookrl
 from hookrl._cli import (
     collect,
     common,
+    compare,
     evaluate,
     explain,
     export,
@@ -19,6 +20,7 @@ from hookrl._cli import (
     new,
     plot,
     resume,
+    sweep,
     train,
     tune,
 )
@@ -28,10 +30,12 @@ from hookrl.core.base.redacting import without_secrets
 _COMMANDS = {
     "train": train,
     "resume": resume,
+    "sweep": sweep,
     "tune": tune,
     "eval": evaluate,
     "collect": collect,
     "plot": plot,
+    "compare": compare,
     "export": export,
     "list": listing,
     "explain": explain,
@@ -88,7 +92,7 @@ def _with_metric_joined(argv: Sequence[str]) -> list[str]:
 
 
 def _names_a_module(arguments: argparse.Namespace) -> bool:
-    envs = [getattr(arguments, name, None) or "" for name in ("env", "eval_env")]
+    envs = [getattr(arguments, name, None) or "" for name in ("env", "envs", "eval_env")]
     return any(":" in each for each in [*envs, *getattr(arguments, "wrapper", ())])
 
 

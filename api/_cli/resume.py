@@ -10,7 +10,7 @@ from hookrl.core.base.startup import import_tensorflow, start_tensorflow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    reopening.add_folder(parser, best=False)
+    reopening.add_folder(parser, best=False, help="a run folder")
     common.add_count(
         parser, "--steps", 1, "the total to reach (default: what the run was started for)"
     )
@@ -20,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     environments.add_saved_flags(parser)
     parser.add_argument(
         "--change-env", action="store_true", help="go on in another environment than the run's"
+    )
+    parser.add_argument(
+        "--change-hooks", action="store_true", help="go on with other arguments of its hooks"
     )
     environments.add_eval_flags(parser)
     every = "steps between evaluations from here on; 0 for none (default: the run's)"
@@ -55,6 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     is_sharded = any(config.get("num_devices", 1) != 1 for config in configs)
     (import_tensorflow if is_sharded else start_tensorflow)()
     common.join_ray(arguments.ray_address, configs[0].get("num_env_runners", 0))
+    reopening.import_algorithm(arguments)
     hooks, shown = hook_files.load_hooks(arguments.hook), not arguments.json
     dataset = common.open_dataset(arguments)
     if saved.get("dataset"):
@@ -66,6 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
         eval_env=eval_env,
         eval_every=arguments.eval_every,
         change_env=arguments.change_env or arguments.drop_wrappers,
+        change_hooks=arguments.change_hooks,
         hooks=hooks,
         progress=shown,
         config=keys,

@@ -1,71 +1,66 @@
 """Train an algorithm on an environment or a dataset."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
 import hookrl
 from hookrl._cli import building, common, training
-from hookrl._cli.seeds import parse_seeds, run_seeds
+from hookrl._cli.sweep import exit_status
+from hookrl._experiments.sweeps import Cell, run_sweep
+from hookrl._experiments.workers import Failure
+from hookrl.core.base.text import format_return
+from hookrl.core.storage.run_layout import refuse_used
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    training.add_flags(parser)
+    training.add_subject(parser)
     seeds = parser.add_mutually_exclusive_group()
     common.add_count(seeds, "--seed", 0, "seeds the run")
-    seeds.add_argument(
-        "--seeds", type=parse_seeds, metavar="0-4", help="a run for each, across the cores"
-    )
+    help = "a run for each, across the cores; the same command goes on with them"
+    seeds.add_argument("--seeds", type=training.parse_seeds, metavar="0-4", help=help)
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder for the run")
-    every = "steps between evaluations; 0 for none (default: a tenth, with --out or --eval-env)"
-    common.add_count(parser, "--eval-every", 0, every)
-    common.add_count(parser, "--eval-episodes", 1, "episodes in each evaluation (default: 5)", 5)
-    parser.add_argument(
-        "--checkpoint-seconds", metavar="S", help="time between checkpoints (default: 60)"
-    )
+    training.add_flags(parser)
+    training.add_period_flags(parser)
     common.add_ray_flag(parser)
-    common.add_json_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hookrl.core.storage.run_layout import refuse_used
-
+    arguments.progress = not arguments.json
+    if arguments.seeds:
+        return _train_seeds(arguments)
     if arguments.out is not None:
         refuse_used(arguments.out)
-    if arguments.seeds:
-        return run_seeds(arguments, _train_and_evaluate)
-    result, _ = _train(arguments, arguments.seed, arguments.out, shown=not arguments.json)
+    keys = {} if arguments.seed is None else {"seed": arguments.seed}
+    built = building.build(arguments, keys, arguments.steps)
+    policy, data, steps, _, settings, _ = training.setup_of(arguments, built)
+    if arguments.progress:
+        print(*built.notes, sep="\n", flush=True)
+    result = hookrl.train(
+        policy, data, steps, out=arguments.out, progress=arguments.progress, **settings
+    )
     show_result(result, arguments.json)
     return 0
 
 
-def _train(arguments: argparse.Namespace, seed: int | None, out: Path | None, shown: bool) -> Any:
-    built = building.build(arguments, {} if seed is None else {"seed": seed}, arguments.steps)
-    eval_env = training.eval_env_of(arguments, built)
-    if arguments.seeds and eval_env is None:
-        raise hookrl.HookRLError("--seeds compares returns, so give an ENV to evaluate in.")
-    common.join_ray(
-        arguments.ray_address, next(iter(built.policies.values())).config.num_env_runners
-    )
-    if shown or (not arguments.json and seed == arguments.seeds[0]):
-        print(*built.notes, sep="\n", flush=True)
-    result = training.train(
-        arguments,
-        built,
-        out,
-        progress=shown,
-        eval_every=arguments.eval_every,
-        eval_episodes=arguments.eval_episodes,
-        checkpoint_seconds=arguments.checkpoint_seconds,
-    )
-    return result, eval_env
+def _train_seeds(arguments: argparse.Namespace) -> int:
+    from hookrl._experiments.estimates import bootstrap, interquartile_mean
 
-
-def _train_and_evaluate(arguments: argparse.Namespace, seed: int) -> float:
-    out = arguments.out and arguments.out / f"seed-{seed}"
-    result, env = _train(arguments, seed, out, shown=False)
-    episodes, limit = training.FINAL_EPISODES, arguments.eval_max_episode_steps
-    return hookrl.evaluate(result.policy, env, episodes, max_episode_steps=limit).mean_return
+    results = run_sweep(arguments, [Cell(arguments.algorithm, arguments.env, {})], is_flat=True)
+    returns = {
+        run.seed: x["eval_return_mean"] for run, x in results.items() if not isinstance(x, Failure)
+    }
+    if scores := list(returns.values()):
+        mean, (low, high) = interquartile_mean(scores), bootstrap(interquartile_mean, [scores])
+        if arguments.json:
+            report = {"seeds": list(returns), "mean_returns": scores}
+            common.print_json(report | {"iqm": float(mean), "interval": [low, high]})
+        else:
+            interval = f"95% bootstrap interval {format_return(low)} to {format_return(high)}, "
+            interval = "" if math.isnan(low) else interval
+            print(f"interquartile mean {format_return(mean)}, {interval}over {len(scores)} seeds")
+    return exit_status(results)
 
 
 def _timestep(policy: Any) -> int:

@@ -1,17 +1,19 @@
 """`plot`: seeds of one setting as a band, and settings side by side."""
 
 import math
-import os
+import numbers
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hookrl._plots.health import health_panels
-from hookrl._plots.runs import Run, curves, group_runs
+from hookrl._plots.runs import Run, curves, group_runs, sources_of
 from hookrl.core.base.errors import HookRLError, import_extra, warn
+from hookrl.core.base.text import format_return
 
 Groups = Mapping[str, Sequence[Run]]
 _RETURN = "episode_return_mean"
+_RETURNS = (_RETURN, "eval_return_mean")
 _HEALTH_COLUMNS = 3
 
 
@@ -21,44 +23,86 @@ def plot(
     labels: Sequence[str] | None = None,
     *,
     health: bool = False,
+    baseline: Any = None,
 ) -> Any:
     """Draw runs, and return the matplotlib figure. A notebook shows it; `savefig` writes it.
 
     Each environment gets a column of panels. Runs that differ only in their seed are one line,
-    their mean, in a band from the lowest to the highest.
+    their mean, in a band from the lowest to the highest. One that is unfinished is a dotted line.
 
     Args:
-        folders: a run folder, a folder of runs or a `TrainResult`; or a list of those.
+        folders: a run folder, a sweep, a folder of runs or a `TrainResult`; or a list of those.
         metric: a column of `metrics.csv`, or a list of them, each of which gets a row of panels.
         labels: a name for each of `folders`. Default: the algorithm and its hooks.
         health: whether to draw one page of returns, losses, entropy or ε, value estimates and the
             learning rate, in place of `metric`.
+        baseline: a return to draw as a line: a number, or the result of `evaluate`. Or a rule or a
+            policy, which then plays the episodes of the runs' evaluations.
     """
-    is_one = isinstance(folders, str | os.PathLike) or hasattr(folders, "metrics")
-    sources = [folders] if is_one else list(folders)
+    sources, labels = sources_of(folders, labels)
     metrics = [metric] if isinstance(metric, str) else list(metric)
-    labels = [labels] if isinstance(labels, str) else labels
     if not (sources and metrics):
         raise HookRLError("plot needs at least one run and one metric.")
-    if labels is not None and len(labels) != len(sources):
-        raise HookRLError(f"There are {len(labels)} labels for {len(sources)} folders.")
     if health and metrics != [_RETURN]:
         raise HookRLError("The health view chooses its own metrics. Ask for one or the other.")
     by_env = group_runs(sources, labels)
-    matplotlib = import_extra("matplotlib", "plot", "A plot")
-    # Names are the user's text, in which $ is a dollar sign.
-    with matplotlib.rc_context({"text.parse_math": False}):
-        return _health(by_env) if health else _side_by_side(by_env, metrics)
+    if baseline is not None and not (
+        set(metrics) & set(_RETURNS) and len(by_env) == 1 and not health
+    ):
+        raise HookRLError("A baseline is a line in a plot of one environment's returns.")
+    with plain_text():
+        figure = _health(by_env) if health else _side_by_side(by_env, metrics)
+        if baseline is not None:
+            _draw_baseline(figure, _return_of(baseline, by_env))
+    return figure
 
 
-def _figure(width: float, height: float) -> Any:
+def plain_text() -> Any:
+    """Names are the user's text, in which $ is a dollar sign."""
+    return import_extra("matplotlib", "plot", "A plot").rc_context({"text.parse_math": False})
+
+
+def _return_of(baseline: Any, by_env: Mapping[str, Groups]) -> float:
+    """A rule or a policy plays the episodes that the first run was evaluated in."""
+    if isinstance(baseline, numbers.Real) or hasattr(baseline, "mean_return"):
+        return float(getattr(baseline, "mean_return", baseline))
+    from hookrl.core.envs.ids import recorded_env
+
+    run = next(run for groups in by_env.values() for own in groups.values() for run in own)
+    described = run.described
+    try:
+        env = recorded_env(described.get("eval_env") or described.get("env"), run.name)
+    except HookRLError as error:
+        raise HookRLError(f"{error}\nIn Python, give plot the result of evaluate.") from None
+    return evaluated_as_in(described, baseline, env)
+
+
+def evaluated_as_in(run: Mapping[str, Any], baseline: Any, env: Any) -> float:
+    from hookrl.core.runs.evaluate import evaluate
+    from hookrl.core.runs.play import RUNNING_SEED
+
+    episodes, limit = run.get("eval_episodes", 5), run.get("eval_max_episode_steps")
+    return evaluate(baseline, env, episodes, seed=RUNNING_SEED, max_episode_steps=limit).mean_return
+
+
+def _draw_baseline(figure: Any, value: float) -> None:
+    for axes in (each for each in figure.axes if each.get_ylabel() in _RETURNS):
+        line, legend = axes.axhline(value, color="black", linestyle="--", lw=1), axes.get_legend()
+        names = [
+            *(text.get_text() for text in legend.get_texts()),
+            f"baseline: {format_return(value)}",
+        ]
+        axes.legend([*legend.legend_handles, line], names, fontsize="small")
+
+
+def new_figure(width: float, height: float) -> Any:
     from hookrl._plots.figures import NotebookFigure
 
     return NotebookFigure(figsize=(width, height), dpi=110, layout="constrained")
 
 
 def _side_by_side(by_env: Mapping[str, Groups], metrics: list[str]) -> Any:
-    figure = _figure(6.4 * len(by_env), 1.2 + 2.6 * len(metrics))
+    figure = new_figure(6.4 * len(by_env), 1.2 + 2.6 * len(metrics))
     grid = figure.subplots(len(metrics), len(by_env), sharex="col", squeeze=False)
     runs = [run for groups in by_env.values() for own in groups.values() for run in own]
     for row, metric in zip(grid, metrics, strict=True):
@@ -86,7 +130,7 @@ def _health(by_env: Mapping[str, Groups]) -> Any:
     if not panels:
         raise HookRLError(f"{runs[0].name} has no metrics yet.")
     rows = math.ceil(len(panels) / _HEALTH_COLUMNS)
-    figure = _figure(4 * _HEALTH_COLUMNS, 0.6 + 2.6 * rows)
+    figure = new_figure(4 * _HEALTH_COLUMNS, 0.6 + 2.6 * rows)
     for number, (title, metrics) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, _HEALTH_COLUMNS, number)
         _draw(axes, groups, metrics, names_groups=len(groups) > 1)
@@ -98,8 +142,20 @@ def _health(by_env: Mapping[str, Groups]) -> Any:
     return figure
 
 
+def _split(runs: Sequence[Run]) -> tuple[list[Run], list[Run]]:
+    """Those that have come furthest, and those that would cut their curve short."""
+    furthest = max(run.timestep for run in runs)
+    return [x for x in runs if x.timestep == furthest], [x for x in runs if x.timestep < furthest]
+
+
 def _band(runs: Sequence[Run]) -> str:
-    return f": mean and range of {len(runs)} runs" if len(runs) > 1 else ""
+    whole, short = _split(runs)
+    parts = [f"mean and range of {len(whole)} runs"] if len(whole) > 1 else []
+    parts += ["unfinished"] if not all(run.is_finished for run in whole) else []
+    if short:
+        kind = "shorter" if all(run.is_finished for run in short) else "unfinished"
+        parts.append(f"{len(short)} {kind}, dotted")
+    return f": {'; '.join(parts)}" if parts else ""
 
 
 def _draw(axes: Any, groups: Groups, metrics: list[str], names_groups: bool) -> None:
@@ -109,12 +165,15 @@ def _draw(axes: Any, groups: Groups, metrics: list[str], names_groups: bool) -> 
         for order, metric in enumerate(metrics):
             if not (own := [run for run in runs if run.has(metric)]):
                 continue
-            steps, values = curves(own, metric)
+            whole, short = _split(own)
+            steps, values = curves(whole, metric)
             color = f"C{place if names_groups else order}"
             style = ("-", "--", ":", "-.")[order % 4] if names_groups else "-"
             marker = "o" if len(steps) == 1 else ""
             lines += axes.plot(steps, values.mean(0), color=color, linestyle=style, marker=marker)
             axes.fill_between(steps, values.min(0), values.max(0), color=color, alpha=0.2, lw=0)
+            for run in short:
+                axes.plot(*run.series(metric), color=color, linestyle=":", lw=1, marker=".", ms=2)
             parts = [label] if names_groups else []
             if len(metrics) > 1:
                 parts.append(metric)

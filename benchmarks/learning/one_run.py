@@ -1,8 +1,10 @@
-"""Trains one seed of one row of the learning table, and measures the final policy."""
+"""One seed of one row of the learning table: how it is set up, and how its policy is measured."""
 
 import functools
+import re
 import runpy
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,12 @@ from gymnasium import spaces
 from other_units import Units, in_other_units
 from tasks import NARROW, Task
 
+from hookrl._experiments.runs import Run, Setup
+from hookrl.core.storage.metrics_file import read_metrics
+
 DYNA = EXAMPLES / "dyna/hookrl_dyna.py"
+RUNS = EXAMPLES.parent / "runs/learning"
+_started = [0.0]  # The processor time at which this process began its present run.
 _FIRST_UNITS = 1000
 
 
@@ -90,24 +97,40 @@ def score(task: Task, seed: int, policy: Any) -> float:
     return round(result.mean_return / (units.reward if units else 1), 2)
 
 
-def run(task: Task, seed: int) -> dict[str, Any]:
-    """Train, and then play new episodes with the final policy."""
+def folder_of(task: Task) -> Path:
+    return RUNS / re.sub(r"\W+", "-", task.name)
+
+
+def run_of(task: Task, seed: int) -> Run:
+    folder = folder_of(task) / f"seed-{seed}"
+    scored = functools.partial(measure, task, seed, folder)
+    return Run(task.name, seed, folder, functools.partial(set_up, task), scored)
+
+
+def set_up(task: Task, seed: int) -> Setup:
+    """Up to the row's first measurement."""
+    lessons = logs(task, seed) if task.is_offline else functools.partial(environment, task, seed)
+    _started[:] = [time.process_time()]
+    steps = task.steps if task.halfway_target is None else task.steps // 2
+    return Setup(build(task, seed), lessons, steps, None, {"eval_every": 0})
+
+
+def measure(task: Task, seed: int, folder: Path, policy: Any, setup: Setup) -> dict[str, Any]:
+    """Play new episodes with the final policy."""
     import hookrl
 
-    lessons = logs(task, seed) if task.is_offline else lambda: environment(task, seed)
-    started = time.process_time()
-    policy = build(task, seed)
-    stages = {"return": task.steps}
+    rows = [{key: float(x or "nan") for key, x in row.items()} for row in read_metrics(folder)]
+    measured = {}
     if task.halfway_target is not None:
-        stages = {"halfway": task.steps // 2, "return": task.steps // 2}
-    measured, rows, seconds = {}, [], 0.0
-    for name, steps in stages.items():
-        rows += hookrl.train(policy, lessons, steps).metrics
-        seconds += time.process_time() - started
-        measured[name] = score(task, seed, policy)
-        started = time.process_time()
+        measured["halfway"] = score(task, seed, policy)
+        rows += hookrl.train(policy, setup.data, setup.steps).metrics
     assert rows[-1]["timestep"] == task.steps
-    means = [(row["timestep"], row.get("episode_return_mean", np.nan)) for row in rows]
-    curve = [[step, round(mean, 2)] for step, mean in means if not np.isnan(mean)]
-    curve = curve if task.has_curve else []
-    return {**measured, "seconds": round(seconds, 1), "curve": curve}
+    steps, rates = np.transpose([(row["timestep"], row["steps_per_second"]) for row in rows])
+    means = [(int(row["timestep"]), row["episode_return_mean"]) for row in rows]
+    # The first misses what a resumed run did before, and the second misses compiling.
+    times = time.process_time() - _started[0], np.nansum(np.diff(steps, prepend=0) / rates)
+    measured |= {"return": score(task, seed, policy), "seconds": round(max(times), 1)}
+    curve = [
+        [step, round(mean, 2)] for step, mean in means if task.has_curve and not np.isnan(mean)
+    ]
+    return {"row": {**measured, "curve": curve}}

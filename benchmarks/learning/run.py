@@ -1,19 +1,20 @@
 """Makes the learning tables and their curves, in docs/learning.md and docs/images/learning.png."""
 
 import argparse
-import concurrent.futures
 import dataclasses
 import json
 import math
-import multiprocessing
-import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from one_run import run
+from one_run import folder_of, run_of
 from tasks import SECTIONS, TASKS, Task
+
+from hookrl._experiments.runs import run_all
+from hookrl._experiments.workers import Failure, Workers
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[2] / "docs"
@@ -120,27 +121,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="measure only the rows that match this")
     parser.add_argument("--again", action="store_true", help="drop the runs that those rows have")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs to make at once")
+    parser.add_argument(
+        "--jobs", type=int, help="runs to make at once (default: one for each core)"
+    )
     arguments = parser.parse_args()
-    os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_CPP_MIN_LOG_LEVEL="3")
-    chosen = [task for task in TASKS if re.search(arguments.only, task.name)]
+    chosen = {task.name: task for task in TASKS if re.search(arguments.only, task.name)}
     results = read_results()
-    for task in chosen if arguments.again else ():
+    for task in chosen.values() if arguments.again else ():
         results.pop(task.name, None)
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(arguments.jobs, context) as pool:
-        jobs = {
-            pool.submit(run, task, seed): (task, seed)
-            for task in chosen
-            for seed in SEEDS
-            if seed not in [each["seed"] for each in current_runs(results, task)]
-        }
-        for done in concurrent.futures.as_completed(jobs):
-            task, seed = jobs[done]
-            runs = [*current_runs(results, task), {"seed": seed, **done.result()}]
-            results[task.name] = sorted(runs, key=lambda each: each["seed"])
-            write_results(results)
-            print(f"{task.name}, seed {seed}: {done.result()['return']}", flush=True)
+        shutil.rmtree(folder_of(task), ignore_errors=True)
+    runs = [
+        run_of(task, seed)
+        for task in chosen.values()
+        for seed in SEEDS
+        if seed not in [each["seed"] for each in current_runs(results, task)]
+    ]
+    with Workers(arguments.jobs) as workers:
+        for run, result in run_all(runs, workers, shown=True):
+            if not isinstance(result, Failure):
+                task = chosen[run.kind]
+                own = [*current_runs(results, task), {"seed": run.seed, **result["row"]}]
+                results[task.name] = sorted(own, key=lambda each: each["seed"])
+                write_results(results)
     publish(results)
 
 

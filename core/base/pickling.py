@@ -1,4 +1,4 @@
-"""Packs a user's objects for this run's own runners. Nothing that is stored is ever pickled."""
+"""Packs a user's objects for hookrl's own processes. Nothing that is stored is ever pickled."""
 
 import contextlib
 import io
@@ -46,8 +46,8 @@ class Pickled(NamedTuple):
     def checked(self) -> "Pickled":
         if self.problem:
             raise HookRLError(
-                f"{self.label} cannot be sent to a runner ({self.problem}). Make what cannot be "
-                "pickled later: in a hook's setup, or in an environment's constructor."
+                f"{self.label} cannot be sent to another process ({self.problem}). Make what "
+                "cannot be pickled later: in a hook's setup, or in an environment's constructor."
             )
         if self.content is None:
             raise HookRLError(

@@ -118,12 +118,12 @@ class _AgentsGame(games.Game):
 
     def step(self, replayed: Mapping[Any, Iterator[Any]] | None = None) -> None:
         actions = {x: next(replayed[x]) if replayed else self._choose(x) for x in self.acting}
-        self._length += 1
-        for agent, x in actions.items() if self._length <= games.MAX_ACTIONS else ():
+        self.length += 1
+        for agent, x in actions.items() if self.length <= games.MAX_ACTIONS else ():
             self._taken[agent].append(x if type(x) is int else games.copy_of_action(x))
         self._state = None
         self._play(actions)
-        if self.acting and self._length != self.limit:
+        if self.acting and self.length != self.limit:
             self._call_up()
         else:
             self._infos |= {agent: copy_of_info(info) for agent, (_, info) in self.open.items()}

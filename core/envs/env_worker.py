@@ -195,9 +195,9 @@ def _obey(game: Game, command: str, argument: Any) -> Any:
         messenger.notes, messenger.chosen = [], argument[agent] if command == "step" else None
     if command == "reset":
         game.reset(seed)
-    else:
+    elif not game.score:
         game.step()
-    return {agent: each.notes for agent, each in messengers.items()}, game.take_score()
+    return {agent: each.notes for agent, each in messengers.items()}, game.score
 
 
 class Messenger(Seat):

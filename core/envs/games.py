@@ -66,13 +66,14 @@ class Seat:
 
 
 class Game:
-    """A copy that resets itself, and remembers enough to get back into mid-episode without pickle.
+    """In training it resets itself, and remembers enough to get back into mid-episode.
 
     Attributes:
         attributes: what a `CallMethod` or a `SetAttribute` is given.
+        length: the steps of the open episode.
         number: counts episodes, from the seed of the last seeded reset on.
         limit: the steps after which an episode is cut; `None` in training, which keeps no score.
-        score: that of the last episode, until it is taken.
+        score: that of an episode which has ended under a `limit`. The game then waits for a reset.
     """
 
     def __init__(self, env: Any) -> None:
@@ -83,9 +84,9 @@ class Game:
         self.number = 0
 
     def reset(self, seed: int | None) -> None:
-        self.number = (self.number + 1 if seed is None else seed) % 2**31
+        self.number, self.score = (self.number + 1 if seed is None else seed) % 2**31, None
         self._origin = seed, self._random_state() if seed is None else None
-        self._length, self._taken = 0, collections.defaultdict[Any, list[Any]](list)
+        self.length, self._taken = 0, collections.defaultdict[Any, list[Any]](list)
         self._returns, self._infos = dict[Any, float](), dict[Any, Any]()
         self._begin(seed)
 
@@ -104,19 +105,16 @@ class Game:
         raise NotImplementedError
 
     def _finish(self, was_cut: bool) -> None:
-        if self.limit is not None:
-            self.score = Score(self._returns, self._infos, self._length, was_cut)
-        self.reset(None)
-
-    def take_score(self) -> Score | None:
-        score, self.score = self.score, None
-        return score
+        if self.limit is None:
+            self.reset(None)
+        else:
+            self.score = Score(self._returns, self._infos, self.length, was_cut)
 
     def journal(self) -> tuple[dict[str, Any], Mapping[Any, list[Any]]]:
         """How the open episode began, as JSON, and each agent's actions since."""
         seed, state = self._origin
         state = tree.map_structure(lambda x: np.asarray(x).tolist(), state)
-        steps = self._length if self._length <= MAX_ACTIONS else None
+        steps = self.length if self.length <= MAX_ACTIONS else None
         began = {"seed": seed, "random_state": state, "steps": steps, "number": self.number}
         return began, self._taken if steps else {}
 
@@ -133,7 +131,7 @@ class Game:
         for _ in range(began["steps"]):
             clear()
             self.step(waiting)
-        return bool(self._length == began["steps"])
+        return bool(self.length == began["steps"])
 
 
 class SoloGame(Game):
@@ -152,8 +150,8 @@ class SoloGame(Game):
     def step(self, replayed: Mapping[Any, Iterator[Any]] | None = None) -> None:
         seat = self.seats[None]
         action = seat.action() if replayed is None else next(replayed[None])
-        self._length += 1
-        if self._length <= MAX_ACTIONS:
+        self.length += 1
+        if self.length <= MAX_ACTIONS:
             self._taken[None].append(action if type(action) is int else copy_of_action(action))
         result = self.env.step(action)
         try:
@@ -169,9 +167,11 @@ class SoloGame(Game):
         seat.complete(obs, reward, (terminated, truncated), info, self._call)
         if self.limit is not None:
             self._returns[None] = self._returns.get(None, 0.0) + as_float(reward)
-        if terminated or truncated or self._length == self.limit:
+        if terminated or truncated or self.length == self.limit:
             self._infos[None] = {} if self.limit is None else copy_of_info(info)
             self._finish(was_cut=not (terminated or truncated))
+            if self.score:  # Its lane cannot wait, and so acts in vain on the first observation.
+                seat.mark(STARTS)
 
     def _random_state(self) -> Any:
         generator = getattr(self.env.unwrapped.np_random, "bit_generator", None)

@@ -61,7 +61,7 @@ class HostEnvs:
     Attributes:
         owned: whether hookrl made them, and so closes them.
         local: those that were made in this process, with their wrappers. They may be closed.
-        scores: by copy, that of an episode which has ended under a `limit`, until it is taken.
+        scores: by copy, that of the episode since `reset`, once it has ended under a `limit`.
     """
 
     def __init__(self, local: list[Any], agents: Agents, num_envs: int, owned: bool) -> None:
@@ -92,6 +92,7 @@ class HostEnvs:
         for matrix in (matrix for arrays in self.lanes for matrix in arrays.matrices):
             matrix[...] = 0  # A lane that sits out would keep a bad value for ever.
         self._clear_flags()
+        self.scores = {}
         self._reset(seeds)
 
     def _reset(self, seeds: list[int]) -> None:
@@ -100,9 +101,6 @@ class HostEnvs:
     def step(self) -> None:
         """Take the lanes' actions."""
         raise NotImplementedError
-
-    def go_on_after_cut(self) -> None:
-        """Call it after a step that has cut an episode which counts."""
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
         """Pass each copy to its own `CallMethod` or `SetAttribute`."""
@@ -141,9 +139,10 @@ class LocalEnvs(HostEnvs):
         if self._waiting:
             self._clear_flags()
         for game in self._games:
-            game.step()
+            if game.score is None:
+                game.step()
         if self.limit is not None:
-            self.scores = {i: x for i, game in enumerate(self._games) if (x := game.take_score())}
+            self.scores = {i: game.score for i, game in enumerate(self._games) if game.score}
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
         return [ask(game.attributes) for ask, game in zip(requests, self._games, strict=True)]
@@ -298,21 +297,16 @@ class VectorEnvs(HostEnvs):
                 f"The VectorEnv has lost the worker of copy {lost[0]}. Make a new one, or pass a "
                 "function that makes it, so that it can be replaced."
             )
-        self._start_all(seeds[0])  # One seed, as not every VectorEnv takes a list.
-
-    def _start_all(self, seed: int | None) -> None:
+        seed = seeds[0]  # Not every VectorEnv takes a list. It gives its copies the next ones.
         self._resetting[:] = False
         self._totals, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         with self._guarded():
             for index, (obs, info) in enumerate(self._rows(*self._env.reset(seed=seed))):
                 self.lanes[0].write_reset(index, obs, info, self._calls[index])
 
-    def go_on_after_cut(self) -> None:
-        self._start_all(None)  # Not every VectorEnv can reset just one.
-
     @may_hang()
     def step(self) -> None:
-        (arrays,), self.scores = self.lanes, {}
+        (arrays,) = self.lanes
         with self._guarded():
             ended = self._write(*self._env.step(arrays.spec.codecs.actions.batch(arrays.actions)))
         arrays.flags[ended] |= STARTS
@@ -351,9 +345,8 @@ class VectorEnvs(HostEnvs):
         self._lengths[index] += 1
         if has_ended or self._lengths[index] == self.limit:
             total, length = float(self._totals[index]), int(self._lengths[index])
-            self.scores[index] = Score(
-                {None: total}, {None: copy_of_info(info)}, length, not has_ended
-            )
+            score = Score({None: total}, {None: copy_of_info(info)}, length, not has_ended)
+            self.scores.setdefault(index, score)
             self._totals[index] = self._lengths[index] = 0
 
     def _refuse_late_methods(self, index: int, final_info: Any) -> None:

@@ -1,4 +1,4 @@
-"""Names an environment, so that runs in different ones can be told apart.
+"""Names an environment and a hook's arguments, so that runs with others can be told apart.
 
 A name shows only what the user gave as an id's keywords and wrappers, less any secrets. Whatever
 else sets an environment apart, such as the variables that its function reads, goes into a short
@@ -11,14 +11,15 @@ import functools
 import inspect
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import tree
 
-from hookrl.core.base.redacting import HIDDEN, is_secret, without_secrets
+from hookrl.core.base.redacting import HIDDEN, is_plain, is_secret, without_secrets
 from hookrl.core.base.user_code import Call, names_file
 from hookrl.core.envs.ids import TENSOR_PREFIX, has_agents, record_env, storable
 
@@ -26,6 +27,13 @@ _DEEPEST, _LONGEST = 4, 160
 # Runs that differ only in these are in the same environment.
 _NO_SETTINGS = ("seed", "render_mode")
 _CLASS = "class"
+# The attribute of a hook that has its constructor's arguments, where those are known for sure.
+GIVEN_ARGUMENTS = "_hookrl_arguments"
+# With any other name in it, such as that of a clock, an attribute may be another one each time.
+_CONVERSIONS = (
+    *("float", "int", "bool", "list", "tuple", "abs", "math", "log", "exp", "sqrt"),
+    *("np", "array", "asarray", "float32", "tf", "constant", "convert_to_tensor", "cast"),
+)
 # Long, with letters and digits, and no environment's id.
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=([^A-Za-z]*[A-Za-z]){4})\S{13,}(?<!-v\d)")
 
@@ -238,3 +246,64 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
 
 def _defaults(function: Any) -> dict[str, Any]:
     return {n: p.default for n, p in _parameters(function).items() if p.default is not p.empty}
+
+
+def arguments_of(plugin: object, is_callback: bool) -> dict[str, str]:
+    """What a hook was made with, as far as its attributes tell, as text that may be stored.
+
+    One that its methods change is no argument. A callback's text is mostly a place to write to.
+    """
+    kept, parameters = getattr(plugin, "__dict__", {}), _parameters(type(plugin))
+    if inspect.ismodule(plugin) or not (parameters or GIVEN_ARGUMENTS in kept):
+        return {}
+    derived, changed = set[str](), set[str]()
+    for name, member in (x for base in type(plugin).__mro__ for x in vars(base).items()):
+        for attribute, words in _assignments(member) if inspect.isfunction(member) else ():
+            if name not in ("__init__", "__post_init__"):
+                changed.add(attribute)
+            elif words & parameters.keys() and words <= {"self", *parameters, *_CONVERSIONS}:
+                derived.add(attribute)
+    names = {name for name in kept if name.lstrip("_") in parameters or name in derived} - changed
+    values = kept.get(GIVEN_ARGUMENTS, {name.lstrip("_"): kept[name] for name in sorted(names)})
+    found = {
+        name: argument_text(x, is_callback) for name, x in values.items() if _is_setting(name, x)
+    }
+    return {name: text for name, text in found.items() if text is not None}
+
+
+def _assignments(function: Any) -> Iterator[tuple[str, set[str]]]:
+    """Each attribute that it sets, with the names in that statement."""
+    words = set[str]()
+    for step in dis.get_instructions(function):
+        if step.opname == "STORE_ATTR":
+            yield step.argval, words
+            words = set()
+        elif step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST":
+            words = words | set(tree.flatten(step.argval))
+        if step.opname.startswith("POP_") or step.opname == "STORE_FAST":
+            words = set()
+
+
+def argument_text(value: Any, only_numbers: bool = False) -> str | None:
+    if hasattr(value, "numpy") and not hasattr(value, "assign"):  # A tensor, and no variable.
+        value = np.asarray(value)[()]
+    value = float(str(value)) if isinstance(value, np.floating) else value
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str | PurePath):
+        text = _found_text(str(value))
+        return None if only_numbers else text if is_plain(str(value)) else f"#{_digest(text)}"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return repr(int(value))
+    if value is None or isinstance(value, int | float):
+        return repr(value)
+    if only_numbers:
+        return None
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return f"#{_digest(value.tobytes())}"
+    if inspect.isfunction(value) or inspect.isclass(value):
+        return _label(_name(value, _DEEPEST) or "")
+    if isinstance(value, list | tuple | dict) and value:
+        items = without_secrets(value).items() if isinstance(value, dict) else value
+        parts = [argument_text(item, only_numbers) for item in items]
+        return None if None in parts else _shortened(f"[{', '.join(map(str, parts))}]")
+    return None

@@ -20,6 +20,7 @@ from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.schedule import COLLECT, Clock, Compile, Piece, Sink
 from hookrl.core.ops.nests import batch_specs
 from hookrl.core.ops.variables import prefixed, zero_variable
+from hookrl.core.parts.state import RandomStreams
 from hookrl.core.xla.compiling import Compiled, DirectCall, as_one_kernel
 from hookrl.core.xla.control_flow import repeat, results_when
 
@@ -114,17 +115,17 @@ class EnvFeed(Feed):
     """Its compiled pieces serve a `TensorEnv`, or whichever `HostEnvs` are attached.
 
     `collectors` has one for each group of the sink, by the prefix of its variables' names.
-    `identity` and the timestep seed new episodes.
+    The identity of `streams` and the timestep seed new episodes.
 
     Attributes:
         needs_reset: whether the next `prepare` starts new episodes.
     """
 
     def __init__(
-        self, sink: Sink, collectors: Mapping[str, Collector], identity: Sequence[int]
+        self, sink: Sink, collectors: Mapping[str, Collector], streams: RandomStreams
     ) -> None:
         super().__init__(sink.clock)
-        self._sink, self._identity, self._collectors = sink, identity, list(collectors.values())
+        self._sink, self._streams, self._collectors = sink, streams, list(collectors.values())
         self._lanes = [collector.lanes for collector in self._collectors]
         self._decision_specs = [
             batch_specs(x.decision_specs, x.lanes.count) for x in self._collectors
@@ -150,7 +151,7 @@ class EnvFeed(Feed):
         if self.needs_reset:
             self._sink.cut_episodes([tf.ones([each.count], tf.bool) for each in self._lanes])
             copies = self._lanes[0].spec.copies
-            self.reset(env_seeds(copies, *self._identity, int(self.clock.timestep)))
+            self.reset(env_seeds(copies, *self._streams.identity, int(self.clock.timestep)))
 
     def reset(self, seeds: list[int]) -> None:
         """Start new episodes, with a seed for each copy."""

@@ -195,7 +195,7 @@ def env_feed_for(
         scope = _exploring(f"act/{label}" if len(members) > 1 else "act", parts.counters.timestep)
         prefix = f"{label}/" if seating.are_named else ""
         collectors[prefix] = Collector(parts, lanes, columns, scope, sink.clock)
-    return EnvFeed(sink, collectors, streams.identity)
+    return EnvFeed(sink, collectors, streams)
 
 
 def quoted(name: str) -> str:

@@ -16,9 +16,13 @@ from hookrl.core.ops.run_time import run_time_number
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def make_seed(name: str, counter: Any) -> tf.Tensor:
-    """The int32 seed, of shape `[2]`, of one use of the stream `name`."""
-    stream = zlib.crc32(name.encode()) & 0x7FFFFFFF
+def stream_of(name: str) -> int:
+    return zlib.crc32(name.encode()) & 0x7FFFFFFF
+
+
+def make_seed(stream: Any, counter: Any) -> tf.Tensor:
+    """The int32 seed, of shape `[2]`, of one use of a stream, or of the stream of that name."""
+    stream = stream_of(stream) if isinstance(stream, str) else stream
     return tf.stack([run_time_number(stream, tf.int32), tf.cast(counter, tf.int32)])
 
 

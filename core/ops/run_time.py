@@ -6,8 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+# An input of a program, and a function that gives it another value.
+Input = tuple[tf.Tensor, Callable[[float], None]]
 # While a program is traced, this gives the input that will hold a number, or `None`.
-AS_INPUT: contextvars.ContextVar[Callable[[float], tf.Tensor | None]] = contextvars.ContextVar(
+AS_INPUT: contextvars.ContextVar[Callable[[float], Input | None]] = contextvars.ContextVar(
     "as_input", default=lambda value: None
 )
 
@@ -17,4 +19,4 @@ def run_time_number(value: Any, dtype: tf.DType = tf.float32) -> tf.Tensor:
     if not isinstance(value, int | float):  # A hook may give a tensor where a number is expected.
         return tf.cast(value, dtype)
     given = AS_INPUT.get()(value) if float(value) == value else None
-    return tf.constant(value, dtype) if given is None else tf.cast(given, dtype)
+    return tf.constant(value, dtype) if given is None else tf.cast(given[0], dtype)

@@ -82,7 +82,7 @@ def build(
     if agents is not None:
         schema.add_agent_columns(agents.state_space.shape[0])
     state, counters, faults, scopes = State(), Counters(), Faults(), Scopes()
-    streams = RandomStreams(config.seed or 0)
+    streams = RandomStreams()
 
     caller = HookCaller(scopes, streams)
     observer = Observer(schema, state, scopes, config.gamma)
@@ -139,6 +139,7 @@ def set_up(parts: Parts, existing_model: Any = None) -> None:
     with parts.networks.key_reads.watching(parts.config):
         _fill(parts, existing_model, given)
         run_dummy_pass(parts)
+    parts.streams.change(parts.config.seed or 0)
     # The statistics learn from the minibatches.
     parts.schema.train_reads |= parts.networks.units.columns.keys() - {"obs"}
     parts.schema.drop_unread_agent_columns()

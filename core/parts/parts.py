@@ -1,7 +1,7 @@
 """`Parts`: the engine's record of one policy."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from hookrl.core.base.errors import PolicyInUseError, WarnOnce
@@ -35,6 +35,7 @@ class HookRecord:
     name: str
     distribution: str | None = None
     is_callback: bool = False
+    arguments: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Findings:
     Attributes:
         stats: the names of the learner's stats.
         convolutions: the hardest kind that the hooks use.
+        constants: a digest of the numbers that the hooks have put into their graph, if it has all.
         terms: the objectives that each `loss` and `extra_loss` hook serves.
         columns_set: the columns that the data hooks set.
         untrained: the trainable variables that nothing changes.
@@ -84,6 +86,7 @@ class Findings:
 
     stats: list[str] = dataclasses.field(default_factory=list)
     convolutions: Convolutions = Convolutions.NONE_OR_SMALL
+    constants: bytes | None = None
     terms: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     columns_set: list[str] = dataclasses.field(default_factory=list)
     untrained: list[str] = dataclasses.field(default_factory=list)

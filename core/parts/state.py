@@ -1,14 +1,15 @@
 """What a policy has done so far: its counters, and every variable under a lasting name."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from hookrl.core.base.errors import HookError
-from hookrl.core.ops.random import make_seed
+from hookrl.core.ops.random import make_seed, stream_of
+from hookrl.core.ops.run_time import AS_INPUT
 from hookrl.core.ops.variables import read_values, under, zero_variable
 from hookrl.core.xla.variables import is_seed_state, role_of, variables_of
 
@@ -31,13 +32,29 @@ class RandomStreams:
 
     Attributes:
         identity: the config's seed. A runner adds its number, to draw other numbers than the rest.
+            It is empty in the dummy pass, whose graph is then the same for every seed.
+        are_inputs: whether every graph that has been traced since then can follow `change`.
     """
 
-    def __init__(self, seed: int) -> None:
-        self.identity: tuple[int, ...] = (seed,)
+    def __init__(self) -> None:
+        self.identity: tuple[int, ...] = ()
+        self.are_inputs = True
+        self._inputs: list[tuple[str, Callable[[float], None]]] = []
+
+    def _stream(self, name: str) -> int:
+        return stream_of("/".join([*map(str, self.identity), name]))
 
     def seed(self, name: str, counter: Any) -> tf.Tensor:
-        return make_seed("/".join([*map(str, self.identity), name]), counter)
+        if given := AS_INPUT.get()(self._stream(name)):
+            self._inputs.append((name, given[1]))
+        elif self.identity and not tf.executing_eagerly():
+            self.are_inputs = False
+        return make_seed(given[0] if given else tf.constant(self._stream(name)), counter)
+
+    def change(self, *identity: int) -> None:
+        self.identity = identity
+        for name, assign in self._inputs:
+            assign(self._stream(name))
 
 
 def attribute_variables(plugin: object) -> dict[str, list[Any]]:

@@ -15,6 +15,7 @@ from hookrl.core.base.pickling import Pickled
 from hookrl.core.config import limits
 from hookrl.core.config.engine_keys import AlgorithmConfig
 from hookrl.core.config.options import idle_keys, laid_over, merge, nest_dotted
+from hookrl.core.envs.names import arguments_of
 from hookrl.core.hooks.checks import is_callback, plugin_label, read_specs
 from hookrl.core.hooks.plugins import Algorithm, Extension, lay_keys_over
 from hookrl.core.ops import devices
@@ -79,7 +80,10 @@ def resolve_hooks(hooks: Any, resolver: Any) -> tuple[list[object], list[HookRec
         elif isinstance(hook, Extension):
             record = HookRecord(*resolver.origin_of(type(hook)) or (record.name,))
         plugins.append(hook)
-        records.append(dataclasses.replace(record, is_callback=is_callback(hook, specs)))
+        record = dataclasses.replace(record, is_callback=is_callback(hook, specs))
+        records.append(
+            dataclasses.replace(record, arguments=arguments_of(hook, record.is_callback))
+        )
     return plugins, records
 
 

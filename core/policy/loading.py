@@ -138,6 +138,18 @@ def _hook_names(records: Sequence[HookRecord]) -> collections.Counter[str]:
     return collections.Counter(record.name for record in records)
 
 
+def changed_arguments(policy: Policy, description: Mapping[str, Any]) -> list[str]:
+    """A phrase for each argument of a hook that is another than was saved."""
+    records, phrases = list(parts_of(policy).provenance.hooks), []
+    for saved in (HookRecord(**hook) for hook in description["hooks"]):
+        if record := next((each for each in records if each.name == saved.name), None):
+            records.remove(record)
+            for key, had in saved.arguments.items():
+                if (has := record.arguments.get(key, had)) != had:
+                    phrases.append(f"{saved.name} had {key}={had}, and now has {key}={has}")
+    return phrases
+
+
 def check_same_hooks(policy: Policy, description: Mapping[str, Any]) -> None:
     """For a run that goes on, which needs its callbacks too. Only trackers may come and go."""
     parts = parts_of(policy)

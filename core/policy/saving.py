@@ -40,7 +40,10 @@ def describe_policy(parts: Parts) -> dict[str, Any]:
             "name": parts.provenance.algorithm,
             "distribution": parts.provenance.distribution,
         },
-        "hooks": [dataclasses.asdict(record) for record in parts.provenance.hooks],
+        "hooks": [
+            {key: value for key, value in dataclasses.asdict(record).items() if value != {}}
+            for record in parts.provenance.hooks
+        ],
         "config": config,
         "edition": parts.networks.units.edition.number,
         "observation_space": space_to_json(parts.codecs.observation_space),

@@ -258,6 +258,11 @@ class Store:
     def add_postprocessed(self, times: Any, envs: Any, columns: Any, wanted: tf.Tensor) -> None:
         self._postprocessed.write(times, envs, columns, wanted)
 
+    def erase(self) -> None:
+        """The steps themselves. Their counts are among `variables`."""
+        for variable in (each for ring in self.rings.values() for each in ring.variables):
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
+
     def end_fragment(self) -> None:
         self._fresh.assign(self.count)
 

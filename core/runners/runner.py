@@ -217,7 +217,7 @@ class _PolicyRecipe:
         for file, lines in self._sources.items():
             linecache.cache[file] = (0, None, lines, file)
         if self._algorithm is not None:
-            self._resolver.register(self._origin[0], self._algorithm.open())
+            self._resolver.register(*self._origin, self._algorithm.open())
         hooks = [
             self._resolver.extension_name(each.name, each.distribution)
             if isinstance(each, HookRecord)

@@ -1,11 +1,11 @@
 """Plays whole episodes with the collectors of training, and leaves the policies as they were."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -45,11 +45,11 @@ _MAX_COPIES, _KEPT_PLAYERS = 16, 4
 # Without a time limit, a greedy policy can walk in circles for ever.
 MAX_EPISODE_STEPS = 1_000_000
 # Most evaluations are over before compiling would pay.
-_STEPS_BEFORE_COMPILING = 5_000
+_STEPS_BEFORE_COMPILING = 1_500
 # A state of more numbers, as from images, is collected only for a policy that reads it.
 _LARGE_STATE = 4096
-# Keeps evaluation's seeds apart from training's, which come from the seed and a timestep.
-_EVALUATION = 2**63
+# The first episode's seed in every evaluation during training, and in that of a final policy.
+RUNNING_SEED, FINAL_SEED = 1_000_000_000, 2_000_000_000
 
 
 class EndlessEpisodeError(HookRLError):
@@ -57,15 +57,42 @@ class EndlessEpisodeError(HookRLError):
 
 
 class Terms(NamedTuple):
-    """An episode is cut after `limit` steps if `may_cut`, and else is given up as endless."""
+    """An episode is cut after `limit` steps if `may_cut`, and else is given up as endless.
+
+    An evaluation that `is_repeated` is compiled at once. Compiling changes the rounding, so it
+    never depends on what has been played before.
+    """
 
     episodes: int
     explore: bool
     seed: int
     limit: float
     may_cut: bool
-    keeps_steps: bool
-    should_stop: Callable[[], bool]
+    keeps_steps: bool = False
+    should_stop: Callable[[], bool] = bool
+    is_repeated: bool = False
+
+    @classmethod
+    def of(
+        cls, episodes: int, explore: bool, seed: int, limit: int | None, patience: int
+    ) -> "Terms":
+        most = patience if limit is None else whole_number(limit, "max_episode_steps", 1)
+        episodes, seed = whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
+        return cls(episodes, explore, seed, most, limit is not None)
+
+    def within(self, env: Any) -> "Terms":
+        return self._replace(limit=math.inf) if not self.may_cut and has_time_limit(env) else self
+
+    def check(self, score: Score) -> None:
+        problem = f"An evaluation episode had not ended after {self.limit:,} steps"
+        if score.was_cut and not self.may_cut:
+            raise EndlessEpisodeError(
+                f"{problem}, and its environment declares no time limit. Wrap that in gymnasium's "
+                "TimeLimit, or say where to cut an episode: max_episode_steps in evaluate and "
+                "collect, eval_max_episode_steps in train, or the flags of those names."
+            )
+        if score.was_cut:
+            warn(f"{problem}, and was cut.")
 
 
 class Played(NamedTuple):
@@ -85,7 +112,7 @@ class Played(NamedTuple):
 @contextlib.contextmanager
 def _opened(roster: Roster, env: Any, episodes: int) -> Iterator[tuple[FirstCopy, HostEnvs]]:
     """Copies of `env` to play in. They have processes of their own if those of training would."""
-    parts, copies = roster.first, min(episodes, _MAX_COPIES)
+    parts, copies = roster.first, math.ceil(episodes / math.ceil(episodes / _MAX_COPIES))
     is_async = any(x.config.gym_env_vectorize_mode == "async" for x in roster.parts.values())
     with first_copy(env, parts.idle().codecs.observation_space) as first:
         stays = copies == 1 or isinstance(env, TensorEnv) or has_statistics(first.env)
@@ -103,43 +130,41 @@ def play(
     env: Any,
     episodes: int,
     explore: bool = False,
-    seed: int | None = None,
+    seed: int = 0,
     limit: int | None = None,
     *,
     patience: int = MAX_EPISODE_STEPS,
     should_stop: Callable[[], bool] = lambda: False,
     before_keeping: Callable[[Agents], None] | None = None,
     against: Opponent | None = None,
+    is_repeated: bool = False,
 ) -> list[Played]:
     """The episodes of `evaluate`; none if it is stopped.
 
     With no `limit` and none of the environment's, an episode is given up after `patience` steps.
     Steps are kept if there is a `before_keeping`, which is first shown the agents.
     """
-    episodes, parts = whole_number(episodes, "episodes", 1), roster.first
-    seed = whole_number(parts.config.seed if seed is None else seed, "seed", 0)
-    most = patience if limit is None else whole_number(limit, "max_episode_steps", 1)
-    terms = Terms(
-        episodes, explore, seed, most, limit is not None, bool(before_keeping), should_stop
+    parts = roster.first
+    terms = Terms.of(episodes, explore, seed, limit, patience)
+    terms = terms._replace(
+        keeps_steps=bool(before_keeping), should_stop=should_stop, is_repeated=is_repeated
     )
     with contextlib.ExitStack() as stack:
         for each in (roster, against) if isinstance(against, Roster) else (roster,):
             stack.enter_context(each.preserved())
-        first, envs = stack.enter_context(_opened(roster, env, episodes))
-        if limit is None and has_time_limit(first.env):
-            terms = terms._replace(limit=math.inf)
+        first, envs = stack.enter_context(_opened(roster, env, terms.episodes))
         if before_keeping:
             before_keeping(first.agents)
         is_trained = int(parts.counters.num_grad_updates) > 0
         stack.enter_context(lent_statistics(parts.codecs.statistics, envs.local, is_trained))
         played = []
-        for own, share in _rounds(first, terms, against):
+        for own, share in rounds(first, terms.within(first.env), against):
             with _player(roster, against, first, own, envs.num_envs, share) as player:
                 played += player.play(envs, own, share)
-    return played if len(played) == episodes else []
+    return played if len(played) == terms.episodes else []
 
 
-def _rounds(first: FirstCopy, terms: Terms, against: Any) -> list[tuple[tuple[Any, ...], Terms]]:
+def rounds(first: FirstCopy, terms: Terms, against: Any) -> list[tuple[tuple[Any, ...], Terms]]:
     """Against an opponent, each seat has its share of the episodes, one seat after another."""
     ids = first.agents.ids
     if against is None:
@@ -149,7 +174,7 @@ def _rounds(first: FirstCopy, terms: Terms, against: Any) -> list[tuple[tuple[An
         raise HookRLError("An opponent needs an environment with at least two agents.")
     shares = [len(range(place, terms.episodes, len(ids))) for place in range(len(ids))]
     return [
-        ((ids[place],), terms._replace(episodes=share, seed=terms.seed * len(ids) + place))
+        ((ids[place],), terms._replace(episodes=share, seed=terms.seed + sum(shares[:place])))
         for place, share in enumerate(shares)
         if share
     ]
@@ -201,47 +226,62 @@ class _Player:
         lanes = list(map(seating.lanes, members))
         self._length = steps_that_fit(columns, lanes)
         self._recorder = Recorder(clock, columns, lanes, self._length)
-        self._feed = EnvFeed(self._recorder, collectors, identity=())
+        self._feed = EnvFeed(self._recorder, collectors, next(iter(members.values())).streams)
         eager = any(parts.config.execution == "eager" for parts in members.values())
         self._pieces = [self._feed.stepwise_piece(self._recorder, eager, x) for x in (False, True)]
 
     def play(self, envs: HostEnvs, own: tuple[Any, ...], terms: Terms) -> list[Played]:
-        feed, shares, chunks = self._feed, _Shares(envs, terms), []
-        *seeds, first_tick = env_seeds(envs.num_envs + 1, terms.seed, _EVALUATION)
-        self._first_tick.assign(first_tick)
+        """Each copy plays one episode at a time, and then waits for the others."""
+        feed, played = self._feed, list[Played]()
+        self._first_tick.assign(env_seeds(1, terms.seed)[0])
         feed.clock.timestep.assign(0)
         feed.link.attach(envs, terms.limit, terms.seed)
-        feed.reset(seeds)
-        while shares.missing and not terms.should_stop():
-            feed.prepare(shares.note_step)
+        for first in range(0, terms.episodes, envs.num_envs):
+            copies = range(min(envs.num_envs, terms.episodes - first))
+            feed.reset([terms.seed + first + copy for copy in range(envs.num_envs)])
+            start, groups = int(feed.clock.timestep), self._to_the_end(envs, copies, terms)
+            if terms.should_stop():
+                break
+            for copy in copies:
+                terms.check(score := envs.scores[copy])
+                steps = self._steps(groups, copy, score.length, start)
+                played.append(Played(score, own, own != envs.agents.ids, steps))
+        feed.link.envs, feed.link.should_stop = None, bool
+        return played
+
+    def _to_the_end(self, envs: HostEnvs, copies: range, terms: Terms) -> list[Any]:
+        """Play until the episodes of those copies are over. Returns any columns that are kept."""
+        feed, wanted, chunks = self._feed, set(copies), []
+
+        def is_over() -> bool:
+            return envs.scores.keys() >= wanted or terms.should_stop()
+
+        while not is_over():
+            feed.prepare(is_over)
             self._recorder.start(self._length)
-            self._pieces[shares.ticks >= _STEPS_BEFORE_COMPILING]()
+            is_long = int(feed.clock.timestep) >= _STEPS_BEFORE_COMPILING
+            self._pieces[terms.is_repeated or is_long]()
             feed.raise_fault(" of evaluation")
             chunks += [self._recorder.take()] if terms.keeps_steps else []
-        feed.link.envs, feed.link.should_stop = None, bool
-        groups = [
+        return [
             layout.arrays(
                 [np.concatenate(x).reshape(-1, x[0].shape[2]) for x in zip(*parts, strict=True)]
             )
             for layout, *parts in zip(self._recorder.layouts, *chunks, strict=True)
             if parts
         ]
-        return [
-            Played(x[0], own, own != envs.agents.ids, self._steps(groups, *x))
-            for x in shares.in_order()
-        ]
 
-    def _steps(self, groups: list[Any], score: Score, copy: int, end: int) -> dict[Any, Any]:
-        """Each agent's columns of the episode that ended in a copy after that many steps."""
-        steps, first = {}, end - score.length
+    def _steps(self, groups: list[Any], copy: int, length: int, start: int) -> dict[Any, Any]:
+        """Each agent's columns of a copy's episode, which began when the clock was at `start`."""
+        steps = {}
         for columns, ids in zip(groups, self._seating.ids.values(), strict=False):
             for place, agent in enumerate(ids):
-                rows = (np.arange(first, end) * self._seating.copies + copy) * len(ids) + place
+                rows = (np.arange(length) * self._seating.copies + copy) * len(ids) + place
                 rows = rows[columns[LIVE][rows]]
                 own = steps[agent] = tree.map_structure(lambda x, rows=rows: x[rows], columns)
-                own["truncateds"][-1:] |= ~own["terminateds"][-1:]  # It may have been cut.
+                own["actions"], _ = own.pop(ENV_ACTIONS), own.pop(LIVE)
                 if CLOCK in own:
-                    own[CLOCK] = np.maximum(own[CLOCK], -1 - own[CLOCK]) - first
+                    own[CLOCK] = np.maximum(own[CLOCK], -1 - own[CLOCK]) - start
         return steps
 
 
@@ -254,7 +294,7 @@ def _with_state(spec: LaneSpec, size: int | None) -> LaneSpec:
     """So that a critic which sees everything can learn from the steps of any policy."""
     if not size or size > _LARGE_STATE or GLOBAL_STATE in spec.schema.inputs:
         return spec
-    schema = copy.deepcopy(spec.schema)
+    schema = deepcopy(spec.schema)
     schema.add_info(GLOBAL_STATE, tf.TensorSpec([size]), InfoColumn(None, None))
     schema.agent_columns.add(GLOBAL_STATE)
     return dataclasses.replace(spec, schema=schema)
@@ -265,39 +305,3 @@ def _kept_columns(spec: LaneSpec) -> dict[str, Any]:
     names = [*inputs, *(NEXT + name for name in inputs), "rewards", "terminateds", "truncateds"]
     more = {ENV_ACTIONS: spec.codecs.actions.reader.specs} | ({CLOCK: INT} if spec.may_wait else {})
     return {name: specs[name] for name in names} | more
-
-
-class _Shares:
-    """Each copy plays a share that is fixed beforehand, so that short episodes are not favoured."""
-
-    def __init__(self, envs: HostEnvs, terms: Terms) -> None:
-        self._envs, self._terms = envs, terms
-        self.ticks, self.missing = 0, terms.episodes
-        self._played: list[list[tuple[Score, int, int]]] = [[] for _ in range(envs.num_envs)]
-
-    def note_step(self) -> bool:
-        """Returns whether to stop."""
-        self.ticks, was_cut = self.ticks + 1, False
-        for index, score in self._envs.scores.items():
-            if index + len(self._played[index]) * len(self._played) < self._terms.episodes:
-                self._played[index].append((score, index, self.ticks))
-                self.missing, was_cut = self.missing - 1, was_cut or score.was_cut
-        if was_cut:
-            self._at_limit()
-            self._envs.go_on_after_cut()
-        return not self.missing or self._terms.should_stop()
-
-    def _at_limit(self) -> None:
-        problem = f"An evaluation episode had not ended after {self._terms.limit:,} steps"
-        if not self._terms.may_cut:
-            raise EndlessEpisodeError(
-                f"{problem}, and its environment declares no time limit. Wrap that in gymnasium's "
-                "TimeLimit, or say where to cut an episode: max_episode_steps in evaluate and "
-                "collect, eval_max_episode_steps in train, or the flags of those names."
-            )
-        warn(f"{problem}, and was cut.")
-
-    def in_order(self) -> list[tuple[Score, int, int]]:
-        """Each episode's score, its copy, and the steps up to its end. None, if any is missing."""
-        count, episodes = len(self._played), 0 if self.missing else self._terms.episodes
-        return [self._played[i % count][i // count] for i in range(episodes)]

@@ -13,10 +13,10 @@ from hookrl.core.config.options import dotted, merge, nest_dotted, whole_number
 from hookrl.core.datasets.files import open_dataset
 from hookrl.core.envs.ids import asking_again, flags_for, record_env, recorded_env
 from hookrl.core.envs.names import certainly_differ
-from hookrl.core.policy.loading import check_same_hooks
+from hookrl.core.policy.loading import changed_arguments, check_same_hooks
 from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.plans import Plan, edits_of, read_plan
-from hookrl.core.runs.run_folder import RunFolder, locked
+from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.session import open_empty_dataset_session, open_session
 from hookrl.core.runs.snapshot import OtherShapesError, dataset_lanes, restore_snapshot
 from hookrl.core.runs.spent_rates import refuse_spent_rates, stretched_schedules
@@ -43,6 +43,7 @@ def resume_run(
     eval_env: Any,
     eval_every: int | None,
     change_env: bool,
+    change_hooks: bool,
     progress: bool,
 ) -> TrainResult:
     """`load_policy` takes a checkpoint and the keys to change."""
@@ -58,13 +59,20 @@ def resume_run(
         arrays = read_arrays(path, manifest["arrays"]["session"])
         return path, manifest, arrays, load_policy(path, changes)
 
-    with locked(folder):
+    with layout.locked(folder):
         path, manifest, arrays, policy = layout.open_checkpoint(folder, load)
         roster, reached = roster_of(policy), manifest["session"]["timestep"]
+        other_arguments = []
         for each, described in zip(
             roster.policies.values(), layout.policies_in(manifest), strict=True
         ):
             check_same_hooks(each, described)
+            other_arguments += changed_arguments(each, described)
+        if other_arguments and not change_hooks:
+            raise CheckpointError(
+                f"In this run, {'; '.join(other_arguments)}. Pass the hook as it was. If you want "
+                "the change, add change_hooks=True or --change-hooks."
+            )
         refuse_missing_secrets(roster)
         if steps is not None and until < reached:
             raise ConfigError(
@@ -94,7 +102,7 @@ def resume_run(
         _set_later_ones_aside(folder, path)
         plan = dataclasses.replace(plan, until=until)
         run_folder = RunFolder(folder, roster, session, plan)
-        if changes:
+        if changes or other_arguments:
             run_folder.save()  # Only a checkpoint keeps them.
         if longer and progress:
             print(f"stretched to the run's new length: {', '.join(dotted(longer))}", flush=True)

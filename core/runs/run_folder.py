@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import tensorflow as tf
 
 from hookrl.core.base.errors import CheckpointError, WarnOnce, warn
@@ -29,34 +28,13 @@ from hookrl.core.storage.archive import (
     writing,
 )
 from hookrl.core.storage.metrics_file import METRICS_FILE, heading, lines, read_metrics
-from hookrl.core.storage.run_layout import DATASET, LOCK
+from hookrl.core.storage.run_layout import DATASET, locked
 from hookrl.core.teams.roster import Roster, describe_roster, save_roster
 
 _KEPT_CHECKPOINTS = 2
 _DEFAULT_SECONDS = 60.0
 # By default a checkpoint that is slow to write is written less often, to keep its cost this low.
 _DEFAULT_COST = 0.03
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold a folder until the end of the block, or of the process, however that ends.
-
-    On a file system that has no locks, nothing is held.
-    """
-    with writing(folder):
-        (folder / LOCK).touch()
-    with contextlib.ExitStack() as stack:
-        try:
-            # A soft lock would outlive a killed process, and so keep its run from being resumed.
-            stack.enter_context(
-                filelock.FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)
-            )
-        except filelock.Timeout:
-            raise CheckpointError(f"{folder} is in use by another process.") from None
-        except OSError:
-            pass
-        yield
 
 
 class RunFolder:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from hookrl.core.base.errors import ConfigError, DataError, HookRLError, PolicyInUseError, warn
 from hookrl.core.batch.schema import CLOCK
 from hookrl.core.datasets.columns import MOMENT, add_clocks, fingerprint_of, read_steps
@@ -53,6 +55,7 @@ class Session:
         copies: how many copies of the environment there are.
         env: what its environments were made from, if new copies can be made from that.
         updated: the names of the policies that have made an update.
+        at_first: the variables of its loop and feed, but for stored steps, with their first values.
     """
 
     def __init__(
@@ -72,6 +75,9 @@ class Session:
         self.env: Any = None
         self.is_running = False
         self.updated: set[str] = set()
+        own = [loop.clock.timestep, *feed.variables.values()]
+        own += [variable for group in loop.groups for variable in group.variables.values()]
+        self.at_first = [(variable, np.array(variable.numpy())) for variable in own]
         self._max_updates = 8
         self._fixed_cost: float | None = None
         # At least every other step of a lane is a real one, and one runner may act alone.
@@ -184,11 +190,13 @@ class Slot:
         checkpoint_id: that of the last one written.
         replays: by policy, the group with its steps from environments. It outlasts a session in
             which that policy learns from a dataset, or has no agent.
+        is_new: whether it has not been trained in this process.
         players: the latest few that have played it, so that they needn't be traced again.
     """
 
     session: Session | None = None
     checkpoint_id: str | None = None
+    is_new: bool = True
     replays: dict[str, Group] = dataclasses.field(default_factory=dict)
     players: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
@@ -203,7 +211,7 @@ class Slot:
         self.replays |= kept
         if self.session is not None:
             self.session.feed.close()
-        self.session = session
+        self.session, self.is_new = session, False
         return session
 
 

@@ -23,7 +23,7 @@ from hookrl.core.policy.policy import Policy
 from hookrl.core.runs import reports
 from hookrl.core.runs.evaluate import EvalResult, summary_of
 from hookrl.core.runs.plans import Plan
-from hookrl.core.runs.play import MAX_EPISODE_STEPS, EndlessEpisodeError, play
+from hookrl.core.runs.play import MAX_EPISODE_STEPS, RUNNING_SEED, EndlessEpisodeError, play
 from hookrl.core.runs.reports import Progress
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.scores import mean_of_known
@@ -98,7 +98,7 @@ def train(
         eval_env: where to evaluate. Default: new copies of `env`, if that is an id or a factory.
         eval_every: steps between evaluations, or 0 for none. Default: a tenth of `steps` if there
             is an `out` or an `eval_env`.
-        eval_episodes: episodes in each evaluation.
+        eval_episodes: episodes in each evaluation. They are the same in all, and in every run.
         eval_max_episode_steps: `evaluate`'s `max_episode_steps`, for those episodes.
         checkpoint_seconds: seconds between checkpoints. Default: 60, or more if they are slow.
         info_keys: keys of `info` whose value at an episode's last step is logged, as
@@ -120,11 +120,11 @@ def train(
         run_layout.refuse_used(Path(out))
     refuse_missing_secrets(roster)
     dataset = open_dataset(env) if is_dataset(env) else None
-    if slot_of(roster).session is None:
+    if slot_of(roster).is_new:
         for name in roster.trained:
             counters = roster.parts[name].counters
             counters.planned.assign(int(counters.timestep) + steps)
-    session = open_session(roster, dataset or env)
+    session, slot_of(roster).is_new = open_session(roster, dataset or env), False
     refuse_spent_rates(roster, session, session.timestep + steps)
     if eval_every is None:
         wanted = eval_env is not None or (out is not None and session.makes_copies)
@@ -284,7 +284,11 @@ class TrainCall:
         self._seconds += elapsed
         taken = timestep - max(before, self._first)
         rate = taken / elapsed if taken else math.nan
-        evaluation = self._evaluate(before)
+        period = self._plan.eval_every
+        is_due = period and (timestep // period > before // period or timestep >= self._plan.until)
+        evaluation = self._evaluate() if is_due and not self._interrupts.pending() else None
+        # A signal has cut it short, so it is left to whoever resumes the run.
+        is_owed = is_due and evaluation is None and self._interrupts.pending()
         metrics = reports.report(session, self._roster, rate, evaluation)
         self._metrics.append(metrics)
         for name, own in episodes.items():
@@ -298,7 +302,7 @@ class TrainCall:
         if metrics.get("timestep") != timestep:
             self._warn_once("on_train_result cannot change the metric timestep.")
             metrics["timestep"] = timestep
-        if self._folder is not None:
+        if self._folder is not None and not is_owed:
             self._folder.logs.add(metrics)
         self._progress.update(metrics)
         # How many steps agents take is not known before they have taken some.
@@ -310,16 +314,14 @@ class TrainCall:
             for topic, doubt in doubts.items():
                 self._warn_once(doubt, topic)
 
-    def _evaluate(self, before: int) -> EvalResult | None:
-        period, timestep = self._plan.eval_every, self._session.timestep
-        due = period and (timestep // period > before // period or timestep >= self._plan.until)
-        if not due or self._interrupts.pending():
-            return None
+    def _evaluate(self) -> EvalResult | None:
         try:
             played = play(
                 self._roster,
                 self._eval_env,
                 self._plan.eval_episodes,
+                seed=RUNNING_SEED,
+                is_repeated=True,
                 limit=self._plan.eval_max_episode_steps,
                 patience=self._patience,
                 should_stop=self._interrupts.pending,

@@ -1,9 +1,12 @@
 """Where things lie in a run folder, and how they are read. Imports no TensorFlow."""
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+
+import filelock
 
 from hookrl.core.base.errors import (
     CheckpointError,
@@ -13,7 +16,7 @@ from hookrl.core.base.errors import (
     warn,
 )
 from hookrl.core.storage import upgrade
-from hookrl.core.storage.archive import MANIFEST, refuse_newer
+from hookrl.core.storage.archive import MANIFEST, refuse_newer, writing
 
 RUN_FILE, CHECKPOINTS, BEST = "run.json", "checkpoints", "best"
 LOCK = ".lock"
@@ -24,6 +27,27 @@ _Opened = TypeVar("_Opened")
 
 def is_run(folder: Path) -> bool:
     return (folder / RUN_FILE).is_file()
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a folder until the end of the block, or of the process, however that ends.
+
+    On a file system that has no locks, nothing is held.
+    """
+    with writing(folder):
+        (folder / LOCK).touch()
+    with contextlib.ExitStack() as stack:
+        try:
+            # A soft lock would outlive a killed process, and so keep its run from being resumed.
+            stack.enter_context(
+                filelock.FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)
+            )
+        except filelock.Timeout:
+            raise CheckpointError(f"{folder} is in use by another process.") from None
+        except OSError:
+            pass
+        yield
 
 
 def refuse_used(folder: Path) -> None:

@@ -201,7 +201,7 @@ class PythonCalls:
 
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
-        self.is_dry = False
+        self.is_dry = self.is_used = False
         self._callbacks: list[Callback] = []  # XLA has only their addresses.
 
     def __call__(self, function: Callable[..., Any], arguments: Sequence[Any], specs: Any) -> Any:
@@ -210,6 +210,7 @@ class PythonCalls:
         if not (wanted and all(isinstance(spec, tf.TensorSpec) for spec in wanted)):
             raise HookError(f"result_specs must be a tf.TensorSpec or a nest of them: {specs!r}.")
         shapes = [_shape(spec, inputs) for spec in wanted]
+        self.is_used = True
         if self.is_dry:
             return tree.unflatten_as(
                 specs, [tf.zeros(x, s.dtype) for x, s in zip(shapes, wanted, strict=True)]

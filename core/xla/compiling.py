@@ -16,7 +16,7 @@ from hookrl.core.base.errors import HookError, warn
 from hookrl.core.ops.context import holding
 from hookrl.core.ops.devices import current_device, is_on_cpu, placed_on
 from hookrl.core.ops.nests import path_name, zeros
-from hookrl.core.ops.run_time import AS_INPUT, run_time_number
+from hookrl.core.ops.run_time import AS_INPUT, Input, run_time_number
 from hookrl.core.xla.control_flow import is_part_of, results_when
 from hookrl.core.xla.faster_ops import ops_rewritten
 from hookrl.core.xla.programs import note_program, note_thread, served_from_cache
@@ -44,11 +44,12 @@ def numbers_as_inputs(table: tf.Variable) -> Iterator[None]:
     whole = tf.compat.v1.get_default_graph()
     values: list[float] = []
 
-    def as_input(value: float) -> tf.Tensor | None:
+    def as_input(value: float) -> Input | None:
         if len(values) == _ROOM or not is_part_of(tf.compat.v1.get_default_graph(), whole):
             return None
         values.append(float(value))
-        return table.sparse_read(len(values) - 1)
+        place = len(values) - 1
+        return table.sparse_read(place), lambda new: table.scatter_nd_update([[place]], [new])
 
     with holding(AS_INPUT, as_input):
         yield

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import inspect
 import re
 import sys
@@ -21,6 +22,7 @@ _LEFT_OUT = (
     "concurrent.futures",
     "contextlib",
     "hookrl._cli",
+    "hookrl._experiments",
     "hookrl.core.",
     "keras.src.backend.tensorflow.",
     "keras.src.layers.layer",
@@ -130,3 +132,19 @@ def seeded_draws(seed: int | None) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack, mock.patch.object(random_seed, "get_seed", seeding):
         yield
+
+
+def digest_of(graph: Any) -> bytes | None:
+    """Of a graph's kinds of op and its numbers. `None` if it may call Python, which it cannot see.
+
+    Names are left out, as they count up in a process.
+    """
+    definition, digests = graph.as_graph_def(), []
+    for nodes in [definition.node, *(each.node_def for each in definition.library.function)]:
+        if any("PyFunc" in node.op for node in nodes):
+            return None
+        values = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
+        parts = [x.SerializeToString() for x in values if x.dtype != tf.string.as_datatype_enum]
+        digests.append(hashlib.sha256(b"".join([*parts, *(x.op.encode() for x in nodes)])).digest())
+    captured = [x.numpy().tobytes() for x in graph.external_captures if x.dtype != tf.resource]
+    return hashlib.sha256(b"".join([*sorted(digests), *captured])).digest()

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from hookrl._cli.main import main
-from hookrl._cli.seeds import parse_seeds, summarise
 from hookrl._plots.runs import curves, group_runs
 from support import close, without_updates
 
@@ -45,16 +44,6 @@ def test_seeds_config_file_and_env_kwargs(runs, capsys):
     assert "mean return 2.0" in changed
     assert main(["eval", str(runs / "two")]) == 2
     assert "holds the runs seed-3, seed-4" in capsys.readouterr().err
-
-
-def test_the_interquartile_mean_and_its_interval():
-    assert parse_seeds("0-2,7") == [0, 1, 2, 7]
-    close(summarise([100, 1, 3, 2])["iqm"], 2.5)
-    # Of five values, the second and the fourth count for three quarters.
-    close(summarise([0, 4, 8, 20, 1000])["iqm"], (0.75 * 4 + 8 + 0.75 * 20) / 2.5)
-    close(summarise([1, 3])["interval"], [1, 3])
-    low, high = summarise(np.random.default_rng(0).normal(size=400))["interval"]
-    close(high - low, 2 * 1.96 * 1.09 / 20, atol=0.04)  # 1.09: the IQM's spread over the mean's.
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ import pytest
 import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
-from hookrl._cli.tuning import study
+from hookrl._experiments.tuning import study
 from hookrl.core.storage.archive import read_arrays, read_manifest, write_archive
 from support import EAGER, make, without_updates
 

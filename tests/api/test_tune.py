@@ -14,8 +14,9 @@ import pytest
 import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
-from hookrl._cli.tuning import space, study
-from support import BUILT_IN
+from hookrl._experiments.tuning import space, study
+from support import AT_ONCE, BUILT_IN, EAGER
+from support.envs import Weather
 
 # Every episode pays 1, and a hook makes the score a known function of the keys.
 HOOKS = """
@@ -74,7 +75,7 @@ def test_a_wrong_space_is_refused_before_any_trial(given, message):
         space.resolve({}, given, config_of())
 
 
-def test_an_interrupted_trial_is_run_again_and_other_settings_are_refused(tmp_path):
+def test_an_interrupted_trial_keeps_its_keys_and_other_settings_are_refused(tmp_path):
     folder = tmp_path / "what? 100%"
     study.make_folder(folder)
     opened = study.open_study(folder, {"steps": 10}, minimizes=False)
@@ -82,7 +83,7 @@ def test_an_interrupted_trial_is_run_again_and_other_settings_are_refused(tmp_pa
     drawn = opened.ask().suggest_float("lr", 0, 1)
     opened = study.open_study(folder, {"steps": 10}, minimizes=False)
     assert study.count_finished(opened) == 1 and (folder / "study.db").is_file()
-    assert study.join_study(folder, 0).ask().suggest_float("lr", 0, 1) == drawn
+    assert study.join_trial(folder, 1, 0).suggest_float("lr", 0, 1) == drawn
     with pytest.raises(HookRLError, match="has steps 10, and this command has 20"):
         study.open_study(folder, {"steps": 20}, minimizes=False)
     with pytest.raises(HookRLError, match="is not empty"):
@@ -115,8 +116,8 @@ def flags_for(tmp_path, *more):
     return [str(each) for each in flags]
 
 
-def trials_of(tmp_path):
-    return study.join_study(tmp_path / "study", 0).trials
+def trials_of(tmp_path, name="study"):
+    return study.join_trial(tmp_path / name, 0, 0).study.trials
 
 
 @pytest.mark.slow
@@ -135,10 +136,16 @@ def test_a_study_prunes_resumes_after_a_kill_and_writes_the_best_config(tmp_path
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
     (tmp_path / "gate").unlink()
 
-    assert main([*flags, "--jobs", "2", "--json"]) == 0
+    assert main([*flags, "--jobs", "1", "--json"]) == 0
     found, trials = json.loads(capsys.readouterr().out), trials_of(tmp_path)
-    assert len(trials) == 13 and trials[2].state.name == "FAIL"
-    assert trials[3].params == {"gamma": float((tmp_path / "waiting").read_text())}
+    assert main([*flags, "--jobs", "1", "--out", str(tmp_path / "whole")]) == 0
+    capsys.readouterr()
+    outcomes = [
+        [(each.params, each.state, each.value) for each in own]
+        for own in (trials, trials_of(tmp_path, "whole"))
+    ]
+    assert len(trials) == 12 and outcomes[0] == outcomes[1]
+    assert trials[2].params == {"gamma": float((tmp_path / "waiting").read_text())}
     assert "PRUNED" in [each.state.name for each in trials]
     gamma = found["config"]["gamma"]
     scores = [each.value for each in trials if each.state.name == "COMPLETE"]
@@ -159,6 +166,24 @@ def test_a_trial_that_fails_is_named_and_the_others_go_on(n_step, cause, tmp_pat
     errors = capsys.readouterr().err
     assert errors.count(cause) == 3 and "No trial was completed" in errors
     assert [each.state.name for each in trials_of(tmp_path)] == ["FAIL"] * 3
+
+
+@pytest.mark.slow
+def test_every_trial_plays_the_same_episodes_and_the_winner_new_ones(tmp_path):
+    found = hookrl.tune(
+        "simple_q",
+        Weather,
+        out=tmp_path,
+        trials=3,
+        steps=5,
+        search={"lr": "log:1e-4..1e-2"},
+        config={**EAGER, **AT_ONCE},
+        no_default_search=True,
+        final_seeds=2,
+    )
+    scores = {each.value for each in study.join_trial(tmp_path, 0, 0).study.trials}
+    assert scores == {found["trial_score"]} and len(set(found["scores"])) == 1
+    assert found["mean"] != found["trial_score"] and 1e-4 <= found["config"]["lr"] <= 1e-2
 
 
 def test_without_optuna_the_install_command_is_given(tmp_path, monkeypatch, capsys):

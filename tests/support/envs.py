@@ -71,3 +71,21 @@ class Recall(gym.Env):
         over = self.t == 4
         reward = float(over and action == self.bit)
         return np.array([0, self.t / 4], np.float32), reward, over, False, {}
+
+
+class Weather(gym.Env):
+    """Shows a draw from 0 to 1 for one to three steps, and pays it plus `gain` times the action."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,), np.float64), gym.spaces.Discrete(2)
+
+    def __init__(self, gain=0.0):
+        self.gain = gain
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.draw, self.left = self.np_random.random(1), self.np_random.integers(1, 4)
+        return self.draw, {}
+
+    def step(self, action):
+        self.left -= 1
+        return self.draw, self.draw[0] + self.gain * action, bool(self.left == 0), False, {}

@@ -41,7 +41,7 @@ from hookrl.core.spaces.agents import has_spaces, spaces_of
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.xla import passes
 from hookrl.core.xla.faster_ops import convolutions_in
-from hookrl.core.xla.tracing import watching_ops
+from hookrl.core.xla.tracing import digest_of, watching_ops
 from hookrl.core.xla.variables import inner_layers
 
 _ENVS, _STEPS = 3, 5
@@ -112,6 +112,7 @@ def _attempt(parts: Parts, inventory: Inventory) -> Ledger:
                 with _noting_frozen_draws(parts):
                     graph = _trace(parts, visit).graph
                 findings.convolutions = convolutions_in(graph)
+                findings.constants = None if parts.python_calls.is_used else digest_of(graph)
                 refuse_kept_tensors(parts.hooks.plugins)
     finally:
         parts.python_calls.is_dry = False

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import hookrl
 from hookrl._cli.common import parse_setting, parse_settings
 from hookrl._cli.environments import parse_keywords
-from hookrl._cli.tuning import space
+from hookrl._experiments.tuning import space
 from hookrl.core.base.user_code import Call
 from hookrl.core.config.files import read_config_file
 

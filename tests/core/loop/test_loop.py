@@ -69,7 +69,7 @@ def summing_group(lanes, fragment_length, epochs, faults):
     experience = Experience(hookrl.Rollouts(config, lanes, 1), clipper, None, 1.0, fragment_length)
     counters = Counters()
     learner, targets = Summing(counters), TargetUpdates(Targets(), counters, config)
-    return Group(experience, learner, targets, counters, RandomStreams(0), faults, []), learner
+    return Group(experience, learner, targets, counters, RandomStreams(), faults, []), learner
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -67,7 +67,7 @@ def given():
         Scopes(),
         State(),
     )
-    caller = HookCaller(scopes, RandomStreams(0))
+    caller = HookCaller(scopes, RandomStreams())
     caller.primary_objective = "main"
     hooks = HookManager(
         read_specs(EngineHooks), caller, Observer(schema, state, scopes, 1.0), lambda: None

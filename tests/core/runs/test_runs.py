@@ -52,7 +52,7 @@ def test_what_a_run_folder_holds(finished):
     assert len(checkpoints(folder)) == 2
     assert_same_weights(hookrl.load(folder), policy)
     scores = column(folder, "eval_return_mean")
-    best = hookrl.evaluate(hookrl.load(folder, best=True), "CartPole-v1", 5)
+    best = hookrl.evaluate(hookrl.load(folder, best=True), "CartPole-v1", 5, seed=10**9)
     assert len(scores) == 4 and best.mean_return == max(scores)
     events = EventAccumulator(str(folder)).Reload().Scalars("loss")
     assert [event.step for event in events] == [40, 60, 80, 100, 120]

@@ -93,7 +93,7 @@ def test_each_agent_has_its_own_last_info():
     places = ["abcd".index(each.agent) for each in seen]
     assert len(set(places)) > 1 and [each.info for each in seen] == [{"place": x} for x in places]
     close(last["episode_place_mean"], np.mean(places))
-    infos = hookrl.evaluate(policy, Telling, 5).infos
+    infos = hookrl.evaluate(policy, Telling, 5, seed=10**9).infos
     assert all(info == {"place": "abcd".index(x)} for each in infos for x, info in each.items())
     close(last["eval_place_mean"], np.mean([x["place"] for each in infos for x in each.values()]))
 

@@ -101,7 +101,7 @@ def test_an_ops_stack_keeps_the_users_line_and_leaves_the_libraries_out():
     ]
     files = {frame.filename for frame in op.traceback.get_user_frames()}
     assert __file__ in files and inspect.getfile(trace) not in files
-    importlib.import_module("hookrl._cli.workers")  # With the modules that start workers.
+    importlib.import_module("hookrl._experiments.workers")  # With the modules that start workers.
     for prefix in tracing._LEFT_OUT:
         assert any(name.startswith(prefix) for name in sys.modules), prefix
 

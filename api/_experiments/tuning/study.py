@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 # Each trial is evaluated this many times, and may be pruned from the second on.
 STAGES = 5
 _RANDOM_TRIALS = 5
-_INTERRUPTED, TASK, _NO_SECRETS = "interrupted", "task", "names_have_no_secrets"
+_INTERRUPTED, _NO_SECRETS = "interrupted", "names_have_no_secrets"
 _KEYS = "keys"
 
 
@@ -88,7 +88,8 @@ def open_study(folder: Path, settings: dict[str, Any], minimizes: bool) -> Any:
             saved[name] = settings.get(name)
     if "no_preset" not in saved:  # A preset may come and go with releases, and that flag may not.
         saved["no_preset"] = settings.get("no_preset") and not saved.get("preset")
-    for name, value in settings.items():
+    optional = dict.fromkeys(["final_episodes", "eval_max_episode_steps"])
+    for name, value in (optional | settings).items():
         if saved.get(name) != value:
             raise CheckpointError(
                 f"The study in {folder} has {name} {saved.get(name)}, and this command has "
@@ -97,7 +98,6 @@ def open_study(folder: Path, settings: dict[str, Any], minimizes: bool) -> Any:
     study.set_user_attr("format_version", FORMAT_VERSION)
     study.set_user_attr("settings", settings)
     study.set_user_attr(_NO_SECRETS, True)
-    _repeat_interrupted(study)
     return study
 
 
@@ -147,34 +147,25 @@ def _differ_by_secrets(stored: str, name: str) -> bool:
     return one == other
 
 
-def join_study(folder: Path, seed: int) -> Any:
-    """For one trial, in a worker."""
+def join_trial(folder: Path, number: int, seed: int) -> Any:
+    """One that is running. Its number seeds its sampler, so an interruption changes nothing."""
     optuna = import_optuna()
-    return optuna.load_study(
-        study_name=_NAME,
-        storage=_storage(folder),
-        sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed),
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2),
+    storage = optuna.storages.RDBStorage(_storage(folder))
+    sampler = optuna.samplers.TPESampler(
+        n_startup_trials=_RANDOM_TRIALS, seed=(seed * 100_003 + number) % 2**32
     )
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2)
+    study = optuna.load_study(study_name=_NAME, storage=storage, sampler=sampler, pruner=pruner)
+    study_id = storage.get_study_id_from_name(_NAME)
+    return optuna.Trial(study, storage.get_trial_id_from_study_id_trial_number(study_id, number))
 
 
 def trials_in(study: Any, *states: str) -> list[Any]:
     return [trial for trial in study.trials if trial.state.name in states]
 
 
-def fail(study: Any, number: int) -> None:
-    study.tell(number, state=import_optuna().trial.TrialState.FAIL, skip_if_finished=True)
-
-
-def _repeat_interrupted(study: Any) -> None:
-    for trial in trials_in(study, "RUNNING"):
-        study.set_user_attr(_INTERRUPTED, [*study.user_attrs.get(_INTERRUPTED, []), trial.number])
-        fail(study, trial.number)
-        study.enqueue_trial(trial.params)
-
-
 def count_finished(study: Any) -> int:
-    """A trial that was interrupted doesn't count, as it is run again."""
+    """A stored study may list trials that failed only as they were interrupted, and run anew."""
     interrupted = study.user_attrs.get(_INTERRUPTED, [])
     ended = trials_in(study, "COMPLETE", "PRUNED", "FAIL")
     return sum(trial.number not in interrupted for trial in ended)

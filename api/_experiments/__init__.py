@@ -1,0 +1,1 @@
+"""Many runs: sweeps, studies, and the comparison of their results."""
