@@ -279,7 +279,7 @@ def _assignments(function: Any) -> Iterator[tuple[str, set[str]]]:
             yield step.argval, words
             words = set()
         elif step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST":
-            words = words | set(tree.flatten(step.argval))
+            words = words | {x for x in tree.flatten(step.argval) if isinstance(x, str)}
         if step.opname.startswith("POP_") or step.opname == "STORE_FAST":
             words = set()
 
