@@ -156,6 +156,7 @@ def join_trial(folder: Path, number: int, seed: int) -> Any:
     )
     pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2)
     study = optuna.load_study(study_name=_NAME, storage=storage, sampler=sampler, pruner=pruner)
+    study.get_trials(deepcopy=False)  # Optuna writes only to a trial that it has read.
     study_id = storage.get_study_id_from_name(_NAME)
     return optuna.Trial(study, storage.get_trial_id_from_study_id_trial_number(study_id, number))
 
