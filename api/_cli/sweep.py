@@ -71,7 +71,8 @@ def exit_status(results: dict[Any, Any]) -> int:
     """That of the worst failure, after naming them once more."""
     failed = {str(run): x for run, x in results.items() if isinstance(x, Failure)}
     if failed:
-        print(f"error: these runs failed: {'; '.join(failed)}.", file=sys.stderr)
+        advice = "The same command goes on with them." if KILLED in failed.values() else ""
+        print(f"error: these runs failed: {'; '.join(failed)}. {advice}".strip(), file=sys.stderr)
     return max((1 if x.trace or x == KILLED else 2 for x in failed.values()), default=0)
 
 

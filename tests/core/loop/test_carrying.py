@@ -15,6 +15,7 @@ from hookrl.core.loop.carrying import _Piece, _plan
 from support import AT_ONCE, EAGER, Seen, close, make, plugin, slow
 from support.agent_envs import SIGHT, THREE, Drifters
 from support.envs import Counter
+from support.inside import session_of
 
 CONFIG = {**AT_ONCE, **EAGER, "n_step": 2, "gamma": 1, "train_batch_size": 1000}
 CONFIG |= {"rollout_fragment_length": 9}
@@ -100,10 +101,10 @@ def test_replay_that_holds_other_agents_steps_is_refused_and_stays():
     agents = hookrl.describe_agents(Drifters())
     policy = make(CONFIG, ["qmix"], SIGHT, THREE, "simple_q_in_pairs", agents=agents)
     hookrl.train(policy, Drifters, 60)
-    session = policy._internals.slot.session
+    session = session_of(policy)
     with pytest.raises(hookrl.HookRLError, match="replay cannot follow"):
         hookrl.train(policy, Drifters(), 60)
-    assert policy._internals.slot.session is session
+    assert session_of(policy) is session
 
 
 @given(st.lists(st.lists(st.integers(1, 9), max_size=4), max_size=4), st.integers(1, 5))

@@ -6,6 +6,7 @@ import pytest
 
 import hookrl
 from hookrl.core.loop.program import Program
+from hookrl.core.policy.policy import parts_of
 from hookrl.core.runs import session
 from support import make
 from support.envs import Counter
@@ -22,7 +23,7 @@ def test_a_call_is_short_unless_that_would_waste_the_time(
     # A call aims at 0.25 s, or at ten times its fixed cost: 5 s = 0.5 + 36 × 0.125.
     config = {"execution": "fused", "rollout_fragment_length": 4, "num_epochs": 300}
     policy, now, made = make(config, algorithm="reinforce", env=Counter((2,))), [0.0], []
-    updates = policy._agent.counters.num_grad_updates
+    updates = parts_of(policy).counters.num_grad_updates
 
     def run(program, until, max_updates, real=Program.run):
         before = int(updates)

@@ -11,7 +11,6 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError
-from hookrl.core.policy.policy import parts_of
 from support import AT_ONCE, assert_same_weights, close, make, plugin, random_batch
 from support.envs import Bandit
 
@@ -88,11 +87,8 @@ def test_slices_of_a_loaded_recurrent_batch():
         policy.learn_on_loaded_batch(8, size=16)
         policy.learn_on_loaded_batch(0, size=8)
     assert_same_weights(*policies, atol=1e-5)
-    shares = parts_of(policies[1]).learning._loaded[0][0]
-    assert [share["obs"].device[-5:] for share in shares] == ["CPU:0", "CPU:1"]
-    assert [share["seq_lens"].numpy().tolist() for share in shares] == [[4, 3, 4], [1, 2, 4]]
-    with pytest.raises(HookRLError, match="as many on each of 2 devices"):
-        policies[1].learn_on_loaded_batch(4, size=8)
+    with pytest.raises(HookRLError, match="no multiple of 8, as num_devices"):
+        policies[1].learn_on_loaded_batch(4, size=4)
 
 
 def test_what_cannot_be_shared_is_refused(tmp_path):

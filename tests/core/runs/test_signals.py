@@ -136,6 +136,6 @@ def test_a_seed_that_is_killed_is_named_and_the_others_finish(start, tmp_path):
     command = "train simple_q CartPole-v1 --seeds 0-2 --steps 1100 --hook doom.py --out runs"
     process = start("-m", "hookrl", *command.split(), "--eval-every", "0")
     output, errors = process.communicate(timeout=400)
-    assert re.search(r"seed 0 failed: its process was killed.*hookrl resume runs.seed-0", errors)
+    assert re.search(r"(?s)seed 0 failed: its process was killed.*same command goes on", errors)
     assert process.returncode == 1 and "Traceback" not in errors and "over 2 seeds" in output
     assert [saved_step(tmp_path / f"runs/seed-{seed}") for seed in (1, 2)] == [1100, 1100]
