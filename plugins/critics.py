@@ -155,15 +155,15 @@ class ActorCritic(Algorithm):
     @hookimpl
     def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
         outputs = policy.forward(train_batch, critic)
-        values = tf.stack([outputs[name] for name in outputs if name != "state_out"], 1)
+        values = [outputs[name] for name in outputs if name != "state_out"]
         if isinstance(policy.action_space, spaces.Discrete):
-            return values
-        if values.shape[-1] != 1:
+            return tf.stack(values, 1)
+        if values[0].shape[1:] != [1]:
             raise HookRLError(
-                f"A critic from make_critic gives {values.shape[-1]} numbers for each row. Add a "
-                "critic_values hook that makes one value of them."
+                f"A critic from make_critic gives {values[0].shape[-1]} numbers for each row. Add "
+                "a critic_values hook that makes one value of them."
             )
-        return values[..., 0]
+        return tf.stack([tf.squeeze(each, 1) for each in values], 1)
 
     @hookimpl
     def critic_loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:

@@ -33,6 +33,12 @@ class TanhAction(Deterministic):
         return tf.tanh(super().deterministic_sample())
 
 
+def first_column(q: tf.Tensor) -> tf.Tensor:
+    """`q[:, 0]`, from before any `tf.stack`, so that the other critics need not be computed."""
+    is_stack = tf.is_symbolic_tensor(q) and q.op.type == "Pack" and q.op.get_attr("axis") == 1
+    return q.op.inputs[0] if is_stack else q[:, 0]
+
+
 class TD3(ActorCritic):
     """A deterministic actor with twin critics, target smoothing and delayed updates."""
 
@@ -72,7 +78,7 @@ class TD3(ActorCritic):
                 actions=policy.distribution(train_batch).deterministic_sample()
             )
             q = policy.hook.critic_values(train_batch=own, critic=self.critic)
-            return -train_batch.mean(q[:, 0])
+            return -train_batch.mean(first_column(q))
         return None
 
 

@@ -18,6 +18,7 @@ from hookrl._cli import common
 from hookrl.core.base.errors import HookRLError
 from hookrl.core.base.pickling import Pickled
 from hookrl.core.base.redacting import without_secrets
+from hookrl.core.envs.env_worker import usable_cores
 
 # TensorFlow keeps some memory of each run: see docs/limits.md.
 _MOST_TASKS = 30
@@ -117,8 +118,7 @@ class _Here:
         self._processes: dict[ProcessPoolExecutor, set[Any]] = {}
 
     def cores(self) -> int:
-        has_affinity = hasattr(os, "sched_getaffinity")
-        return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+        return usable_cores()
 
     def submit(self, packed: Pickled) -> Future[Any]:
         context = multiprocessing.get_context("spawn")

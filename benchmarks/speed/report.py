@@ -71,6 +71,19 @@ def breakdown(results: dict[str, Any]) -> str:
     return _lines(f"{headings}|against the other mode", rows, 2)
 
 
+def grid_table(results: dict[str, Any]) -> str:
+    rows = []
+    for name, cell in results.items():
+        rates = {key: run["steps_per_second"] for key, run in cell.items() if key != "limit"}
+        own, peer = rates["auto"], max(rates.get(f"sb3 on {n}", 0) for n in (1, 2))
+        best = max((rates[key] for key in rates if key.startswith(("fused", "step"))), default=0)
+        share = own * (cell["limit"]["env_seconds"] + cell["limit"]["arithmetic_seconds"])
+        ratios = [f"{own / other:.2f}×" if other else "" for other in (peer, best)]
+        rows.append([*name.split("/"), f"{own:,.0f}", f"{share:.0%}", *ratios])
+    headings = "algorithm|observations|memory|copies|batch|steps/s|share of the limit"
+    return _lines(f"{headings}|against Stable-Baselines3|against the best choice", rows, 3)
+
+
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 

@@ -19,6 +19,7 @@ from work import WORK
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[2] / "docs"
 REPEATS = 3
+THREADS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 # The peers' work in these rows is that of another, which has settled their thread count.
 SAME_FOR_PEERS = {
     "long-dqn": "dqn",
@@ -28,12 +29,13 @@ SAME_FOR_PEERS = {
 }
 
 
-def measure(python: str, library: str, work: str, threads: int) -> dict[str, Any]:
-    env = {
-        **os.environ,
-        **dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(threads)),
-        "HOOKRL_CACHE": "off",  # Every start is a first one, as the peers' are.
-    }
+def measure(
+    python: str, library: str, work: str, threads: int | None = None, cached: bool = False
+) -> dict[str, Any]:
+    """Without `threads` the library chooses. By default every start is a first one."""
+    env = {key: value for key, value in os.environ.items() if key not in THREADS}
+    env |= dict.fromkeys(THREADS if threads else (), str(threads))
+    env |= {} if cached else {"HOOKRL_CACHE": "off"}
     # JAX has no such setting, and takes a thread for each core that it may use.
     cores = sorted(os.sched_getaffinity(0))[: threads if library in ("sbx", "rejax") else None]
     command = [python, str(Path(__file__).with_name("worker.py")), library, work]
@@ -51,6 +53,12 @@ def measure(python: str, library: str, work: str, threads: int) -> dict[str, Any
     return {**json.loads(done.stdout.splitlines()[-1]), "wall_seconds": seconds, "threads": threads}
 
 
+def check_same_work(runs: list[dict[str, Any]]) -> None:
+    rates = [run["updates_per_step"] for run in runs]
+    if max(rates) > 1.01 * min(rates):
+        sys.exit(f"The libraries made different numbers of updates: {runs}")
+
+
 def measure_row(name: str, pythons: dict[str, str], earlier: dict[str, Any]) -> dict[str, Any]:
     """Each library tries one thread and two. Its better run is the first of its three."""
     work = WORK[name]
@@ -64,8 +72,7 @@ def measure_row(name: str, pythons: dict[str, str], earlier: dict[str, Any]) -> 
             python = pythons.get(library, sys.executable)
             tried = [measure(python, library, name, count) for count in counts]
             made.append(max(tried, key=lambda run: run["steps_per_second"]))
-    if len({run["updates"] for made in runs.values() for run in made}) != 1:
-        sys.exit(f"The libraries made different numbers of updates: {runs}")
+    check_same_work([run for made in runs.values() for run in made])
     row: dict[str, Any] = {"libraries": runs}
     if work.flops and name != "long-dqn":
         first = runs["hookrl"][0]

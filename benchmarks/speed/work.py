@@ -2,14 +2,22 @@
 
 import dataclasses
 import itertools
-from typing import Any
+import math
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+from synthetic import SPACES, synthetic_id
+
+_NATURE_CNN, _SMALL_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), ((16, 3, 1),)
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
     """The first `warm_up` of the steps are not in the rate: they fill replay, and they compile.
 
-    `flops` is the matrix arithmetic of the updates, for each environment step.
+    `flops` is the matrix arithmetic of the updates, for each environment step. With `seconds`, the
+    steps after the warm-up are repeated for that long. `encoder` has the convolutions and the dense
+    layers that all of a peer's heads share.
     """
 
     title: str
@@ -22,6 +30,8 @@ class Work:
     flops: float = 0
     peers: tuple[str, ...] = ("sb3", "sbx")
     execution: str = "auto"
+    seconds: float = 0
+    encoder: tuple[Any, Any] | None = None
 
 
 def _pass(*widths: int) -> int:
@@ -78,7 +88,111 @@ def _minatar() -> Work:
         peer={**base.peer, "policy_kwargs": {"net_arch": [128]}},
         flops=flops,
         peers=("sb3",),
+        encoder=(_SMALL_CNN, ()),
     )
+
+
+class Cell(NamedTuple):
+    """One point of the grid. Its `str` is its name, as in ppo/84x84x4/lstm/16/256."""
+
+    algorithm: str
+    observations: str
+    memory: str
+    copies: int
+    batch: int
+
+    def __str__(self) -> str:
+        return "/".join(map(str, self))
+
+
+def _encoder(kind: str) -> tuple[Any, int, int, int]:
+    """Its convolutions, its features, its operations for a row, and those of its first layer."""
+    space = SPACES[kind]
+    if len(space.shape or ()) < 3:
+        return (), spaces.flatdim(space), 0, 0
+    (side, _, channels), costs = space.shape, []
+    filters = _NATURE_CNN if side > 10 else _SMALL_CNN
+    for count, kernel, stride in filters:
+        side = (side - kernel) // stride + 1
+        costs.append(side**2 * _pass(kernel**2 * channels, count))
+        channels = count
+    return filters, side**2 * channels, sum(costs), costs[0]
+
+
+def cell_work(cell: Cell, epochs: int = 4, length: int = 0, width: int = 0, lstm: int = 64) -> Work:
+    """Each algorithm has Stable-Baselines3's default layers, unless they have a `width`."""
+    algorithm, kind, memory, copies, batch = cell
+    filters, features, convolving, first = _encoder(kind)
+    has_critics, is_large = algorithm in ("sac", "td3", "tqc"), filters == _NATURE_CNN
+    hiddens = [512] if is_large and not has_critics else [width or (256 if has_critics else 64)] * 2
+    dense, first = _pass(features, *hiddens), first or _pass(features, hiddens[0])
+    config: dict[str, Any] = {"num_envs": copies, "model.fcnet_hiddens": hiddens}
+    peer: dict[str, Any] = {"batch_size": batch, "policy_kwargs": {"net_arch": hiddens}}
+    shared: list[int] = []
+    if memory == "lstm":
+        config |= {"model.use_lstm": True, "model.lstm_cell_size": lstm}
+        dense += _pass(hiddens[-1] + lstm, 4 * lstm)
+    if algorithm == "a2c":  # One update, on the whole rollout.
+        length, epochs = max(1, peer.pop("batch_size") // copies), 1
+    if algorithm in ("ppo", "a2c"):
+        length = length or max(math.ceil(max(batch, 256) / copies), 16 if memory == "lstm" else 1)
+        config |= {"rollout_fragment_length": length, "minibatch_size": batch, "num_epochs": epochs}
+        peer |= {"n_steps": length} | ({"n_epochs": epochs} if algorithm == "ppo" else {})
+        flops = (3 * (convolving + dense) - first) * epochs * (1 if filters else 2)
+        if filters:
+            config |= {"vf_share_layers": True, "model.fcnet_activation": "relu"}
+            peer["policy_kwargs"]["net_arch"], shared = [], hiddens
+        if memory == "lstm":
+            peer["policy_kwargs"] |= {"lstm_hidden_size": lstm}
+        if memory == "lstm" and filters:
+            peer["policy_kwargs"] |= {"shared_lstm": True, "enable_critic_lstm": False}
+        start = 0
+    else:
+        length, start = (4 if (algorithm, copies) == ("dqn", 1) else 1), 64 * min(copies, 16)
+        config |= {"train_batch_size": batch, "rollout_fragment_length": length, "n_step": 1}
+        config |= {"num_steps_sampled_before_learning_starts": start}
+        config |= {"replay_buffer_config.capacity": 20_480, "model.fcnet_use_layernorm": False}
+        peer |= {"train_freq": length, "learning_starts": start, "buffer_size": 20_480}
+        flops = 4 * (convolving + dense) - first
+        if has_critics:
+            config |= {"exploration_config.random_timesteps": start}
+            # td3's actor and the critic that it asks learn at every other update.
+            flops = 12 * dense - 1.5 * first * (not filters)
+            flops += 0 if algorithm == "td3" else 4 * dense - 1.5 * first * (not filters)
+            flops += (6 * convolving - first) if filters else 0
+        else:
+            config |= {"exploration_config": {"epsilon_timesteps": 1, "final_epsilon": 0.05}}
+            peer |= {"exploration_fraction": 1e-12, "target_update_interval": 2048}
+            config |= {"grad_clip": 10, "target_network_update_freq": 2048}
+        if has_critics and filters:
+            config["model.share_encoder"] = peer["policy_kwargs"]["share_features_extractor"] = True
+        flops *= batch / (length * copies)
+    return Work(
+        str(cell),
+        "simple_q" if algorithm == "dqn" else algorithm,
+        synthetic_id(kind, is_discrete=not has_critics),
+        start + 3 * length * copies if start else 2 * length * copies,
+        start + length * copies,
+        config,
+        peer,
+        flops,
+        ("sb3",) if algorithm == "ppo" or memory != "lstm" else (),
+        seconds=3,
+        encoder=(filters, shared) if filters else None,
+    )
+
+
+def _row(title: str, cell: Cell, env: str | None = None, **sizes: int) -> Work:
+    work = cell_work(cell, **sizes)
+    return dataclasses.replace(work, title=title, env=env or work.env, seconds=6)
+
+
+def work_named(name: str) -> Work:
+    """A row, or any cell of the grid."""
+    if name in WORK:
+        return WORK[name]
+    algorithm, kind, memory, copies, batch = name.split("/")
+    return cell_work(Cell(algorithm, kind, memory, int(copies), int(batch)))
 
 
 def _stepwise(work: Work) -> Work:
@@ -129,6 +243,20 @@ WORK = {
         # The actor: 1 pass for the target and 3 to learn. Each critic: 1, 3, and 2 for the actor.
         256 * (4 * _pass(3, 256, 256, 2) + 12 * _pass(4, 256, 256, 1)),
     ),
+    "td3": _row("TD3, HalfCheetah", Cell("td3", "vector", "none", 1, 256), "HalfCheetah-v5"),
+    "tqc": _row("TQC, HalfCheetah", Cell("tqc", "vector", "none", 1, 256), "HalfCheetah-v5"),
+    "wide-ppo": _row(
+        "PPO, 2,835 floats", Cell("ppo", "wide", "none", 8, 64), epochs=10, length=128
+    ),
+    "lstm-ppo": _row(
+        "PPO with LSTMs of 256, CartPole",
+        Cell("ppo", "vector", "lstm", 8, 128),
+        "CartPole-v1",
+        epochs=10,
+        length=128,
+        lstm=256,
+    ),
+    "image-ppo": _row("PPO, 84×84×4 images", Cell("ppo", "84x84x4", "none", 8, 256), length=128),
     "minatar": _minatar(),
     "atari": _atari(),
     "stepwise-dqn": _stepwise(_SMALL_DQN),

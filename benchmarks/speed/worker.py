@@ -10,14 +10,18 @@ import time
 from typing import Any
 
 import gymnasium as gym
-from work import WORK, Work
+from work import Work, work_named
 
 
-def timings(work: Work, started: float, warm: float, updates: int) -> dict[str, Any]:
+def timings(
+    work: Work, started: float, warm: float, updates: float, steps: int = 0
+) -> dict[str, Any]:
+    """`updates` and `steps` are those after the warm-up."""
+    steps = steps or work.steps - work.warm_up
     return {
-        "steps_per_second": (work.steps - work.warm_up) / (time.perf_counter() - warm),
+        "steps_per_second": steps / (time.perf_counter() - warm),
         "compile_seconds": warm - started,
-        "updates": updates,
+        "updates_per_step": updates / steps,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
 
@@ -63,12 +67,16 @@ def run_hookrl(work: Work, variant: str) -> dict[str, Any]:
     execution = variant if variant in ("fused", "stepwise") else work.execution
     policy = make_policy(work, hooks, variant != "idle", execution=execution)
     train(policy, work.env, work.warm_up, report_every=work.steps)
-    warm = time.perf_counter()
-    # The peers log nothing, and a report every 2,000 steps is that of a run of 100,000.
-    result = train(
-        policy, work.env, work.steps - work.warm_up, report_every=max(2000, work.steps // 50)
-    )
-    return {**timings(work, started, warm, policy.num_grad_updates), "execution": result.execution}
+    warm, before, steps = time.perf_counter(), policy.num_grad_updates, 0
+    more = unit = work.steps - work.warm_up
+    while more:
+        # The peers log nothing, and a report every 2,000 steps is that of a run of 100,000.
+        period = more if work.seconds else max(2000, work.steps // 50)
+        result = train(policy, work.env, more, report_every=period)
+        steps, spent = steps + more, time.perf_counter() - warm
+        more = round(max(0, work.seconds / spent - 1) * steps / unit) * unit
+    measured = timings(work, started, warm, policy.num_grad_updates - before, steps)
+    return {**measured, "execution": result.execution}
 
 
 def run_command(work: Work) -> dict[str, Any]:
@@ -80,8 +88,9 @@ def run_command(work: Work) -> dict[str, Any]:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         main(["train", work.algorithm, work.env, *flags])
     result = json.loads(printed.getvalue())
+    learning = work.steps - work.config["num_steps_sampled_before_learning_starts"]
     return {
-        **timings(work, 0, result["compile_seconds"], result["num_grad_updates"]),
+        **timings(work, 0, result["compile_seconds"], result["num_grad_updates"], learning),
         "steps_per_second": result["steps"] / result["seconds"],
     }
 
@@ -109,7 +118,7 @@ def run_rejax(work: Work) -> dict[str, Any]:
     state = jax.block_until_ready(train(state, (work.steps - work.warm_up) // agent.iteration_size))
     assert train._cache_size() == 1 and state.global_step == work.steps
     learner = state.actor_ts if work.algorithm == "ppo" else state.q_ts
-    return timings(work, started, warm, int(learner.step))
+    return timings(work, started, warm, int(learner.step) * (1 - work.warm_up / work.steps))
 
 
 def peer_env(work: Work) -> Any:
@@ -128,20 +137,44 @@ def peer_env(work: Work) -> Any:
     return DummyVecEnv([make] * work.config.get("num_envs", 1))
 
 
-def minatar_convolution() -> Any:
-    """The layer that hookrl gives a small image, for Stable-Baselines3."""
+def peer_encoder(filters: Any, hiddens: Any) -> Any:
+    """hookrl's layers for an image, for Stable-Baselines3."""
     import torch
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-    class Convolution(BaseFeaturesExtractor):
+    class Encoder(BaseFeaturesExtractor):
         def __init__(self, space: Any) -> None:
-            super().__init__(space, features_dim=8 * 8 * 16)
-            self.layer = torch.nn.Conv2d(space.shape[-1], 16, 3)
+            super().__init__(space, features_dim=1)
+            # It moves the channels of bytes to the front by itself.
+            self.order = (0, 1, 2, 3) if space.shape[0] < space.shape[2] else (0, 3, 1, 2)
+            layers = [torch.nn.LazyConv2d(*each) for each in filters]
+            layers += [torch.nn.Flatten(), *map(torch.nn.LazyLinear, hiddens)]
+            self.layers = torch.nn.Sequential()
+            for layer in layers:
+                is_flat = isinstance(layer, torch.nn.Flatten)
+                self.layers.extend([layer] if is_flat else [layer, torch.nn.ReLU()])
+            self._features_dim = self(torch.zeros(1, *space.shape)).shape[1]
 
         def forward(self, images: Any) -> Any:
-            return torch.relu(self.layer(images.permute(0, 3, 1, 2))).flatten(1)
+            return self.layers(images.permute(self.order))
 
-    return Convolution
+    return Encoder
+
+
+def peer_model(work: Work, library: str) -> Any:
+    name, network = work.algorithm.upper().replace("SIMPLE_Q", "DQN"), "Mlp"
+    settings, env = copy.deepcopy(work.peer), peer_env(work)
+    if isinstance(env.observation_space, gym.spaces.Dict):
+        network = "MultiInput"
+    elif work.env.startswith("ALE/"):
+        network = "Cnn"
+    if work.config.get("model.use_lstm"):
+        name, network = "RecurrentPPO", f"{network}Lstm"
+    if work.encoder:
+        settings["policy_kwargs"]["features_extractor_class"] = peer_encoder(*work.encoder)
+    package = "sb3_contrib" if name in ("TQC", "RecurrentPPO") else "stable_baselines3"
+    peer = __import__(package if library == "sb3" else "sbx")
+    return getattr(peer, name)(f"{network}Policy", env, seed=0, **settings)
 
 
 def run_baselines(work: Work, library: str) -> dict[str, Any]:
@@ -149,23 +182,23 @@ def run_baselines(work: Work, library: str) -> dict[str, Any]:
 
     class Clock(BaseCallback):
         def _on_rollout_start(self) -> None:
-            if self.num_timesteps <= work.warm_up:
-                self.warm = time.perf_counter()
+            now, steps = time.perf_counter(), model.num_timesteps
+            if steps <= work.warm_up:
+                self.warm, self.updates = now, model._n_updates
+            elif work.seconds and steps >= work.steps and now - self.warm > work.seconds:
+                raise TimeoutError
 
         def _on_step(self) -> bool:
             return True
 
-    peer = __import__("stable_baselines3" if library == "sb3" else "sbx")
-    algorithm = getattr(peer, work.algorithm.upper().replace("SIMPLE_Q", "DQN"))
     started, clock = time.perf_counter(), Clock()
-    network = "CnnPolicy" if work.env.startswith("ALE/") else "MlpPolicy"
-    settings = copy.deepcopy(work.peer)
-    if work.env.startswith("MinAtar/"):
-        settings["policy_kwargs"]["features_extractor_class"] = minatar_convolution()
-    model = algorithm(network, peer_env(work), seed=0, **settings)
-    model.learn(work.steps, callback=clock)
-    # For PPO this counts epochs, and the work has one minibatch in each.
-    return timings(work, started, clock.warm, model._n_updates)
+    model = peer_model(work, library)
+    with contextlib.suppress(TimeoutError):
+        model.learn(10**9 if work.seconds else work.steps, callback=clock)
+    updates = model._n_updates - clock.updates
+    if work.algorithm == "ppo":  # It counts epochs.
+        updates *= model.n_steps * model.n_envs / model.batch_size
+    return timings(work, started, clock.warm, updates, model.num_timesteps - work.warm_up)
 
 
 def limit(work: Work) -> dict[str, Any]:
@@ -199,9 +232,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "library", help="hookrl, hookrl+VARIANT, command, sb3, sbx, rejax, or limit"
     )
-    parser.add_argument("work", choices=WORK)
+    parser.add_argument("work", help="a row, or a cell of the grid")
     arguments = parser.parse_args()
-    (library, _, variant), chosen = arguments.library.partition("+"), WORK[arguments.work]
+    (library, _, variant), chosen = arguments.library.partition("+"), work_named(arguments.work)
     runners = {
         "hookrl": lambda work: run_hookrl(work, variant),
         "command": run_command,

@@ -145,7 +145,12 @@ class AlgorithmConfig(Config):
     num_envs: int = option(1, "Copies of the environment (in each runner).", minimum=1)
     rollout_fragment_length: int = option(1, "Steps of each copy in an iteration.", minimum=1)
     gym_env_vectorize_mode: Literal["sync", "async"] = option(
-        "sync", "async steps each copy in a process of its own."
+        "sync", "async steps the copies in other processes."
+    )
+    num_env_workers: int | None = option(
+        None,
+        "Those processes. None: one a core if the copies can share them, and else one a copy.",
+        minimum=1,
     )
     num_env_runners: int = option(0, "Ray actors that collect steps. 0: this process.", minimum=0)
     async_env_runners: bool = option(
@@ -167,6 +172,12 @@ class AlgorithmConfig(Config):
             yield "lr_decay has no effect beside lr_schedule."
         if self.grad_clip is None and self.grad_clip_by != self._options["grad_clip_by"].default:
             yield "grad_clip_by has no effect without grad_clip."
+        if self.num_env_workers and not steps_in_processes(self):
+            yield "num_env_workers has no effect without gym_env_vectorize_mode async."
+
+
+def steps_in_processes(config: AlgorithmConfig) -> bool:
+    return config.gym_env_vectorize_mode == "async" or bool(config.get("overlap_updates"))
 
 
 class ReplayConfig(AlgorithmConfig):
@@ -176,6 +187,9 @@ class ReplayConfig(AlgorithmConfig):
     updates_per_iteration: int = option(1, "Updates after each fragment.", minimum=1)
     num_steps_sampled_before_learning_starts: int = option(
         1000, "Steps before the first update.", minimum=0
+    )
+    overlap_updates: bool = option(
+        False, "Step the copies in other processes while it updates. Actions lag by those updates."
     )
     n_step: int = option(1, "Rewards summed before bootstrapping.", minimum=1)
     dataset_n_step: int | None = option(

@@ -51,7 +51,7 @@ def check_config(config: Mapping[str, Any]) -> None:
     """Takes nested keys, parsed or as the user wrote them. Wrong types are left to the config."""
     for key, limit in BY_KEY.items():
         limit.check(_number(_find(config, key)), key)
-    if config.get("gym_env_vectorize_mode") == "async":
+    if config.get("gym_env_vectorize_mode") == "async" or config.get("overlap_updates") is True:
         PROCESSES.check(_number(config.get("num_envs")), "num_envs")
     widths = _find(config, "model.fcnet_hiddens")
     if isinstance(widths, list | tuple):

@@ -1,4 +1,4 @@
-"""Steps copies of an environment in Python: in turn, each in a process, or as a `VectorEnv`."""
+"""Steps copies of an environment in Python: in turn, in processes, or as a `VectorEnv`."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ from hookrl.core.envs.env_worker import (
     deliver,
     let_go,
     pack_factory,
-    worker_for,
+    workers_for,
 )
 from hookrl.core.envs.games import (
     FILLER,
@@ -97,6 +97,9 @@ class HostEnvs:
 
     def _reset(self, seeds: list[int]) -> None:
         raise NotImplementedError
+
+    def begin_step(self) -> None:
+        """Start on the lanes' actions, if that needs no waiting. The next `step` has the same."""
 
     def step(self) -> None:
         """Take the lanes' actions."""
@@ -178,30 +181,33 @@ class LocalEnvs(HostEnvs):
 
 
 class AsyncEnvs(HostEnvs):
-    """Each copy has a process, which is replaced if it fails. `example` was made in this one."""
+    """Copies in processes, which are replaced if they fail. `example` was made in this one."""
 
-    def __init__(self, example: Any, agents: Agents, count: int, make: Callable[[], Any]) -> None:
+    def __init__(
+        self, example: Any, agents: Agents, count: int, make: Callable[[], Any], workers: int | None
+    ) -> None:
         super().__init__([example], agents, count, owned=True)
         gc.collect()  # Ends the workers of policies that have been dropped.
         self._factory = pack_factory(make, agents)
-        self._workers = [worker_for(index, self._factory) for index in range(count)]
+        self._workers = workers_for(count, self._factory, workers)
+        self._is_stepping = False
+        self._early: list[Any] | Exception | None = None
 
-    def _ask(self, command: str, arguments: Sequence[Any]) -> list[Any]:
-        """All answer before a failure is raised, so that the sound ones can be kept."""
-        for worker, argument in zip(self._workers, arguments, strict=True):
-            worker.send(command, argument)
+    def _send(self, command: str, arguments: Sequence[Any]) -> None:
+        for worker in self._workers:
+            worker.send(command, [arguments[copy] for copy in worker.copies])
+
+    def _receive(self) -> list[Any] | Exception:
+        """All answer before a failure is given, so that the sound ones can be kept."""
         answers, failures = [], []
         for worker in self._workers:
             try:
-                answers.append(worker.receive())
+                answers += worker.receive()
             except Exception as error:
                 failures.append(error)
-        if failures:
-            raise failures[0]
-        return answers
+        return failures[0] if failures else answers
 
-    def _play(self, command: str, arguments: Sequence[Any]) -> None:
-        answers = self._ask(command, arguments)
+    def _deliver(self, answers: list[Any]) -> None:
         self.scores = {copy: score for copy, (_, score) in enumerate(answers) if score}
         for seats, (notes, _) in zip(self._seats, answers, strict=True):
             for agent, own in notes.items():
@@ -211,32 +217,48 @@ class AsyncEnvs(HostEnvs):
                     raise for_agent(agent, error) from None
 
     def _reset(self, seeds: list[int]) -> None:
+        self._is_stepping, self._early = False, None
         for index, worker in enumerate(self._workers):
             if not worker.is_sound:
                 worker.close()
-                self._workers[index] = EnvWorker(index, self._factory)
+                self._workers[index] = EnvWorker(worker.copies, self._factory)
         sent = [
             {agent: Messenger(x) if isinstance(x, LaneSeat) else x for agent, x in seats.items()}
             for seats in self._seats
         ]
-        self._play("reset", [(x, self.limit, seed) for x, seed in zip(sent, seeds, strict=True)])
+        self._send("reset", [(x, self.limit, seed) for x, seed in zip(sent, seeds, strict=True)])
+        self._deliver(_or_raise(self._receive()))
+
+    def begin_step(self) -> None:
+        if not self._is_stepping:
+            actions = [
+                {agent: x.action() for agent, x in seats.items() if isinstance(x, LaneSeat)}
+                for seats in self._seats
+            ]
+            self._send("step", actions)
+            self._is_stepping = True
 
     @may_hang()
     def step(self) -> None:
+        self.begin_step()
+        answers, self._is_stepping, self._early = self._early or self._receive(), False, None
         self._clear_flags()
-        actions = [
-            {agent: seat.action() for agent, seat in seats.items() if isinstance(seat, LaneSeat)}
-            for seats in self._seats
-        ]
-        self._play("step", actions)
+        self._deliver(_or_raise(answers))
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
-        return list(
-            map(cloudpickle.loads, self._ask("ask", list(map(cloudpickle.dumps, requests))))
-        )
+        if self._is_stepping:
+            self._early = self._early or self._receive()
+        self._send("ask", list(map(cloudpickle.dumps, requests)))
+        return list(map(cloudpickle.loads, _or_raise(self._receive())))
 
     def close(self) -> None:
         let_go(self._workers)
+
+
+def _or_raise(answers: list[Any] | Exception) -> list[Any]:
+    if isinstance(answers, Exception):
+        raise answers
+    return answers
 
 
 class VectorEnvs(HostEnvs):

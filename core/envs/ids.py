@@ -17,6 +17,7 @@ from gymnasium import spaces
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, shell_word
 from hookrl.core.base.redacting import HIDDEN, hidden_keys, is_plain, is_secret, without_secrets
 from hookrl.core.base.user_code import Call, names_file, with_absolute_path
+from hookrl.core.envs.pools import POOL_PREFIX, PooledEnv
 
 # The packages of the extra `pettingzoo`. Only these are imported on a run folder's word.
 PETTINGZOO_MODULES = ("pettingzoo", "mpe2")
@@ -219,12 +220,14 @@ def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
 def make_env(
     env_id: str, keywords: Mapping[str, Any] | None = None, observation_space: Any = None
 ) -> gym.Env[Any, Any]:
-    """`gym.make`, also for `module:Env-v0`, and for the ids of PettingZoo.
+    """`gym.make`, also for `module:Env-v0`, and for the ids of PettingZoo and EnvPool.
 
     Atari games get the standard preprocessing, unless a policy's `observation_space` has other
     frames than that gives.
     """
     env_id, keywords = env_id.removeprefix(TENSOR_PREFIX), dict(keywords or {})
+    if env_id.startswith(POOL_PREFIX):
+        return PooledEnv(env_id.removeprefix(POOL_PREFIX), keywords)
     module, _, name = env_id.rpartition(":")
     is_atari = ATARI.fullmatch(name) and keywords.get("obs_type") != "ram"
     is_atari = is_atari and getattr(observation_space, "shape", _ATARI_FRAME) == _ATARI_FRAME

@@ -1,8 +1,10 @@
 """Lanes: streams of steps that a graph acts in. Each agent of each copy is one lane."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from hookrl.core.envs.games import ACTS, FILLER, RECAST, STARTS, TERMINATED, TRUNCATED
@@ -152,6 +154,7 @@ class HostLink(Link):
         self.sent = [matrix for each in lanes for matrix in each.sent]
         self.answers = [matrix for each in lanes for matrix in each.matrices]
         self._callback: Callback | None = None
+        self._beginning: Callback | None = None
 
     def attach(self, envs: HostEnvs, limit: float | None = None, seed: int = 0) -> None:
         self.envs = envs
@@ -170,9 +173,34 @@ class HostLink(Link):
 
     def step_on(self, sent: Sequence[Any]) -> None:
         """Take a step from Python, and leave its outcome in `answers`."""
+        self._write(sent)
+        self._step()
+
+    def begin_step_on(self, sent: Sequence[Any]) -> None:
+        """Let the environments start on the step that `step_on` will be asked for."""
+        self._write(sent)
+        self._begin()
+
+    def begin(self, sent: list[tf.Tensor], may_begin: tf.Tensor) -> Any:
+        """`begin_step_on` for tensors. It gives a 0, which what is to follow must depend on."""
+        if tf.executing_eagerly():
+            if may_begin:
+                self.begin_step_on([tensor.numpy() for tensor in sent])
+            return 0
+        if self._beginning is None:
+            flag, zero = np.zeros(1, bool), np.zeros(1, np.int64)
+            inputs = [*self.sent, flag]
+            self._beginning = Callback(lambda: self._begin() if flag[0] else None, inputs, [zero])
+        return self._beginning([*sent, may_begin[None]])[0][0]
+
+    def _begin(self) -> None:
+        if self.envs and not any(each.fault[0] for each in self._lanes):
+            with contextlib.suppress(Exception):  # The step itself meets it again.
+                self.envs.begin_step()
+
+    def _write(self, sent: Sequence[Any]) -> None:
         for matrix, values in zip(self.sent, sent, strict=True):
             matrix[...] = values
-        self._step()
 
     def by_policy(self, answers: Sequence[Any]) -> list[Any]:
         """Tensors like `answers`, as what each policy's lanes `receive`."""

@@ -10,11 +10,12 @@ import numpy as np
 from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_you_mean, warn
-from hookrl.core.config.engine_keys import AlgorithmConfig
+from hookrl.core.config.engine_keys import AlgorithmConfig, steps_in_processes
 from hookrl.core.envs.agent_games import gives_state
 from hookrl.core.envs.classic_control import TWINS
 from hookrl.core.envs.host_envs import AsyncEnvs, HostEnvs, LocalEnvs, VectorEnvs
 from hookrl.core.envs.ids import TENSOR_PREFIX, EnvId, has_agents, is_env, is_turn_based, record_env
+from hookrl.core.envs.pools import PooledEnv
 from hookrl.core.envs.tensor_env import TensorEnv, gymnasium_factory
 from hookrl.core.envs.wrappers import refuse_statistics_elsewhere, share_statistics
 from hookrl.core.spaces.agents import Agents, id_to_json, nameless_agent
@@ -78,13 +79,17 @@ def closed_on_failure(envs: Any) -> Iterator[None]:
         raise
 
 
-def open_envs(first: FirstCopy, copies: int, processes: bool = False) -> HostEnvs:
-    """`copies` of an environment that has a factory, or the one object that was given."""
+def open_envs(first: FirstCopy, copies: int, configs: Sequence[AlgorithmConfig] = ()) -> HostEnvs:
+    """`copies` of an environment that has a factory, or the one object that was given.
+
+    They are in other processes if any of the `configs` says so.
+    """
     env, agents, factory = first
     if isinstance(env, gym.vector.VectorEnv):
         return VectorEnvs(env, agents, factory)
-    if factory and processes:
-        envs = AsyncEnvs(env, agents, copies, factory)
+    if factory and any(map(steps_in_processes, configs)):
+        workers = max(config.num_env_workers or 0 for config in configs) or None
+        envs = AsyncEnvs(env, agents, copies, factory, workers)
         env.close()
         return envs
     made = [env]
@@ -115,20 +120,37 @@ def training_copies(first: FirstCopy, configs: Sequence[AlgorithmConfig]) -> int
     return count
 
 
+def overlaps(configs: Sequence[AlgorithmConfig]) -> bool:
+    """Whether the environment steps while these learners update."""
+    answers = {bool(config.get("overlap_updates")) for config in configs}
+    if len(answers) > 1:
+        raise ConfigError("All policies of a team that learn need overlap_updates, or none.")
+    if any(answers) and any(config.num_env_runners for config in configs):
+        raise ConfigError("With runners, set async_env_runners in place of overlap_updates.")
+    return any(answers)
+
+
 def open_training_envs(
     first: FirstCopy, configs: Sequence[AlgorithmConfig], statistics: dict[str, Any]
 ) -> HostEnvs | TensorEnv:
     """`open_envs` as the learners' configs say. Its wrappers go on with those `statistics`."""
-    processes = any(config.gym_env_vectorize_mode == "async" for config in configs)
+    processes, copies = any(map(steps_in_processes, configs)), training_copies(first, configs)
+    key = "overlap_updates" if overlaps(configs) else "gym_env_vectorize_mode async"
     if processes and first.factory is None:
         kind = "a TensorEnv" if isinstance(first.env, TensorEnv) else "an object"
-        raise ConfigError(f"gym_env_vectorize_mode async needs an id or a factory, not {kind}.")
+        raise ConfigError(f"{key} needs an id or a factory, not {kind}.")
+    if overlaps(configs) and isinstance(first.env, gym.vector.VectorEnv):
+        raise ConfigError(f"{key} needs a factory of single environments, not of a VectorEnv.")
+    if first.factory and isinstance(first.env, PooledEnv) and copies > 1 and not processes:
+        first.env.close()
+        make = functools.partial(first.env.pool_of, copies)
+        return VectorEnvs(make(), first.agents, make)
     if isinstance(first.env, TensorEnv):
         return first.env
     if first.factory:
         is_async = processes and not isinstance(first.env, gym.vector.VectorEnv)
         refuse_statistics_elsewhere(first.env, is_async or any(x.num_env_runners for x in configs))
-    envs = open_envs(first, training_copies(first, configs), processes)
+    envs = open_envs(first, copies, configs)
     share_statistics(statistics, envs.local)
     return envs
 

@@ -13,7 +13,13 @@ from hookrl.core.envs.games import ACTS, STARTS
 from hookrl.core.envs.lanes import HostLanes, Lanes, Outcome
 from hookrl.core.loop.schedule import Clock, Step
 from hookrl.core.ops.nests import by_path, path_name, row_specs, where_rows, zeros
-from hookrl.core.ops.variables import prefixed, state_variable, zero_variable
+from hookrl.core.ops.variables import (
+    assign_nest,
+    prefixed,
+    read_nest,
+    state_variable,
+    zero_variable,
+)
 from hookrl.core.parts.parts import Parts
 from hookrl.core.parts.scopes import Scope
 from hookrl.core.replay.alignment import marked_clock
@@ -59,11 +65,12 @@ class Collector:
         env_actions = parts.codecs.actions.reader.specs
         decided = {**self._schema.decided, ENV_ACTIONS: env_actions}.items()
         self._columns = {name: x for name, x in decided if name in stored and name != "state_in"}
+        self._columns["num_grad_updates"] = INT
         # The specs of one lane's part of what `act` gives as decided.
         self.decision_specs = {"columns": self._columns, "state": row_specs(carried["state"])}
         self._held: Any = None
         if lanes.spec.may_wait:
-            columns = zeros({**self._columns, "num_grad_updates": INT, CLOCK: INT}, count)
+            columns = zeros({**self._columns, CLOCK: INT}, count)
             held = {"columns": columns, "state": carried["state"]}, zeros(env_actions, count)
             self._held, self.decision_specs = tree.map_structure(state_variable, held), {}
             self._acts = zero_variable([count], tf.bool)
@@ -79,7 +86,7 @@ class Collector:
             values["inputs"][name] = tree.unflatten_as(specs, arrays)
         values["state"] = [tf.repeat(part, self.lanes.count, 0) for part in self._fresh_state]
         values["eps_id"] = self._carried["eps_id"].read_value() + self.lanes.count
-        _assign(self._carried, values)
+        assign_nest(self._carried, values)
         if self._held and isinstance(self.lanes, HostLanes):
             self._acts.assign(self.lanes.arrays.flags & ACTS != 0)
 
@@ -98,12 +105,18 @@ class Collector:
         """What was decided, and what to hand to the link's `exchange`."""
         if self._held:
             when(tf.reduce_any(self._acts), self._decide_where_due)
-        decided, actions = ({}, _read(self._held[1])) if self._held else self._decide(self._carried)
+        decided, actions = (
+            ({}, read_nest(self._held[1])) if self._held else self._decide(self._carried)
+        )
         return decided, self.lanes.send(actions)
 
     def _decide(self, carried: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        decision = self._actor.act(_read(carried["inputs"]), _read(carried["state"]), self._scope())
+        decision = self._actor.act(
+            read_nest(carried["inputs"]), read_nest(carried["state"]), self._scope()
+        )
         columns = {**decision.extra, "actions": decision.actions, ENV_ACTIONS: decision.env_actions}
+        version = tf.cast(self._counters.num_grad_updates, tf.int32)
+        columns["num_grad_updates"] = tf.fill([self.lanes.count], version)
         columns = {name: column for name, column in columns.items() if name in self._columns}
         return {"columns": columns, "state": list(decision.state)}, decision.env_actions
 
@@ -112,25 +125,22 @@ class Collector:
         # Hooks see only real observations: a lane that sits out copies one that acts.
         any_acting = tf.argmax(tf.cast(acts, tf.int32), output_type=tf.int32)
         rows = tf.where(acts, tf.range(count), any_acting)
-        new = self._decide(tree.map_structure(lambda x: tf.gather(x, rows), _read(self._carried)))
-        new[0]["columns"]["num_grad_updates"] = self._version()
+        new = self._decide(
+            tree.map_structure(lambda x: tf.gather(x, rows), read_nest(self._carried))
+        )
         new[0]["columns"][CLOCK] = tf.fill([count], self._clock.ticks())
         for variable, value in zip(tree.flatten(self._held), tree.flatten(new), strict=True):
             variable.assign(where_rows(acts, value, variable.read_value()))
 
-    def _version(self) -> tf.Tensor:
-        return tf.fill([self.lanes.count], tf.cast(self._counters.num_grad_updates, tf.int32))
-
     def observe(self, decided: dict[str, Any], answer: Any) -> tuple[Step, tf.Tensor]:
         """The step, and whether training is to stop."""
-        carried, outcome = _read(self._carried), self.lanes.receive(answer)
-        decided = _read(self._held[0]) if self._held else decided
+        carried, outcome = read_nest(self._carried), self.lanes.receive(answer)
+        decided = read_nest(self._held[0]) if self._held else decided
         self._check_finite(outcome.columns)
         live = outcome.live & self._faults.are_none()
         step = {
             **outcome.columns,
             **{name: carried["inputs"][name] for name in self._schema.inputs},
-            "num_grad_updates": self._version(),
             **decided["columns"],
             "state_in": self._actor.history.memory_of(carried["state"]).recurrent,
             "t": carried["t"],
@@ -141,7 +151,7 @@ class Collector:
             step[CLOCK] = marked_clock(step[CLOCK], outcome.recast)
             following = where_rows(live | outcome.starts, following, carried)
             self._acts.assign(outcome.acts)
-        _assign(self._carried, following)
+        assign_nest(self._carried, following)
         return Step(step, live), outcome.stop
 
     def _following(self, carried: Any, state: list[Any], outcome: Outcome) -> dict[str, Any]:
@@ -170,11 +180,3 @@ class Collector:
                     name = path_name(field, path) if field == "obs" else field
                     message = f"The environment's {name} is NaN or infinite."
                     self._faults.check(tf.math.is_finite(leaf), message)
-
-
-def _read(variables: Any) -> Any:
-    return tree.map_structure(tf.convert_to_tensor, variables)
-
-
-def _assign(variables: Any, values: Any) -> None:
-    tree.map_structure(lambda variable, value: variable.assign(value), variables, values)

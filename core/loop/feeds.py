@@ -1,5 +1,6 @@
 """Where a loop's steps come from: environments in this process or its workers, or a dataset."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,10 +20,10 @@ from hookrl.core.loop.group import FrozenGroup, Group
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.schedule import COLLECT, Clock, Compile, Piece, Sink
 from hookrl.core.ops.nests import batch_specs
-from hookrl.core.ops.variables import prefixed, zero_variable
+from hookrl.core.ops.variables import assign_nest, prefixed, read_nest, zero_variable
 from hookrl.core.parts.state import RandomStreams
 from hookrl.core.xla.compiling import Compiled, DirectCall, as_one_kernel
-from hookrl.core.xla.control_flow import repeat, results_when
+from hookrl.core.xla.control_flow import repeat, results_when, when
 
 _DUE = tf.TensorSpec([], tf.int64)
 _CHUNK_ROWS = 4096
@@ -119,6 +120,7 @@ class EnvFeed(Feed):
 
     Attributes:
         needs_reset: whether the next `prepare` starts new episodes.
+        overlaps: whether it chooses a step's actions, and starts on it, before the due updates.
     """
 
     def __init__(
@@ -136,6 +138,8 @@ class EnvFeed(Feed):
         self.link = HostLink([lanes.arrays for lanes in self._hosted]) if self._hosted else Link()
         self.calls_python, self.needs_reset = bool(self._hosted), True
         self.final_infos = [lanes.arrays.final_infos for lanes in self._hosted]
+        self._sent_specs = [lanes.sent_specs for lanes in self._hosted]
+        self.overlaps, self._has_chosen = False, zero_variable([], tf.bool)
 
     def attach(self, envs: HostEnvs) -> None:
         """Take over some environments, and close the last ones."""
@@ -159,6 +163,7 @@ class EnvFeed(Feed):
             self.link.envs.reset(seeds)
         for collector in self._collectors:
             collector.start(seeds)
+        self._has_chosen.assign(False)
         self.needs_reset = False
 
     def piece(self, compiled: Compile) -> Piece:
@@ -167,31 +172,41 @@ class EnvFeed(Feed):
             return self._record(self._sink, decided, self.link.exchange(sent))
 
         def around_python() -> tf.Tensor:
-            sent_specs = [lanes.sent_specs for lanes in self._hosted]
-            decided, sent = as_one_kernel(self._act, (self._decision_specs, sent_specs))
+            decided, sent = as_one_kernel(self._act, (self._decision_specs, self._sent_specs))
             answers = self.link.exchange(sent)
             return as_one_kernel(lambda: self._record(self._sink, decided, answers), _DUE)
 
+        def overlapping() -> tf.Tensor:
+            def finish() -> list[tf.Tensor]:
+                return [
+                    self._record(self._sink, read_nest(held), self.link.exchange(read_nest(chosen)))
+                ]
+
+            (due,) = results_when(self._has_chosen.read_value(), finish, [np.int64(COLLECT)])
+            sent = self._choose(held, chosen)
+            assert isinstance(self.link, HostLink)
+            return due + self.link.begin(sent, self._may_begin())
+
+        if self.overlaps:
+            held, chosen = _variables((self._decision_specs, self._sent_specs))
+            return compiled(overlapping)
         return compiled(around_python if self.calls_python else in_the_graph)
 
     def stepwise_piece(self, sink: Sink, eager: bool = False, jit: bool = True) -> Piece:
         """Each call of the graph records a step, and chooses the next actions if those are due."""
         link = self.link
         assert isinstance(link, HostLink)
-        held = tree.map_structure(lambda x: zero_variable(x.shape, x.dtype), self._decision_specs)
-
-        def act() -> list[tf.Tensor]:
-            decided, sent = self._act()
-            for variable, value in zip(tree.flatten(held), tree.flatten(decided), strict=True):
-                variable.assign(value)
-            return tree.flatten(sent)
+        held, chosen = _variables((self._decision_specs, self._sent_specs if self.overlaps else ()))
 
         def advance(has_answers: tf.Tensor, *answers: tf.Tensor) -> list[tf.Tensor]:
             def record() -> list[tf.Tensor]:
-                decided = tree.map_structure(lambda x: x.read_value(), held)
-                return [self._record(sink, decided, link.by_policy(answers))]
+                return [self._record(sink, read_nest(held), link.by_policy(answers))]
 
             (due,) = results_when(has_answers[0] != 0, record, [tf.constant(COLLECT, tf.int64)])
+            act = functools.partial(self._choose, held, chosen)
+            if self.overlaps:
+                when((has_answers[0] != 0) | ~self._has_chosen, act)
+                return [due, *tree.flatten(read_nest(chosen)), self._may_begin()]
             nothing = [tf.zeros(matrix.shape, matrix.dtype) for matrix in link.sent]
             return [due, *results_when(due == COLLECT, act, nothing)]
 
@@ -202,6 +217,8 @@ class EnvFeed(Feed):
             has_answers[0] = 0
             while True:
                 due, *sent = call.values()
+                if self.overlaps and sent.pop():
+                    link.begin_step_on(sent)
                 if due != COLLECT:
                     return int(due)
                 link.step_on(sent)
@@ -210,6 +227,18 @@ class EnvFeed(Feed):
                 has_answers[0] = 1
 
         return take_steps
+
+    def _choose(self, held: Any, chosen: Any) -> list[tf.Tensor]:
+        """Act, keep what was decided, and give what to send. If it overlaps, keep that too."""
+        decided, sent = self._act()
+        assign_nest(held, decided)
+        if self.overlaps:
+            assign_nest((chosen, self._has_chosen), (sent, True))
+        return list(tree.flatten(sent))
+
+    def _may_begin(self) -> tf.Tensor:
+        """No step is begun past a report, where hooks may change the environments."""
+        return self.clock.may_collect() & self.clock.may_work()
 
     def _act(self) -> tuple[list[Any], list[Any]]:
         """For each collector, what it has decided; and for each, what it sends."""
@@ -253,6 +282,10 @@ class EnvFeed(Feed):
                 obstacle = "replaying an episode's actions gave other observations"
         self.needs_reset = obstacle is not None
         return obstacle
+
+
+def _variables(specs: Any) -> Any:
+    return tree.map_structure(lambda x: zero_variable(x.shape, x.dtype), specs)
 
 
 class DatasetFeed(Feed):

@@ -96,19 +96,27 @@ class StatSums:
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
-        self._sums = zero_variable([len(names) + 2], tf.float64)
-        self._labels = [*(f"sum/{name}" for name in names), "updates", "skipped"]
+        self._labels = [f"{kind}/{name}" for kind in ("sum", "missing") for name in names]
+        self._labels += ["updates", "skipped"]
+        self._sums = zero_variable([len(self._labels)], tf.float64)
+
+    def are_empty(self) -> tf.Tensor:
+        return self._sums.sparse_read(self._labels.index("updates")) == 0
 
     def add(self, update: Update) -> None:
-        values = tf.stack([update.stats[name] for name in self.names] + [1.0])
+        missing = [update.missing.get(name, False) for name in self.names]
+        values = tf.where(missing, 0.0, [update.stats[name] for name in self.names])
+        values = tf.concat([values, tf.cast(missing, tf.float32), [1.0]], 0)
         row = tf.concat([tf.where(update.skipped > 0, 0.0, values), [update.skipped]], 0)
         self._sums.assign_add(tf.cast(row, tf.float64))
 
     def take(self) -> dict[str, float]:
-        *sums, count, skipped = self._sums.numpy().tolist()
+        totals, means = self.values(), {}
         self._sums.assign(np.zeros(self._sums.shape))
-        means = [total / count if count else float("nan") for total in sums]
-        return {**dict(zip(self.names, means, strict=True)), "skipped_updates": int(skipped)}
+        for name in self.names:
+            count = totals["updates"] - totals[f"missing/{name}"]
+            means[name] = float(totals[f"sum/{name}"] / count if count else np.nan)
+        return {**means, "skipped_updates": int(totals["skipped"])}
 
     def values(self) -> dict[str, Any]:
         """The sums so far, by name."""
@@ -117,7 +125,8 @@ class StatSums:
     def restore(self, values: Mapping[str, Any]) -> None:
         """A stat that is new has no mean in the report that is under way."""
         unknown = np.nan if values.get("updates") else 0.0
-        self._sums.assign(np.array([values.get(label, unknown) for label in self._labels], float))
+        sums = [values.get(x, unknown if x.startswith("sum/") else 0.0) for x in self._labels]
+        self._sums.assign(np.array(sums, float))
 
 
 class TargetUpdates:
@@ -169,7 +178,7 @@ class Group:
         faults: Faults,
         stat_names: list[str],
     ) -> None:
-        self.experience, self._learner, self._targets = experience, learner, targets
+        self.experience, self.learner, self._targets = experience, learner, targets
         self.counters, self._streams, self._faults = counters, streams, faults
         self.num_lanes, self.store = experience.source.num_envs, experience.store
         self.episodes, self.stats = EpisodeLog(self.num_lanes), StatSums(stat_names)
@@ -226,14 +235,14 @@ class Group:
 
     @property
     def postprocesses(self) -> bool:
-        return self._learner.postprocesses
+        return self.learner.postprocesses
 
     def finish_steps(self, length: int, offset: Any = 0) -> None:
         """Ready the last steps of each lane for learning. Their times are moved by `offset`."""
         if self.experience.scale is not None:
             self.experience.scale.start(anew=self.counters.num_grad_updates == 0)
         if length and self.postprocesses:
-            self.experience.postprocess(length, offset, self._learner.postprocess)
+            self.experience.postprocess(length, offset, self.learner.postprocess)
 
     def finish_fragment_now(self) -> None:
         """From outside the schedule."""
@@ -243,7 +252,7 @@ class Group:
         """The first half of the phase UPDATE: the shared minibatch, and objectives' own ones."""
         experience, counters = self.experience, self.counters
         position = self.position.read_value()
-        relabel = self._learner.relabel if self._learner.relabels else None
+        relabel = self.learner.relabel if self.learner.relabels else None
 
         def sample(source: Source, stream: str, update: tf.Tensor) -> Sampled:
             seed = self._streams.seed(stream, counters.num_grad_updates)
@@ -257,13 +266,15 @@ class Group:
 
     def learn(self, shared: Sampled, own: dict[str, Sampled], left: tf.Tensor) -> None:
         """The second half, which takes what `sample` gave. `left` is for `lr_decay`."""
-        experience, learner = self.experience, self._learner
+        experience, learner = self.experience, self.learner
         own_batches = {name: experience.as_batch(*each) for name, each in own.items()}
         batch = experience.as_batch(*shared)
         learner.observe(batch)
         if learner.relabels:  # Hindsight may give rewards long before the environment does.
             learner.units.observe_rewards(contents_of(batch).columns, only_first=True)
-        update = learner.update(batch, own_batches=own_batches, left=left)
+        update = learner.update(
+            batch, own_batches=own_batches, left=left, needs_stats=self.stats.are_empty()
+        )
         learner.move_statistics(left)
         experience.learned(shared[0], {name: each[0] for name, each in own.items()}, update)
         self.stats.add(update)

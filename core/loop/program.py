@@ -1,5 +1,6 @@
 """The execution modes: the same schedule and pieces, compiled whole, in parts, or not at all."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -19,21 +20,31 @@ from hookrl.core.xla.compiling import (
     COMPILE_ERRORS,
     Compiled,
     DirectCall,
-    compile_by_running,
     why_not_compiled,
 )
 from hookrl.core.xla.faster_ops import Convolutions
+from hookrl.core.xla.host import on_one_thread
 from hookrl.core.xla.programs import note_thread
 
 Run = Callable[[tf.Tensor, tf.Tensor], Any]
+_LARGE_SIZE = 12_000_000
 
 
 class Workload(NamedTuple):
-    """What the choice of a mode depends on: the config's `execution`, and what the hooks do."""
+    """What the choice of a mode depends on: the config's `execution`, and what the hooks do.
+
+    `size` is the weights that are trained times the rows of a batch.
+    """
 
     execution: str = "auto"
     convolutions: Convolutions = Convolutions.NONE_OR_SMALL
     num_devices: int = 1
+    size: int = 0
+
+    @property
+    def is_small(self) -> bool:
+        """Whether one thread is faster than several."""
+        return self.size < _LARGE_SIZE and self.convolutions is Convolutions.NONE_OR_SMALL
 
 
 class Program:
@@ -97,10 +108,19 @@ class Program:
 
     def _compile_whole(self) -> str | None:
         """Returns why XLA could not, if it could not."""
+        whole, like = self._whole(), [np.zeros(2, np.int64)]
+        call = DirectCall(lambda x: [whole(x[0], x[1])], like, eager=False, needs_xla=True)
+
+        def run(*limits: Any) -> None:
+            call.arrays[0][:] = limits
+            with on_one_thread() if self._workload.is_small else contextlib.nullcontext():
+                call()
+
         try:
-            self._run, _ = compile_by_running(self._whole(), [tf.constant(0, tf.int64)] * 2)
+            run(0, 0)
         except COMPILE_ERRORS as error:
             return why_not_compiled(error)
+        self._run = run
         return None
 
     def _stepwise(self) -> Run:

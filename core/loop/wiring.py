@@ -5,6 +5,7 @@
 
 import copy
 import functools
+import math
 import urllib.parse
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -221,4 +222,11 @@ def program_for(members: Members, sink: Sink, feed: Feed) -> Program:
         )
     convolutions = max(parts.findings.convolutions for parts in members.values())
     devices = max(parts.config.num_devices for parts in members.values())
-    return Program(sink, feed, Workload(modes.pop(), convolutions, devices))
+    size = max(map(_size_of_update, sink.learners), default=0) if isinstance(sink, Loop) else 0
+    return Program(sink, feed, Workload(modes.pop(), convolutions, devices, size))
+
+
+def _size_of_update(group: Group) -> int:
+    weights = [x for objective in group.learner.objectives for x in objective.variables]
+    rows = max(group.experience.source.batch_size, group.num_lanes)
+    return rows * sum(math.prod(each.shape) for each in weights)

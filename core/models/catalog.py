@@ -17,7 +17,9 @@ from hookrl.core.config.limits import WEIGHTS
 from hookrl.core.models.encoder import LeafEncoder, dense_layers, initialised
 from hookrl.core.models.statistics import ReturnScale
 from hookrl.core.models.units import ColumnStatistics
-from hookrl.core.ops.transforms import flatten_inputs_to_1d_tensor
+from hookrl.core.ops.nests import reshape_head
+from hookrl.core.ops.transforms import dimensions, flatten_inputs_to_1d_tensor
+from hookrl.core.xla.recurrence import State, unrolled
 
 DIST_INPUTS = "action_dist_inputs"
 Role = Literal["policy", "value", "critic"]
@@ -101,6 +103,13 @@ class Recipe:
 def column_specs(layer: Any) -> dict[str, tf.TensorSpec]:
     """The columns that an encoder or a model reads beside observations and views."""
     return dict(getattr(layer, "column_specs", {}))
+
+
+def _lstm_step(inputs: tf.Tensor, recurrent: tf.Tensor, state: State) -> State:
+    """Keras's `LSTMCell`, after its two products."""
+    write, keep, new, read = tf.split(inputs + recurrent, 4, 1)
+    memory = tf.sigmoid(keep) * state[1] + tf.sigmoid(write) * tf.tanh(new)
+    return [tf.sigmoid(read) * tf.tanh(memory), memory]
 
 
 class CatalogModel(keras.Model):
@@ -211,14 +220,31 @@ class CatalogModel(keras.Model):
         features = [tower(encoded[id(tower.encoder)], others) for tower in self.towers]
         return features + (tree.flatten(columns["actions"]) if self.action_towers else [])
 
-    def call(self, inputs: Any, state: Any = None, training: bool = False) -> Any:
-        """Without an LSTM `inputs` is the model's input; with one it is what `encode` gave."""
-        features = list(inputs) if self.cells else self.encode(inputs, training)
+    def unroll(self, features: Any, state: State, starts: tf.Tensor) -> tuple[State, State]:
+        """The states before and after each `[time, sequence]` step of what `encode` gave."""
+        before, after = State(), State()
+        for i, cell in enumerate(self.cells):
+            rows = tf.matmul(reshape_head(features[i], 2, [-1]), cell.kernel) + cell.bias
+            inputs = reshape_head(rows, 1, dimensions(starts))
+            kernel = tf.convert_to_tensor(cell.recurrent_kernel)
+            states = unrolled(_lstm_step, inputs, kernel, state[2 * i : 2 * i + 2], starts)
+            before, after = before + states[0], after + states[1]
+        return before, after
+
+    def call(
+        self, inputs: Any, state: Any = None, training: bool = False, is_encoded: bool = False
+    ) -> Any:
+        """Without an LSTM `inputs` is the model's input; with one it is what `encode` gave.
+
+        Where it `is_encoded`, it is what `encode` gave, and any `state` is already that after it.
+        """
+        features = list(inputs) if self.cells or is_encoded else self.encode(inputs, training)
         features, actions = features[: len(self.towers)], features[len(self.towers) :]
         state_out = []
         for i, cell in enumerate(self.cells):
-            features[i], cell_state = cell(features[i], state[2 * i : 2 * i + 2])
-            state_out += cell_state
+            own = state[2 * i : 2 * i + 2]
+            features[i], own = (own[0], own) if is_encoded else cell(features[i], own)
+            state_out += own
         for i, tower in enumerate(self.action_towers):
             features[i] = tower(features[i], actions)
         outputs: Any = {}

@@ -1,6 +1,7 @@
 """Calls a model on a batch: gathers its inputs, and unrolls it if it is recurrent."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,9 +14,11 @@ from hookrl.core.base.errors import HookError
 from hookrl.core.batch.sample_batch import INSIDE, Contents, SampleBatch, contents_of
 from hookrl.core.batch.schema import ViewRequirement
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, column_specs
+from hookrl.core.models.encoder import LeafEncoder
 from hookrl.core.models.units import standardizing_layers
 from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
 from hookrl.core.ops.transforms import dimensions
+from hookrl.core.xla.compiling import is_tracing_for_xla
 
 # The models that start from whole numbers or bools, as in `[0, 0]`, and go on with floats.
 _WITH_FLOAT_STATE: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -68,16 +71,31 @@ def _inputs_of(model: Any, contents: Contents) -> Any:
 
 
 def run_model(
-    model: Any, batch: SampleBatch, training: bool, after_encode: Callable[[], None] = lambda: None
+    model: Any,
+    batch: SampleBatch,
+    training: bool,
+    after_encode: Callable[[], None] = lambda: None,
+    in_order: bool = False,
 ) -> dict[str, Any]:
-    """The model's outputs by name, one row for each of the batch's, and its `state_out`."""
+    """The model's outputs by name, one row for each of the batch's, and its `state_out`.
+
+    `in_order` says that the rows mostly follow each other, and that no gradient is taken.
+    """
     inputs, state = _inputs_of(model, contents_of(batch)), []
+    previous, features = contents_of(batch).previous, None
+    if in_order and previous and is_tracing_for_xla() and _encodes_images(model):
+        features = _encode_next(model, inputs, _inputs_of(model, previous))
     if initial_state(model):
-        features = _one_call()(run=lambda: _encode(model, inputs, training))
+        features = features or _one_call()(run=lambda: _encode(model, inputs, training))
         after_encode()
-        before = _states_before(model, batch, features, training)
-        outputs, state = model(features, before, training=training)
+        before, after = _states_around(model, batch, features, training)
+        if after and _unrolls_itself(model):
+            outputs, state = model(features, after, training=training, is_encoded=True)
+        else:
+            outputs, state = model(features, before, training=training)
         _check_dtypes(model, before, _full_precision(list(state)))
+    elif features:
+        outputs = model(features, training=training, is_encoded=True)
     else:
         outputs = model(inputs, training=training)
     if not (isinstance(outputs, Mapping) or tf.is_tensor(outputs)):
@@ -139,8 +157,35 @@ def _encode(model: Any, inputs: Any, training: bool) -> Any:
     return model.encode(inputs, training=training) if hasattr(model, "encode") else inputs
 
 
-def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool) -> list[Any]:
-    """The recurrent state that goes into each row."""
+def _encodes_images(model: Any) -> bool:
+    """With hookrl's own layers, in which each row's features depend on that row alone."""
+    encoders = [tower.encoder for tower in model.towers] if isinstance(model, CatalogModel) else []
+    return bool(encoders) and all(isinstance(x, LeafEncoder) and x.has_images for x in encoders)
+
+
+def _encode_next(model: CatalogModel, inputs: Any, earlier: Any) -> list[Any]:
+    """`model.encode(inputs)`. A row that equals the next row of `earlier` gets its features."""
+    rows = tree.flatten(inputs)[0].shape[0]
+    if rows is None:
+        return model.encode(inputs)
+    same = tf.ones([rows - 1], tf.bool)
+    for own, other in zip(tree.flatten(inputs), tree.flatten(earlier), strict=True):
+        same &= tf.reduce_all(own[:-1] == other[1:], list(range(1, own.shape.rank)))
+    is_new, size = tf.cast(tf.concat([~same, [True]], 0), tf.int32), math.ceil(rows / 32)
+    order = tf.pad(tf.argsort(-is_new), [(0, size)])
+
+    def mend(done: tf.Tensor, *features: tf.Tensor) -> list[tf.Tensor]:
+        chosen = tf.gather(order, done + tf.range(size))
+        new = model.encode(tree.map_structure(lambda x: tf.gather(x, chosen), inputs))
+        put = functools.partial(tf.tensor_scatter_nd_update, indices=chosen[:, None])
+        return [done + size, *(put(x, updates=y) for x, y in zip(features, new, strict=True))]
+
+    known, count = [tf.roll(x, -1, 0) for x in model.encode(earlier)], tf.reduce_sum(is_new)
+    return list(tf.while_loop(lambda done, *_: done < count, mend, [0, *known])[1:])
+
+
+def _states_around(model: Any, batch: SampleBatch, features: Any, training: bool) -> Any:
+    """The recurrent state that goes into each row, and that which comes out if it is known."""
     previous = contents_of(batch).previous
     steps = previous or contents_of(batch)
     length = steps.sequence_length
@@ -150,7 +195,7 @@ def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool
     else:
         state = list(steps.read("state_in"))
     if "t" not in steps.columns:
-        return state
+        return state, None
     sequences = dimensions(state[0])[0]
     if "burn_in" in steps.columns:
         burnt = _unroll(model, _context(model, steps.columns["burn_in"]), state, False)[1]
@@ -159,8 +204,7 @@ def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool
         features = _encode(model, _inputs_of(model, steps), False)
     timeline = reshape_head((features, steps.read("t")), 1, [sequences, length])
     if previous is None:
-        before = _unroll(model, timeline, state, training)[0]
-        return list(reshape_head(before, 2, [sequences * length]))
+        return reshape_head(_unroll(model, timeline, state, training), 2, [sequences * length])
     # A next observation follows the last of its n steps, which may lie beyond the sequence.
     if "lookahead" in steps.columns:
         ahead = _context(model, steps.columns["lookahead"])
@@ -171,10 +215,10 @@ def _states_before(model: Any, batch: SampleBatch, features: Any, training: bool
         after = [tf.gather(part, tf.maximum(last, 0), batch_dims=1) for part in after]
     after = list(reshape_head(after, 2, [sequences * length]))
     if "n_steps" not in steps.columns:
-        return after
+        return after, None
     # A row of no steps leads to the first observation of an agent that joins a game.
     fresh = [part[None] for part in initial_state(model)]
-    return list(where_rows(steps.columns["n_steps"] == 0, fresh, after))
+    return list(where_rows(steps.columns["n_steps"] == 0, fresh, after)), None
 
 
 def _context(model: Any, columns: dict[str, Any]) -> tuple[Any, tf.Tensor]:
@@ -183,8 +227,15 @@ def _context(model: Any, columns: dict[str, Any]) -> tuple[Any, tf.Tensor]:
     return reshape_head(_encode(model, rows, False), 1, [sequences, length]), columns["t"]
 
 
+def _unrolls_itself(model: Any) -> bool:
+    return isinstance(model, CatalogModel) and model.compute_dtype == "float32"
+
+
 def _unroll(model: Any, timeline: Any, state: list[Any], training: bool) -> Any:
     """The states before and after each step of a `[sequence, time]` pair of features and `t`."""
+    if _unrolls_itself(model):
+        features, t = swap_head(timeline)
+        return swap_head(model.unroll(features, state, t == 0))
     fresh = [part[None] for part in initial_state(model)]
 
     def step(carried: Any, now: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
 
 from hookrl.core.base.errors import DataError, did_you_mean
 from hookrl.core.ops.devices import is_on_cpu
@@ -93,3 +94,12 @@ def prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
 def under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """The opposite of `prefixed`. Names without the prefix are left out."""
     return {n.removeprefix(prefix): value for n, value in values.items() if n.startswith(prefix)}
+
+
+def read_nest(variables: Any) -> Any:
+    return tree.map_structure(tf.convert_to_tensor, variables)
+
+
+def assign_nest(variables: Any, values: Any) -> None:
+    for variable, value in zip(tree.flatten(variables), tree.flatten(values), strict=True):
+        variable.assign(value)

@@ -19,7 +19,10 @@ from hookrl.core.parts.scopes import Scope, Scopes
 from hookrl.core.parts.shards import ShardedBatch, Shards
 from hookrl.core.parts.state import Counters
 from hookrl.core.replay.timeline import Timeline
+from hookrl.core.xla.compiling import is_tracing_for_xla
+from hookrl.core.xla.control_flow import results_when
 from hookrl.core.xla.faults import Faults
+from hookrl.core.xla.passes import writes_so_far
 
 
 class Update(NamedTuple):
@@ -37,6 +40,8 @@ class Update(NamedTuple):
     rows: int
     # The `td_error` of each objective with a source of its own, under that key, if it set one.
     own_errors: Mapping[str, dict[str, Any]] = {}
+    # For the stats of an objective that does not step in every update, whether it sat this one out.
+    missing: Mapping[str, tf.Tensor] = {}
 
 
 class _EarlierOutputs(dict[str, Any]):
@@ -148,16 +153,18 @@ class Learner:
         spread: bool = True,
         own_batches: Mapping[str, SampleBatch] | None = None,
         left: tf.Tensor | None = None,
+        needs_stats: tf.Tensor | None = None,
     ) -> Update:
         """Each objective's gradients; with `apply`, each steps in turn.
 
         With `spread`, the rows are shared among the devices. An objective with a source of its own
         learns from its entry in `own_batches`, or else from `batch` before `prepare_batch`. `left`
-        is for `lr_decay`.
+        is for `lr_decay`. Where `needs_stats` is false, an objective that doesn't step has none.
         """
         outputs: dict[str, Any] = {}
         grads: dict[str, Gradients] = {}
         own_errors: dict[str, dict[str, Any]] = {}
+        missing: dict[str, tf.Tensor] = {}
         skipped, primary = tf.constant(0.0), self.objectives.primary
         with self._scopes.entered(self._scope("update")):
             stats = self._lag(batch)
@@ -170,24 +177,35 @@ class Learner:
             batch = self._transformed(batch, "transform")
             sharded = ShardedBatch(self.shards, batch) if spread and self.shards.count > 1 else None
             for objective in self.objectives:
+                own, errors = batch, None
                 if objective.make_source:
                     own = (own_batches or {}).get(objective.name, unprepared)
                     own = self._transformed(own, f"transform/{objective.name}")
-                    own_errors[objective.name] = {}
-                    loss, *raw = self._on_own_batch(
-                        objective, own, outputs, own_errors[objective.name]
-                    )
+                    errors = own_errors[objective.name] = {}
+                wanted = None
+                if needs_stats is not None and objective.every > 1:
+                    wanted = needs_stats | self.objectives.is_due(objective)
+                may_skip = wanted is not None and is_tracing_for_xla()
+                at_first = (own.replace(), dict(outputs), writes_so_far()) if may_skip else None
+                if errors is not None:
+                    loss, *raw = self._on_own_batch(objective, own, outputs, errors)
                 elif sharded is None:
                     loss, *raw = self._gradients(objective, batch, outputs)
                 else:
                     loss, *raw = sharded.mean(functools.partial(self._on_shard, objective, sharded))
                 norm = global_norm(raw)
                 grads[objective.name] = self.objectives.clip(objective, raw, norm)
-                prefix = "" if objective is primary else f"{objective.name}_"
-                stats.update({f"{prefix}loss": loss, f"{prefix}grad_gnorm": norm})
-                skipped += tf.cast(~tf.math.is_finite(norm), tf.float32)
-                if apply:
+                if at_first and at_first[2] == writes_so_far():
+                    loss, norm = self._step_if(wanted, objective, *at_first[:2], left)
+                elif apply:
                     self.objectives.step(objective, raw, norm, clips=True, left=left)
+                prefix = "" if objective is primary else f"{objective.name}_"
+                own_stats = {f"{prefix}loss": loss, f"{prefix}grad_gnorm": norm}
+                stats |= own_stats
+                if wanted is not None:
+                    missing |= dict.fromkeys(own_stats, ~wanted)
+                    norm = tf.where(self.objectives.is_due(objective), norm, 0.0)
+                skipped += tf.cast(~tf.math.is_finite(norm), tf.float32)
             if sharded is not None:
                 outputs |= sharded.merged_outputs()
             stats["cur_lr"] = self.objectives.learning_rate(primary, left)
@@ -200,7 +218,23 @@ class Learner:
                 self._finish(outputs)
         stats = {name: _scalar(value, f"The stat {name!r}") for name, value in stats.items()}
         rows = max(contents_of(batch).known_lengths(), default=0)
-        return Update(shown, stats, fetches, outputs, skipped, rows, own_errors)
+        return Update(shown, stats, fetches, outputs, skipped, rows, own_errors, missing)
+
+    def _step_if(
+        self, wanted: Any, objective: Objective, batch: SampleBatch, outputs: Any, left: Any
+    ) -> list[tf.Tensor]:
+        """Its loss and its gradient's norm, or zeros. The loss must write to no variable.
+
+        This traces the loss again. Of the first trace, XLA keeps only what other hooks read.
+        """
+
+        def step() -> list[tf.Tensor]:
+            loss, *grads = self._gradients(objective, batch, outputs)
+            norm = global_norm(grads)
+            self.objectives.step(objective, grads, norm, clips=True, left=left)
+            return [loss, norm]
+
+        return results_when(wanted, step, [tf.zeros([])] * 2)
 
     def _check_order(self, sampled: SampleBatch, prepared: SampleBatch) -> None:
         before, after = contents_of(sampled).columns, contents_of(prepared).columns

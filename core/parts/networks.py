@@ -293,11 +293,12 @@ class Networks:
             self._serve(model)
         scope = self._scopes.current
         in_training = self._is_training(batch, model) if training is None else training
+        in_order = scope.name == "postprocess" and not scope.passes.under_another_tape()
 
         def run() -> dict[str, Any]:
             gather = self._loss_gatherer(in_training)
             with self.units.running():
-                outputs = run_model(model, batch, in_training, after_encode=gather)
+                outputs = run_model(model, batch, in_training, gather, in_order)
             gather()
             return outputs
 

@@ -185,6 +185,10 @@ class Objectives:
             return rate
         return rate * tf.minimum(left / run_time_number(self._config.lr_decay), 1.0)
 
+    def is_due(self, objective: Objective) -> tf.Tensor:
+        """Whether it steps in the present update."""
+        return (self._counters.num_grad_updates + 1) % objective.every == 0
+
     def step(
         self,
         objective: Objective,
@@ -219,7 +223,7 @@ class Objectives:
 
         is_finite, is_turn = tf.math.is_finite(norm), self._faults.are_none()
         if objective.every > 1:
-            is_turn &= (self._counters.num_grad_updates + 1) % objective.every == 0
+            is_turn &= self.is_due(objective)
         when(is_finite & is_turn, apply)
         if _has_dynamic_scale(objective.optimizer):
             when(~is_finite & is_turn, lambda: _lower_scale(objective.optimizer))

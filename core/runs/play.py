@@ -113,10 +113,10 @@ class Played(NamedTuple):
 def _opened(roster: Roster, env: Any, episodes: int) -> Iterator[tuple[FirstCopy, HostEnvs]]:
     """Copies of `env` to play in. They have processes of their own if those of training would."""
     parts, copies = roster.first, math.ceil(episodes / math.ceil(episodes / _MAX_COPIES))
-    is_async = any(x.config.gym_env_vectorize_mode == "async" for x in roster.parts.values())
+    configs = [each.config for each in roster.parts.values()]
     with first_copy(env, parts.idle().codecs.observation_space) as first:
         stays = copies == 1 or isinstance(env, TensorEnv) or has_statistics(first.env)
-        envs = open_envs(first, copies, is_async and not stays)
+        envs = open_envs(first, copies, () if stays else configs)
     if session := slot_of(roster).session:
         session.lend(envs)
     with contextlib.closing(envs):

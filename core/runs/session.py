@@ -20,6 +20,7 @@ from hookrl.core.envs.opening import (
     closed_on_failure,
     first_copy,
     open_training_envs,
+    overlaps,
     training_copies,
 )
 from hookrl.core.loop import wiring
@@ -287,6 +288,7 @@ def _on_local_envs(roster: Roster, env: Any) -> Session:
         if not (session and session.loop is loop and host and session.feed.calls_python):
             stored = [group.step_specs for group in loop.groups]
             feed = wiring.env_feed_for(_members(roster, shares), seating, loop, stored, envs)
+            feed.overlaps = overlaps(configs)
             session = _begin(roster, seating, loop, feed)
     if host and isinstance(session.feed, EnvFeed):
         session.feed.attach(host)
@@ -307,6 +309,7 @@ def _warn_of_more_copies(learners: Mapping[str, Parts], copies: int) -> None:
 
 
 def _on_runners(roster: Roster, env: Any, runners: int) -> Session:
+    overlaps([roster.parts[name].config for name in roster.trained])  # It refuses runners.
     started, pool = time.perf_counter(), RunnerPool(RunnerRecipe(roster, env), runners)
     with closed_on_failure(pool):
         first, copies = pool.ask_all("describe")

@@ -32,6 +32,7 @@ from hookrl.core.runs.spent_rates import refuse_spent_rates, warn_of_spent_rates
 from hookrl.core.storage import run_layout
 from hookrl.core.teams.roster import Roster
 from hookrl.core.teams.team import Team, roster_of
+from hookrl.core.xla.host import keeping_memory
 
 _REPORTS, _LONGEST_REPORT, _EVALUATIONS = 50, 10_000, 10
 # What an environment has not shown in this many steps, or in a whole `train`, it will hardly show.
@@ -203,7 +204,7 @@ class TrainCall:
             self._members[name].networks.units.wait_for_data()
         with self._interrupts, contextlib.closing(self._progress), self._roster.training():
             session.feed.prepare(self._interrupts.pending)
-            with folder as self._folder, reusing_processes():
+            with folder as self._folder, reusing_processes(), keeping_memory():
                 self._progress.say(f"execution: {program.mode} ({program.reason})")
                 self._train_and_save(may_owe_report)
         compile_seconds, program.compile_seconds = program.compile_seconds, 0.0

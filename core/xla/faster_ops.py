@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.record import stop_recording
 from tensorflow.python.framework import op_callbacks
@@ -86,11 +85,6 @@ class _Axis(NamedTuple):
         """How much of the padded image the windows cover."""
         return (self.outputs - 1) * self.stride + self.kernel
 
-    def windows(self) -> Any:
-        """For each output, the places in the padded image that its window covers."""
-        starts = np.arange(self.outputs, dtype=np.int32) * self.stride
-        return starts[:, None] + np.arange(self.kernel, dtype=np.int32)
-
 
 class _Geometry(NamedTuple):
     height: _Axis
@@ -162,11 +156,13 @@ def _axis(size: int, kernel: int, stride: int, is_padded: bool) -> _Axis:
 
 
 def _convolution(op: tf.Operation) -> tf.Tensor | None:
-    """XLA's own is as fast for a large one, and needs no memory for the patches."""
-    if (geometry := _geometry(op)) is None or not geometry.is_small:
+    if (geometry := _geometry(op)) is None:
         return None
     images, kernel = op.inputs
-    rows = tf.matmul(_patches(images, geometry), tf.reshape(kernel, [-1, geometry.filters]))
+    if not geometry.is_small:  # XLA's own is as fast then, and needs no memory for the patches.
+        return _with_more_channels(images, kernel, geometry)
+    # Joined with the next layer's product, it would be computed anew for each part of that.
+    rows = kept(tf.matmul(_patches(images, geometry), tf.reshape(kernel, [-1, geometry.filters])))
     return tf.reshape(rows, [-1, geometry.height.outputs, geometry.width.outputs, geometry.filters])
 
 
@@ -214,17 +210,34 @@ def image_gradient(op: tf.Operation) -> tf.Tensor | None:
     return _added_up(_added_up(patches, 1, height), 2, width)
 
 
-def _patches(images: tf.Tensor, geometry: _Geometry) -> tf.Tensor:
-    """A row for each output pixel, in the order of the kernel's weights."""
+def _with_more_channels(images: Any, kernel: Any, geometry: _Geometry) -> tf.Tensor | None:
+    """XLA's convolution is four times as slow on colours as on a multiple of four channels."""
+    if geometry.channels == 1 or geometry.channels % 4 == 0:
+        return None
+    runs, width = _in_runs(images, geometry)
+    spare = -runs.shape[3] % 4
+    kernel = tf.reshape(kernel, [geometry.height.kernel, width.kernel, -1, geometry.filters])
+    runs, kernel = _padded(runs, 3, 0, spare), _padded(kernel, 2, 0, spare)
+    return tf.nn.conv2d(kept(runs), kernel, [geometry.height.stride, width.stride], "VALID")
+
+
+def _in_runs(images: tf.Tensor, geometry: _Geometry) -> tuple[tf.Tensor, _Axis]:
+    """Padded images in which neighbours that share all windows are one pixel, and their width."""
     height, width = geometry.height, geometry.width
     images = _covered(_covered(images, 1, height), 2, width)
-    # Neighbours that are always in the same windows are copied together, as one run.
     run = math.gcd(width.kernel, width.stride)
-    runs_across = width.reach // run
-    runs = tf.reshape(images, [-1, height.reach * runs_across, run * geometry.channels])
-    rows, columns = height.windows(), width.windows()[:, ::run] // run
-    places = rows[:, None, :, None] * runs_across + columns[None, :, None, :]
-    return tf.reshape(tf.gather(kept(runs), places.ravel(), axis=1), [-1, geometry.patch_size])
+    width = _Axis(width.reach // run, width.kernel // run, width.stride // run, 0, width.outputs)
+    return tf.reshape(images, [-1, height.reach, width.size, run * geometry.channels]), width
+
+
+def _patches(images: tf.Tensor, geometry: _Geometry) -> tf.Tensor:
+    """A row for each output pixel, in the order of the kernel's weights."""
+    runs, width = _in_runs(images, geometry)
+    for number, axis in ((2, width), (1, geometry.height)):
+        runs, span = kept(runs), axis.reach - axis.kernel + 1
+        parts = [_part(runs, number, slice(i, i + span, axis.stride)) for i in range(axis.kernel)]
+        runs = tf.concat(parts, 3)
+    return tf.reshape(kept(runs), [-1, geometry.patch_size])
 
 
 def _covered(images: tf.Tensor, number: int, axis: _Axis) -> tf.Tensor:

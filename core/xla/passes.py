@@ -28,12 +28,12 @@ class SharedPasses:
         self._by_graph: dict[Any, _Passes] = {}
 
     def get(self, model: Any, inputs: list[Any], training: bool, run: Callable[[], Any]) -> Any:
-        if self._under_another_tape():
+        if self.under_another_tape():
             return run()
         passes = self._by_graph.setdefault(tf.compat.v1.get_default_graph(), _Passes())
         return passes.get(model, inputs, training, run)
 
-    def _under_another_tape(self) -> bool:
+    def under_another_tape(self) -> bool:
         with self.tape.stop_recording() if self.tape else contextlib.nullcontext():
             return bool(could_possibly_record())
 
@@ -64,6 +64,12 @@ def write_marks(variables: Iterable[Any]) -> list[Any]:
         return [np.asarray(variable.numpy()).tobytes() for variable in variables]
     captured = {id(outer): inner for outer, inner in tf.compat.v1.get_default_graph().captures}
     return [_count_writes(captured.get(id(variable.handle))) for variable in variables]
+
+
+def writes_so_far() -> int:
+    """How many ops of the graph that is being traced may write to a variable."""
+    captures = tf.compat.v1.get_default_graph().captures
+    return sum(_count_writes(inner) for _, inner in captures if inner.dtype == tf.resource)
 
 
 def _count_writes(handle: tf.Tensor | None) -> int:

@@ -4,14 +4,17 @@ import os
 import subprocess
 import sys
 
+import gymnasium as gym
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
 
+import hookrl
 from hookrl import HookRLError
-from support import EAGER, RAW, close, make, plugin, random_batch
+from support import EAGER, RAW, close, make, plugin, random_batch, slow
+from support.envs import Counter
 
 
 def image(*shape):
@@ -108,3 +111,25 @@ def test_another_backend_is_named():
         text=True,
     )
     assert "HookRLError: Keras is set to the backend jax, by KERAS_BACKEND" in done.stderr
+
+
+@pytest.mark.parametrize("memory", [{"model.framestack": 2}, slow({"model.use_lstm": True})])
+def test_the_values_of_next_images_are_those_of_a_pass_of_their_own(memory):
+    space, seen = spaces.Box(0, 255, (6, 6, 1), np.uint8), []
+
+    def env():
+        pictures = np.random.default_rng(0).integers(256, size=(99, 6, 6, 1), dtype=np.uint8)
+        counter = Counter((3, 1, 9))
+        return gym.wrappers.TransformObservation(
+            counter, lambda x: pictures[int(x @ [9, 1])], space
+        )
+
+    def advantages(policy, values, next_values):
+        count = policy.call_python(lambda x: seen.append(x) or 0, [next_values], tf.TensorSpec([]))
+        return next_values + count, values
+
+    for mode in ("fused", "eager"):
+        config = {"execution": mode, "num_envs": 2, "rollout_fragment_length": 20, **RAW, **memory}
+        hookrl.train(make(config, [plugin(advantages=advantages)], space, algorithm="a2c"), env, 40)
+    assert np.ptp(seen[1]) > 0.01
+    close(*seen)

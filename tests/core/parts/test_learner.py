@@ -14,6 +14,7 @@ from support import (
     make,
     plugin,
     random_batch,
+    slow,
     toy_loss,
     with_toy_losses,
 )
@@ -208,3 +209,30 @@ def test_the_dummy_pass_leaves_no_trace_even_where_zeros_give_nan(execution):
     close(norm.moving_mean, [0, 0])
     policy.learn_on_batch(batch)  # Only this is training, and only for the online model.
     close([norm.moving_mean, policy.target_model.layers[1].moving_mean], [[0.3, 0.4], [0, 0]])
+
+
+@pytest.mark.parametrize("mode", ["fused", slow("eager")])
+def test_an_objective_is_computed_and_logged_only_where_it_steps(mode):
+    policy = make({**AT_ONCE, "execution": mode}, [SGD, Chain()], env=Counter())
+    stats = hookrl.train(policy, Counter(), 6, report_every=5).metrics
+    # It steps when `a` is 2, 4 and 6, and `b` is 0, 2 and 6. A report's first update counts too.
+    close([stats[0]["b_loss"], stats[0]["b_grad_gnorm"]], [-8 / 3, (1 + 2 + 4) / 3])
+    assert (policy.tracked["b"], stats[1]["b_loss"]) == (12, -36)
+
+
+@pytest.mark.slow
+def test_a_seldom_loss_that_writes_to_a_variable_runs_once_in_each_update():
+    class Counting(Chain):
+        @hookimpl(specname="setup")
+        def track_calls(self, policy):
+            self.calls = policy.track("calls", tf.Variable(0.0, trainable=False))
+
+        @hookimpl
+        def extra_loss(self, objective):
+            if objective == "b":
+                self.calls.assign_add(1.0)
+            return 0.0
+
+    policy = make({**AT_ONCE, "execution": "fused"}, [SGD, Counting()], env=Counter())
+    hookrl.train(policy, Counter(), 5)
+    assert (policy.tracked["calls"], policy.tracked["b"]) == (5, 6)

@@ -167,3 +167,13 @@ def test_auto_fuses_a_small_image_and_learns_what_eager_execution_does():
     (policy, mode), (expected, _) = trained("auto"), trained("eager")
     assert mode == "fused"
     assert_same_weights(policy, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "strides", "padding"),
+    [(3, (8, 8), (4, 4), "VALID"), (9, (3, 3), (2, 2), "SAME"), (3, (5, 4), (1, 6), "SAME")],
+)
+def test_a_large_convolution_of_colours_gets_more_channels(channels, kernel, strides, padding):
+    images, weights = noise(1, 47, 45, channels), noise(*kernel, channels, 32) / 16
+    ops = compiled_and_compared(lambda x, w: tf.nn.conv2d(x, w, strides, padding), images, weights)
+    assert [op.inputs[0].shape[3] % 4 for op in ops if op.type == "Conv2D"] == [0]
