@@ -18,6 +18,7 @@ from gymnasium.vector import AutoresetMode
 from hookrl.core.base.errors import DataError, HookRLError
 from hookrl.core.base.interrupts import may_hang
 from hookrl.core.batch.schema import InfoColumn
+from hookrl.core.envs import pools
 from hookrl.core.envs.agent_games import RandomSeat, new_game
 from hookrl.core.envs.env_worker import (
     EnvWorker,
@@ -66,6 +67,12 @@ class HostEnvs:
 
     def __init__(self, local: list[Any], agents: Agents, num_envs: int, owned: bool) -> None:
         self.local, self.agents, self.num_envs, self.owned = local, agents, num_envs, owned
+
+    def may_mind_thread(self) -> bool:
+        """Whether they may need to be stepped on the thread that made them, as OpenGL does."""
+        inner = self.local[0].unwrapped
+        is_known = type(inner).__module__.startswith(("ale_py.", pools.__name__))
+        return not is_known or inner.render_mode == "human"
 
     def bind(self, lanes: Sequence[StepArrays], limit: float | None = None, seed: int = 0) -> None:
         """Seat the agents; any without a lane acts at random. Episodes are cut at `limit` steps."""
@@ -192,6 +199,9 @@ class AsyncEnvs(HostEnvs):
         self._workers = workers_for(count, self._factory, workers)
         self._is_stepping = False
         self._early: list[Any] | Exception | None = None
+
+    def may_mind_thread(self) -> bool:
+        return False
 
     def _send(self, command: str, arguments: Sequence[Any]) -> None:
         for worker in self._workers:

@@ -39,10 +39,11 @@ class Feed:
         envs: its environments, if Python steps them from this process.
         final_infos: those of each group's finished episodes, if it has any.
         calls_python: whether a fused program would need the callback.
+        may_mind_thread: whether its environments may need the caller's thread.
         unfusable: why it cannot be part of a fused program, if it cannot.
     """
 
-    calls_python = False
+    calls_python = may_mind_thread = False
     unfusable: str | None = None
 
     def __init__(self, clock: Clock) -> None:

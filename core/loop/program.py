@@ -101,8 +101,8 @@ class Program:
     def _why_images_are_not_fused(self) -> str | None:
         if not self._xla_learns():
             return "XLA is slow at this kind of convolution"
-        # Fusing gains little there, and OpenGL renders only on the thread that set it up.
-        if self._workload.convolutions is Convolutions.LARGE and self._feed.calls_python:
+        # Fusing gains less there, and OpenGL renders only on the thread that set it up.
+        if self._workload.convolutions is Convolutions.LARGE and self._feed.may_mind_thread:
             return "an environment that renders large images may need the caller's thread"
         return None
 

@@ -285,10 +285,12 @@ def _on_local_envs(roster: Roster, env: Any) -> Session:
         seating, loop = _loop_for(roster, first, shares, copies)
         session = slot_of(roster).session
         # A program that calls Python can step any other environments as well.
-        if not (session and session.loop is loop and host and session.feed.calls_python):
+        minds = bool(host and host.may_mind_thread())
+        serves = session and session.feed.calls_python and session.feed.may_mind_thread >= minds
+        if not (session and session.loop is loop and host and serves):
             stored = [group.step_specs for group in loop.groups]
             feed = wiring.env_feed_for(_members(roster, shares), seating, loop, stored, envs)
-            feed.overlaps = overlaps(configs)
+            feed.overlaps, feed.may_mind_thread = overlaps(configs), minds
             session = _begin(roster, seating, loop, feed)
     if host and isinstance(session.feed, EnvFeed):
         session.feed.attach(host)

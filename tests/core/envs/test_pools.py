@@ -6,6 +6,7 @@ import pytest
 import hookrl
 from hookrl.core.envs.ids import make_env
 from support import assert_same_weights, close, make, refused
+from support.envs import Bandit
 from support.inside import session_of
 
 pytest.importorskip("envpool")
@@ -43,3 +44,12 @@ def test_mistakes_are_named():
     ):
         with refused(message):
             make_env(name, keywords)
+
+
+@pytest.mark.slow
+def test_large_images_are_fused_only_where_any_thread_may_step_them():
+    name = "envpool/Pong-v5"
+    policy = make({"num_steps_sampled_before_learning_starts": 0}, env=make_env(name))
+    assert hookrl.train(policy, name, 4).execution == "fused"
+    own = Bandit(policy.action_space, float, policy.observation_space)
+    assert hookrl.train(policy, own, 4).execution == "stepwise"
