@@ -1,4 +1,4 @@
-"""Looks for slow work: short runs over algorithms, observations, memory, copies and batches.
+"""Looks for slow work in short runs, and writes its table to grid.md. Run it on an idle machine.
 
 A cell is named as in ppo/84x84x4/lstm/16/256, and any such name can be given. The usual cells have
 each kind of observation with each family, and spread the other choices over those.
@@ -52,7 +52,7 @@ def main() -> None:
         results[name] = measure_cell(name, arguments.peers, arguments.choices)
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
         print(grid_table({name: results[name]}).splitlines()[-1], flush=True)
-    print(grid_table(results))
+        RESULTS.with_suffix(".md").write_text(grid_table(results))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times this commit against the first release, b0e1805. Run it on an idle machine."""
+"""Times this commit against a release. Run it on an idle machine."""
 
 import argparse
 import sys
@@ -22,10 +22,10 @@ def best_rates(pythons: list[str], name: str) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="a Python in which b0e1805 is installed")
+    parser.add_argument("python", help="a Python in which the release is installed")
     parser.add_argument("rows", nargs="*", default=ROWS)
     arguments = parser.parse_args()
-    print("| work | b0e1805 (steps/s) | now | ratio |\n|---|--:|--:|--:|")
+    print("| work | the release (steps/s) | now | ratio |\n|---|--:|--:|--:|")
     for name in arguments.rows:
         old, new = best_rates([arguments.python, sys.executable], name)
         print(

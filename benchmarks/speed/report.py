@@ -6,12 +6,7 @@ from typing import Any
 
 from work import WORK
 
-NAMES = {
-    "sb3": "Stable-Baselines3",
-    "sbx": "SBX",
-    "hookrl+ShrinkQ": "hookrl with `ShrinkQ`",
-    "command": "`hookrl train`",
-}
+NAMES = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rejax": "rejax", "rltools": "RLtools"}
 
 
 def median(runs: list[dict[str, Any]], key: str = "steps_per_second") -> float:
@@ -25,50 +20,26 @@ def _lines(headings: str, rows: list[list[Any]], texts: int) -> str:
     return "\n".join([lines[0], rule, *lines[1:]]) + "\n"
 
 
+def _share(rate: float, limit: dict[str, float]) -> str:
+    return f"{rate * (limit['env_seconds'] + limit['arithmetic_seconds']):.0%}"
+
+
 def comparison(results: dict[str, Any]) -> str:
     rows = []
     for name in (name for name in WORK if name in results):
         libraries = results[name]["libraries"]
-        for library, runs in libraries.items():
-            ratio = median(libraries["hookrl"]) / median(runs)
-            rows.append(
-                [
-                    WORK[name].title if library == "hookrl" else "",
-                    NAMES.get(library, library),
-                    runs[0]["threads"],
-                    f"{median(runs):,.0f}",
-                    f"**{ratio:.{2 if ratio < 3 else 1}f}×**"
-                    if library in WORK[name].peers
-                    else "",
-                    *(f"{median(runs, key):.1f}" for key in ("compile_seconds", "wall_seconds")),
-                    f"{median(runs, 'peak_mb'):,.0f}",
-                ]
-            )
-    return _lines("work|library|threads|steps/s|hookrl is|start (s)|process (s)|peak MB", rows, 2)
-
-
-def breakdown(results: dict[str, Any]) -> str:
-    rows = []
-    for name in (name for name in WORK if "limit" in results.get(name, {})):
-        row, own = results[name], results[name]["libraries"]["hookrl"]
-        env, arithmetic = row["limit"]["env_seconds"], row["limit"]["arithmetic_seconds"]
-        whole, idle = 1 / median(own), 1 / row["idle"]["steps_per_second"]
-        parts = env, arithmetic, idle - env, whole - idle - arithmetic
-        other = row.get("other_mode")
+        own = libraries["hookrl"]
+        ratios = [median(own) / median(libraries[x]) if x in libraries else 0 for x in NAMES]
         rows.append(
             [
                 WORK[name].title,
-                own[0]["execution"],
-                f"{1 / (env + arithmetic):,.0f}",
-                f"{(env + arithmetic) / whole:.0%}",
-                *(f"{part * 1e6:,.0f}" for part in parts),
-                f"{median(own) / other['steps_per_second']:.2f}×" if other else "",
+                f"{median(own):,.0f}",
+                *(f"**{x:.{2 if x < 3 else 1}f}×**" if x else "" for x in ratios),
+                _share(median(own), results[name]["limit"]),
+                f"{median(own, 'compile_seconds'):.0f}",
             ]
         )
-    headings = (
-        "work|mode|limit (steps/s)|share of it|`env.step`|arithmetic|collecting|rest of updating"
-    )
-    return _lines(f"{headings}|against the other mode", rows, 2)
+    return _lines(f"work|steps/s|{'|'.join(NAMES.values())}|share of the limit|start (s)", rows, 1)
 
 
 def grid_table(results: dict[str, Any]) -> str:
@@ -77,9 +48,8 @@ def grid_table(results: dict[str, Any]) -> str:
         rates = {key: run["steps_per_second"] for key, run in cell.items() if key != "limit"}
         own, peer = rates["auto"], max(rates.get(f"sb3 on {n}", 0) for n in (1, 2))
         best = max((rates[key] for key in rates if key.startswith(("fused", "step"))), default=0)
-        share = own * (cell["limit"]["env_seconds"] + cell["limit"]["arithmetic_seconds"])
         ratios = [f"{own / other:.2f}×" if other else "" for other in (peer, best)]
-        rows.append([*name.split("/"), f"{own:,.0f}", f"{share:.0%}", *ratios])
+        rows.append([*name.split("/"), f"{own:,.0f}", _share(own, cell["limit"]), *ratios])
     headings = "algorithm|observations|memory|copies|batch|steps/s|share of the limit"
     return _lines(f"{headings}|against Stable-Baselines3|against the best choice", rows, 3)
 
@@ -87,10 +57,10 @@ def grid_table(results: dict[str, Any]) -> str:
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = [n for n in WORK if "limit" in results.get(n, {}) and "sb3" in WORK[n].peers]
+    names = [n for n in WORK if n in results and "sb3" in WORK[n].peers]
     # With an environment in the graph, the peer's environment is another.
     names = [name for name in names if not WORK[name].env.startswith("tensor/")]
-    figure = Figure(figsize=(7, 0.65 * len(names) + 0.8), layout="constrained")
+    figure = Figure(figsize=(7, 0.55 * len(names) + 0.8), layout="constrained")
     axes = figure.add_subplot()
     for place, (library, color) in enumerate({"hookrl": "C0", "sbx": "C1", "sb3": "0.6"}.items()):
         rows = {i: results[name]["libraries"] for i, name in enumerate(names)}

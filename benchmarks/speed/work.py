@@ -196,7 +196,7 @@ def work_named(name: str) -> Work:
 
 
 def _stepwise(work: Work) -> Work:
-    """As on Windows, and with runners or a GPU."""
+    """As on Windows."""
     title = f"{work.title}, stepwise"
     return dataclasses.replace(work, title=title, peers=("sb3",), execution="stepwise")
 
@@ -209,6 +209,20 @@ def _on_64_copies(algorithm: str, config: dict[str, Any], peer: dict[str, Any]) 
     models = _pass(4, 64, 64, 2) + (_pass(4, 64, 64, 1) if algorithm == "ppo" else 0)
     flops = 3 * models * config["num_epochs"]
     return Work(title, algorithm, "tensor/CartPole-v1", *steps, config, peer, flops, ("rejax",))
+
+
+def _on_pendulum(algorithm: str, in_graph: bool) -> Work:
+    """The sizes of RLtools' own benchmark. In the graph, it has its Pendulum in C++."""
+    cell = Cell(algorithm, "vector", "none", *((1, 100) if algorithm == "sac" else (4, 256)))
+    work = cell_work(cell, epochs=2, length=1024, width=64)
+    passes = 16 * 100 if algorithm == "sac" else 2 * 3 * 2
+    return dataclasses.replace(
+        work,
+        title=f"{algorithm.upper()}, 64×64, Pendulum{' in the graph' * in_graph}",
+        env=f"{'tensor/' * in_graph}Pendulum-v1",
+        flops=passes * _pass(3, 64, 64, 1),
+        peers=("rltools",) if in_graph else ("sb3", "sbx", "rltools"),
+    )
 
 
 _SMALL_DQN = _dqn("DQN, CartPole, 64×64", 16_384, 64, 32, 4, 1)
@@ -260,15 +274,15 @@ WORK = {
     "minatar": _minatar(),
     "atari": _atari(),
     "stepwise-dqn": _stepwise(_SMALL_DQN),
-    "stepwise-ppo": _stepwise(_PPO),
     "tensor-dqn": dataclasses.replace(
         _dqn("DQN, 64×64, CartPole in the graph", 49_152, 64, 32, 4, 1),
         env="tensor/CartPole-v1",
         peers=("sb3",),
     ),
+    "small-sac": _on_pendulum("sac", in_graph=False),
+    "tensor-sac": _on_pendulum("sac", in_graph=True),
+    "pendulum-ppo": _on_pendulum("ppo", in_graph=False),
+    "tensor-pendulum-ppo": _on_pendulum("ppo", in_graph=True),
     "tensor-ppo": _on_64_copies("ppo", {}, {"agent_kwargs": {"activation": "tanh"}}),
     "tensor-pqn": _on_64_copies("pqn", {}, {}),
-    "long-dqn": dataclasses.replace(
-        _dqn("DQN, CartPole, 64×64, 100,000 steps", 100_000, 64, 32, 4, 1), peers=("sb3",)
-    ),
 }

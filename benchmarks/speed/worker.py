@@ -3,10 +3,10 @@
 import argparse
 import contextlib
 import copy
-import io
 import json
 import resource
 import time
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -35,37 +35,19 @@ def example_env(work: Work) -> gym.Env[Any, Any]:
     return make_env(work.env)
 
 
-def make_policy(work: Work, hooks: Any = (), learns: bool = True, **changes: Any) -> Any:
+def make_policy(work: Work, hooks: Any = (), **changes: Any) -> Any:
     import hookrl
 
     env, config = example_env(work), {**work.config, "seed": 0, **changes}
     policy_class = hookrl.get_policy(work.algorithm)
-    if not learns:
-
-        class Idle(policy_class.algorithm.source):
-            def begin(self, seed: Any) -> None:
-                self.learning_starts = 2**62
-
-        hookrl.register_policy("idle", type("Idle", (policy_class.algorithm,), {"source": Idle}))
-        policy_class = hookrl.get_policy("idle")
     return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
 
 
-def run_hookrl(work: Work, variant: str) -> dict[str, Any]:
-    """`variant` is nothing, `ShrinkQ`, `idle` for no updates, or an execution mode."""
-    import tensorflow as tf
+def run_hookrl(work: Work, execution: str) -> dict[str, Any]:
+    from hookrl import train
 
-    import hookrl
-
-    class ShrinkQ:
-        @hookrl.hookimpl
-        def extra_loss(self, outputs: dict[str, Any]) -> Any:
-            return 1e-3 * tf.reduce_mean(tf.square(outputs["q_values"]))
-
-    train, hooks = hookrl.train, [ShrinkQ()] if variant == "ShrinkQ" else []
     started = time.perf_counter()
-    execution = variant if variant in ("fused", "stepwise") else work.execution
-    policy = make_policy(work, hooks, variant != "idle", execution=execution)
+    policy = make_policy(work, execution=execution or work.execution)
     train(policy, work.env, work.warm_up, report_every=work.steps)
     warm, before, steps = time.perf_counter(), policy.num_grad_updates, 0
     more = unit = work.steps - work.warm_up
@@ -77,22 +59,6 @@ def run_hookrl(work: Work, variant: str) -> dict[str, Any]:
         more = round(max(0, work.seconds / spent - 1) * steps / unit) * unit
     measured = timings(work, started, warm, policy.num_grad_updates - before, steps)
     return {**measured, "execution": result.execution}
-
-
-def run_command(work: Work) -> dict[str, Any]:
-    """`hookrl train`, whose rate has the warm-up in it."""
-    from hookrl._cli.main import main
-
-    settings = [f"--set={key}={json.dumps(value)}" for key, value in work.config.items()]
-    flags = [f"--steps={work.steps}", "--seed=0", "--no-preset", "--json", *settings]
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        main(["train", work.algorithm, work.env, *flags])
-    result = json.loads(printed.getvalue())
-    learning = work.steps - work.config["num_steps_sampled_before_learning_starts"]
-    return {
-        **timings(work, 0, result["compile_seconds"], result["num_grad_updates"], learning),
-        "steps_per_second": result["steps"] / result["seconds"],
-    }
 
 
 def run_rejax(work: Work) -> dict[str, Any]:
@@ -119,6 +85,34 @@ def run_rejax(work: Work) -> dict[str, Any]:
     assert train._cache_size() == 1 and state.global_step == work.steps
     learner = state.actor_ts if work.algorithm == "ppo" else state.q_ts
     return timings(work, started, warm, int(learner.step) * (1 - work.warm_up / work.steps))
+
+
+def run_rltools(work: Work) -> dict[str, Any]:
+    """It doesn't count its updates, so those are what its settings say."""
+    import rltools
+
+    config, started = work.config, time.perf_counter()
+    env: Any = {"path": str(Path(__file__).parent), "action_dim": 1, "observation_dim": 3}
+    if not work.env.startswith("tensor/"):
+        env = lambda: gym.wrappers.RescaleAction(example_env(work), -1, 1)  # noqa: E731
+    name = f"{work.algorithm}_{isinstance(env, dict)}"
+    common = {"enable_evaluation": False, "interface_name": name, "EPISODE_STEP_LIMIT": 200}
+    batch, unit = work.peer["batch_size"], config["num_envs"] * config["rollout_fragment_length"]
+    if work.algorithm == "sac":
+        sizes = dict.fromkeys(("ACTOR_BATCH_SIZE", "CRITIC_BATCH_SIZE"), batch)
+        module, updates = rltools.SAC(env, STEP_LIMIT=100_000, **sizes, **common), 1
+    else:
+        sizes = {"N_ENVIRONMENTS": config["num_envs"], "N_EPOCHS": config["num_epochs"]}
+        sizes["ON_POLICY_RUNNER_STEPS_PER_ENV"] = config["rollout_fragment_length"]
+        module = rltools.PPO(env, BATCH_SIZE=batch, TOTAL_STEP_LIMIT=10**7, **sizes, **common)
+        updates = config["num_epochs"] * unit // batch
+    state = module.State(0)
+    for _ in range(max(work.warm_up, batch + 1) // unit):
+        state.step()
+    warm, iterations = time.perf_counter(), 0
+    while time.perf_counter() - warm < work.seconds and not state.step():
+        iterations += 1
+    return timings(work, started, warm, iterations * updates, iterations * unit)
 
 
 def peer_env(work: Work) -> Any:
@@ -229,18 +223,16 @@ def limit(work: Work) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "library", help="hookrl, hookrl+VARIANT, command, sb3, sbx, rejax, or limit"
-    )
+    parser.add_argument("library", help="hookrl, hookrl+MODE, sb3, sbx, rejax, rltools, or limit")
     parser.add_argument("work", help="a row, or a cell of the grid")
     arguments = parser.parse_args()
-    (library, _, variant), chosen = arguments.library.partition("+"), work_named(arguments.work)
+    (library, _, mode), chosen = arguments.library.partition("+"), work_named(arguments.work)
     runners = {
-        "hookrl": lambda work: run_hookrl(work, variant),
-        "command": run_command,
+        "hookrl": lambda work: run_hookrl(work, mode),
         "sb3": lambda work: run_baselines(work, "sb3"),
         "sbx": lambda work: run_baselines(work, "sbx"),
         "rejax": run_rejax,
+        "rltools": run_rltools,
         "limit": limit,
     }
     print(json.dumps(runners[library](chosen)))

@@ -66,6 +66,8 @@ class ActionCodec:
         """One action of a NumPy batch, as a value of the space that shares no memory with it."""
         if self._is_one_index:  # Environments check a Python int faster than a NumPy one.
             return leaves[0].item(index)
+        if self.reader.paths == [()]:
+            return self._leaves[0].value(leaves[0][index])
         pairs = zip(self._leaves, leaves, strict=True)
         return self.reader.nest([leaf.value(x[index]) for leaf, x in pairs])
 
