@@ -8,9 +8,9 @@ import sys
 import tempfile
 import time
 
-from work import WORK
+from work import LONG_DQN
 
-SEEDS, EPISODES, CHOSEN = 20, 20, WORK["long-dqn"]
+SEEDS, EPISODES, CHOSEN = 20, 20, LONG_DQN
 
 
 def peer(seeds: range) -> None:

@@ -226,6 +226,7 @@ def _on_pendulum(algorithm: str, in_graph: bool) -> Work:
 
 
 _SMALL_DQN = _dqn("DQN, CartPole, 64×64", 16_384, 64, 32, 4, 1)
+LONG_DQN = _dqn("DQN, CartPole, 64×64, 100,000 steps", 100_000, 64, 32, 4, 1)
 _PPO = Work(
     "PPO, CartPole",
     "ppo",

@@ -35,12 +35,12 @@ def example_env(work: Work) -> gym.Env[Any, Any]:
     return make_env(work.env)
 
 
-def make_policy(work: Work, hooks: Any = (), **changes: Any) -> Any:
+def make_policy(work: Work, **changes: Any) -> Any:
     import hookrl
 
     env, config = example_env(work), {**work.config, "seed": 0, **changes}
     policy_class = hookrl.get_policy(work.algorithm)
-    return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
+    return policy_class(env.observation_space, env.action_space, config)
 
 
 def run_hookrl(work: Work, execution: str) -> dict[str, Any]:

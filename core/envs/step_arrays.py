@@ -24,6 +24,7 @@ from hookrl.core.spaces.reader import SpaceReader, check_cast
 OBSERVATION = "The observation from step()"
 # Values of these types need no closer look.
 NUMBERS = frozenset([float, int, bool, np.float64, np.float32, np.int64, np.int32])
+_INDICES = frozenset([int, np.int64, np.int32])
 # Bytes are dim if they never reach this share of their space's upper bound.
 _DIM = 1 / 16
 _FLOAT32 = np.dtype(np.float32)
@@ -37,9 +38,12 @@ class LeafCheck:
     def __init__(self, reader: SpaceReader, path: tuple[Any, ...], is_scaled: bool) -> None:
         self.path, self.name = path, path_name(OBSERVATION, path)
         self._encoding = encoding = reader.encodings[path]
-        self.shape = encoding.space.shape
-        is_bytes = isinstance(encoding.space, spaces.Box) and encoding.dtype == np.uint8
-        self._top = int(encoding.space.high.max()) if is_bytes and is_scaled else 0
+        space = encoding.space
+        self.shape = space.shape
+        is_index = isinstance(space, spaces.Discrete)
+        self.indices = range(space.start, int(space.start) + int(space.n)) if is_index else range(0)
+        is_bytes = isinstance(space, spaces.Box) and encoding.dtype == np.uint8
+        self._top = int(space.high.max()) if is_bytes and is_scaled else 0
         self._highest = 0
         self.trusted = frozenset() if self._may_be_dim() else encoding.exact
 
@@ -227,6 +231,9 @@ class StepArrays:
                 for part in path:
                     leaf = leaf[part]
                 if type(leaf) is not np.ndarray:
+                    if type(leaf) in _INDICES and int(leaf) in check.indices:
+                        view[index] = leaf
+                        continue
                     leaf = np.asarray(leaf)
                 if leaf.shape != shape:
                     raise ValueError

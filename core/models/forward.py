@@ -19,6 +19,7 @@ from hookrl.core.models.units import standardizing_layers
 from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
 from hookrl.core.ops.transforms import dimensions
 from hookrl.core.xla.compiling import is_tracing_for_xla
+from hookrl.core.xla.passes import SharedPasses
 
 # The models that start from whole numbers or bools, as in `[0, 0]`, and go on with floats.
 _WITH_FLOAT_STATE: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -75,20 +76,23 @@ def run_model(
     batch: SampleBatch,
     training: bool,
     after_encode: Callable[[], None] = lambda: None,
-    in_order: bool = False,
+    in_order: SharedPasses | None = None,
 ) -> dict[str, Any]:
     """The model's outputs by name, one row for each of the batch's, and its `state_out`.
 
-    `in_order` says that the rows mostly follow each other, and that no gradient is taken.
+    `in_order` is given where the rows mostly follow each other, and no gradient is taken.
     """
     inputs, state = _inputs_of(model, contents_of(batch)), []
-    previous, features = contents_of(batch).previous, None
-    if in_order and previous and is_tracing_for_xla() and _encodes_images(model):
-        features = _encode_next(model, inputs, _inputs_of(model, previous))
+    previous, features, earlier = contents_of(batch).previous, None, None
+    if in_order and is_tracing_for_xla() and _encodes_images(model):
+        steps = previous or contents_of(batch)
+        given, key = _inputs_of(model, steps), tree.flatten(model_inputs(model, steps.read))
+        earlier = in_order.get(model, [model.towers, *key], training, lambda: model.encode(given))
+        features = _encode_next(model, inputs, given, earlier) if previous else earlier
     if initial_state(model):
         features = features or _one_call()(run=lambda: _encode(model, inputs, training))
         after_encode()
-        before, after = _states_around(model, batch, features, training)
+        before, after = _states_around(model, batch, earlier if previous else features, training)
         if after and _unrolls_itself(model):
             outputs, state = model(features, after, training=training, is_encoded=True)
         else:
@@ -163,8 +167,8 @@ def _encodes_images(model: Any) -> bool:
     return bool(encoders) and all(isinstance(x, LeafEncoder) and x.has_images for x in encoders)
 
 
-def _encode_next(model: CatalogModel, inputs: Any, earlier: Any) -> list[Any]:
-    """`model.encode(inputs)`. A row that equals the next row of `earlier` gets its features."""
+def _encode_next(model: CatalogModel, inputs: Any, earlier: Any, encoded: Any) -> list[Any]:
+    """`model.encode(inputs)`. A row that equals the next of `earlier` is `encoded` already."""
     rows = tree.flatten(inputs)[0].shape[0]
     if rows is None:
         return model.encode(inputs)
@@ -180,12 +184,15 @@ def _encode_next(model: CatalogModel, inputs: Any, earlier: Any) -> list[Any]:
         put = functools.partial(tf.tensor_scatter_nd_update, indices=chosen[:, None])
         return [done + size, *(put(x, updates=y) for x, y in zip(features, new, strict=True))]
 
-    known, count = [tf.roll(x, -1, 0) for x in model.encode(earlier)], tf.reduce_sum(is_new)
+    known, count = [tf.roll(x, -1, 0) for x in encoded], tf.reduce_sum(is_new)
     return list(tf.while_loop(lambda done, *_: done < count, mend, [0, *known])[1:])
 
 
 def _states_around(model: Any, batch: SampleBatch, features: Any, training: bool) -> Any:
-    """The recurrent state that goes into each row, and that which comes out if it is known."""
+    """The recurrent state that goes into each row, and that which comes out if it is known.
+
+    For next observations, `features` are those of the steps that led to them, or `None`.
+    """
     previous = contents_of(batch).previous
     steps = previous or contents_of(batch)
     length = steps.sequence_length
@@ -200,7 +207,7 @@ def _states_around(model: Any, batch: SampleBatch, features: Any, training: bool
     if "burn_in" in steps.columns:
         burnt = _unroll(model, _context(model, steps.columns["burn_in"]), state, False)[1]
         state = [tf.stop_gradient(part[:, -1]) for part in burnt]
-    if previous is not None:
+    if features is None:
         features = _encode(model, _inputs_of(model, steps), False)
     timeline = reshape_head((features, steps.read("t")), 1, [sequences, length])
     if previous is None:

@@ -298,7 +298,9 @@ class Networks:
         def run() -> dict[str, Any]:
             gather = self._loss_gatherer(in_training)
             with self.units.running():
-                outputs = run_model(model, batch, in_training, gather, in_order)
+                outputs = run_model(
+                    model, batch, in_training, gather, scope.passes if in_order else None
+                )
             gather()
             return outputs
 

@@ -39,6 +39,13 @@ def product(op: tf.Operation) -> tf.Tensor | None:
     return None
 
 
+def _softmax(op: tf.Operation) -> tf.Tensor | None:
+    """XLA would join all layers before it into one kernel, which is slow for many rows."""
+    if (op.inputs[0].shape[0] or 0) < _LEAST_ROWS:
+        return None
+    return getattr(tf.raw_ops, op.type)(logits=kept(op.inputs[0]))
+
+
 def summed_over_rows(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     """`leftᵀ · right`, as in a layer's gradient. XLA's fast product takes no transposed `left`."""
     (rows, height), width = left.shape, right.shape[1]
@@ -277,7 +284,9 @@ _REWRITES: dict[str, Callable[[tf.Operation], tf.Tensor | None]] = {
     "Conv2D": _convolution,
     "Conv2DBackpropFilter": kernel_gradient,
     "Conv2DBackpropInput": image_gradient,
+    "LogSoftmax": _softmax,
     "MatMul": product,
+    "Softmax": _softmax,
 }
 
 
