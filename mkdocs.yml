@@ -28,6 +28,7 @@ nav:
       - guides/images.md
       - guides/many-agents.md
       - guides/offline.md
+      - guides/live.md
       - guides/runs.md
       - guides/experiments.md
       - guides/baseline.md

@@ -33,6 +33,8 @@ from .core.hooks.plugins import Algorithm as Algorithm
 from .core.hooks.plugins import Extension as Extension
 from .core.hooks.plugins import hookimpl as hookimpl
 from .core.hooks.plugins import hookspec as hookspec
+from .core.live.desk import Decision as Decision
+from .core.live.live import Live as Live
 from .core.loop.group import Episode as Episode
 from .core.ops.nests import Outputs as Outputs
 from .core.ops.nests import Seed as Seed
@@ -50,6 +52,7 @@ from .core.runs.evaluate import evaluate as evaluate
 from .core.runs.train import TrainResult as TrainResult
 from .core.runs.train import train as train
 from .core.teams.team import Team as Team
+from .registry.policies import get_extension as get_extension
 from .registry.policies import get_policy as get_policy
 from .registry.policies import list_policies as list_policies
 from .registry.policies import register_policy as register_policy

@@ -96,7 +96,7 @@ def fitted_q_evaluation(
         config: keys for the fit, as for an algorithm with replay and a target network. `gamma` and
             `seed` are by default the policy's.
     """
-    dataset, steps = open_dataset(dataset), whole_number(steps, "steps", 1)
+    dataset, steps = open_dataset(dataset).whole(), whole_number(steps, "steps", 1)
     inputs = parts_of(policy).schema.inputs if isinstance(policy, Policy) else ["obs"]
     dataset = dataset.completed(["terminateds", *(NEXT + name for name in inputs)])
     if isinstance(policy, Policy):

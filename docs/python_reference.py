@@ -9,13 +9,15 @@ from typing import Any
 import hookrl
 from hookrl.core.envs.wrappers import TrainingEnvs
 from hookrl.core.ops import nests
+from hookrl.core.policy.added_datasets import AddedDataset
 from hookrl.core.spaces.agents import Agents
 
 _SECTIONS = {
-    "Policies": "get_policy list_policies register_policy preset load Policy",
+    "Policies": "get_policy get_extension list_policies register_policy preset load Policy",
     "Training and evaluation": "train resume evaluate plot TrainResult EvalResult Episode",
     "Experiments": "sweep tune compare Comparison",
     "Datasets": "collect read_dataset fitted_q_evaluation",
+    "Live systems": "Live Decision",
     "Many agents": "Team describe_agents",
     "Errors and warnings": "HookRLError HookRLWarning",
     "Secrets": "without_secrets",
@@ -69,6 +71,7 @@ def class_entry(path: str, cls: type) -> list[str]:
     parts = []
     maker = next(base for base in cls.__mro__ if "__init__" in vars(base))
     results = hookrl.TrainResult, hookrl.EvalResult, hookrl.Episode, hookrl.Comparison
+    results += (hookrl.Decision,)
     is_result = cls in (*results, hookrl.Schedule)
     is_made_by_users = path.startswith("hookrl.") and not is_result
     if is_made_by_users and maker.__module__.startswith("hookrl"):
@@ -121,7 +124,7 @@ def python_page() -> list[str]:
         for name in names:
             parts += entry(f"hookrl.{name}", things[name])
     parts += ["## Objects that hookrl gives you", "You never import or construct these classes."]
-    for cls in (Agents, TrainingEnvs):
+    for cls in (AddedDataset, Agents, TrainingEnvs):
         parts += entry(cls.__name__, cls)
     for name, module in modules.items():
         parts += [f"## hookrl.{name}", docstring(module.__doc__ or "")]

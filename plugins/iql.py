@@ -27,10 +27,9 @@ class IQLConfig(CriticConfig):
 
 
 class IQL(ActorCritic):
-    """Learns values of a dataset's own actions only, and copies those that do better than usual."""
+    """Learns the values of stored actions only, and copies those that do better than usual."""
 
     Config = IQLConfig
-    needs_dataset = True
     loss_powers: ClassVar = {"critic": 2, "value": 2}
     search_space: ClassVar = {
         "lr": "log:1e-4..3e-3",

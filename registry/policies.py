@@ -63,6 +63,14 @@ def get_policy(name: str) -> "type[Policy]":
     return _policy_of(find("algorithm", name, algorithms()))
 
 
+def get_extension(name: str) -> Any:
+    """The class of an installed extension, to give it what no config can hold, such as a function.
+
+    Pass an instance among a policy's `hooks`.
+    """
+    return Resolver().extension(name)[0]
+
+
 def _offer(name: str, file: str, algorithm: type[Algorithm]) -> Entry:
     _from_files[name, file] = Entry("algorithm", name, file, "", lambda: algorithm)
     return _from_files[name, file]

@@ -13,6 +13,7 @@ from support import BUILT_IN, ROOT
 CORE = [
     *("base", "config", "hooks", "ops", "spaces", "xla", "batch", "models", "replay"),
     *("parts", "envs", "storage", "datasets", "policy", "teams", "loop", "runners", "runs"),
+    "live",
 ]
 LAYERS = [*(f"core/{name}" for name in CORE), "registry", "api", "plugins"]
 WITHOUT_TENSORFLOW = ["core/base", "core/config", "core/hooks", "core/storage"]

@@ -37,7 +37,12 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
         help="train on an .npz, CSV or Parquet file, a Minari folder or a Minari id; ENV is then "
         "for evaluation",
     )
-    common.add_column_flag(parser)
+    parser.add_argument(
+        "--demonstrations",
+        metavar="PATH",
+        help="a dataset that gives the share demonstration_fraction of each replayed batch",
+    )
+    common.add_table_flags(parser)
     parser.add_argument(
         "--policies",
         choices=["shared", "each"],
@@ -72,6 +77,7 @@ class Built:
     steps: int
     given: dict[str, Any]
     notes: list[str]
+    demonstrations: Any = None
 
     @property
     def policies(self) -> dict[str, Any]:
@@ -101,7 +107,9 @@ def build(
     import_tensorflow()
     from hookrl.core.parts.build import excusing
 
-    dataset = common.open_dataset(arguments)
+    dataset, demonstrations = (
+        common.open_dataset(arguments, x) for x in ("dataset", "demonstrations")
+    )
     hooks = [*more_hooks, *hook_files.load_hooks(arguments.hook)]
     policy_class = hookrl.get_policy(arguments.algorithm)
     algorithm = policy_class.algorithm
@@ -135,7 +143,7 @@ def build(
         notes.append(f"from {arguments.init_from}: {warm_starts.copy_weights(policy, source)}")
     start_tensorflow()
     steps = steps or (preset and preset.steps) or DEFAULT_STEPS
-    return Built(policy, env, dataset, preset, steps, given, notes)
+    return Built(policy, env, dataset, preset, steps, given, notes, demonstrations)
 
 
 def _source(arguments: argparse.Namespace) -> Any:

@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import math
+import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,8 @@ from typing import Any
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.text import Bare, read_float, read_python, typed
 from hookrl.core.config.options import whole_number
+
+OPTIONAL_DATA_FLAGS = ("demonstrations", "categories", "drop_empty")
 
 
 def count(flag: str, minimum: int) -> Callable[[str], int]:
@@ -137,21 +140,44 @@ def add_repeatable(parser: argparse.ArgumentParser, flag: str, metavar: str, hel
     )
 
 
-def add_column_flag(parser: argparse.ArgumentParser) -> None:
+def add_table_flags(parser: argparse.ArgumentParser) -> None:
     help = "where a CSV or Parquet dataset has a column, as in obs=stock,price or actions=order"
     add_repeatable(parser, "--column", "NAME=HEADING,...", help)
+    help = "the words under a heading, in the order of their numbers, as in mode=HOLD,CHARGE"
+    add_repeatable(parser, "--categories", "HEADING=WORD,...", help)
+    help = "leave out each row with an empty cell, and cut its episode there"
+    parser.add_argument("--drop-empty", action="store_true", help=help)
 
 
-def open_dataset(arguments: argparse.Namespace) -> Any:
-    """That of `--dataset` and `--column`, if there is one."""
+def open_dataset(arguments: argparse.Namespace, flag: str = "dataset") -> Any:
+    """That of a flag, with the flags of a table, if there is one."""
     from hookrl.core.datasets.files import read_dataset
 
-    if arguments.dataset is None:
-        if arguments.column:
-            raise ConfigError("--column needs --dataset.")
+    if arguments.dataset is None and getattr(arguments, "demonstrations", None) is None:
+        for name in ("column", "categories", "drop_empty"):
+            if getattr(arguments, name):
+                raise ConfigError(f"--{name.replace('_', '-')} needs --dataset.")
+    if getattr(arguments, flag) is None:
         return None
-    columns = {}
-    for name, value in parse_settings(arguments.column, "--column", parse=str).items():
-        is_text = isinstance(value, str)
-        columns[name] = [each.strip() for each in next(csv.reader([value]))] if is_text else value
-    return read_dataset(arguments.dataset, columns or None)
+    columns, categories = (_lists(getattr(arguments, x), x) for x in ("column", "categories"))
+    more = {"categories": categories, "drop_empty": arguments.drop_empty}
+    return read_dataset(getattr(arguments, flag), columns or None, **more)
+
+
+def _lists(settings: Sequence[Any], flag: str) -> dict[str, Any]:
+    return {
+        name: [each.strip() for each in next(csv.reader([x]))] if isinstance(x, str) else x
+        for name, x in parse_settings(settings, f"--{flag}", parse=str).items()
+    }
+
+
+def data_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those flags that a stored sweep or study may lack, if they are given."""
+    given = {name: getattr(arguments, name) for name in OPTIONAL_DATA_FLAGS}
+    if isinstance(path := given["demonstrations"], str | os.PathLike):
+        given["demonstrations"] = os.path.realpath(path) if os.path.exists(path) else str(path)
+    elif path is not None:
+        raise ConfigError(
+            "For many runs, demonstrations must be a path. Save them as a file first."
+        )
+    return {name: value for name, value in given.items() if value}

@@ -8,13 +8,19 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import common, hook_files, reopening
-from hookrl.core.base.errors import warn
+from hookrl.core.base.errors import ConfigError, warn
 from hookrl.core.base.text import format_return
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reopening.add_playing_flags(parser)
     parser.add_argument("--video", type=Path, metavar="FILE", help="record them, as .mp4 or .gif")
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        metavar="FILE.csv",
+        help="write each step's observation, action, reward and value, for hookrl plot",
+    )
     parser.add_argument(
         "--against",
         metavar="random|DIR",
@@ -34,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hookrl._cli.video import recording
 
+    if arguments.trace and (arguments.trace.suffix.lower() != ".csv" or arguments.against):
+        raise ConfigError("--trace needs a name that ends in .csv, and takes no --against.")
     env, policy = reopening.saved_environment(arguments), reopening.load_policy(arguments)
     against = arguments.against
     if against not in (None, "random"):
@@ -45,7 +53,10 @@ def run(arguments: argparse.Namespace) -> None:
             env = stack.enter_context(recording(env, space, arguments.video))
         chosen = {name: getattr(arguments, name) for name in ("episodes", "explore", "seed")}
         chosen["max_episode_steps"] = reopening.episode_limit(arguments)
-        result = hookrl.evaluate(policy, env, against=against, baseline=baseline, **chosen)
+        if arguments.trace:
+            result = _traced(arguments.trace, {"policy": policy, "baseline": baseline}, env, chosen)
+        else:
+            result = hookrl.evaluate(policy, env, against=against, baseline=baseline, **chosen)
     means = _info_means(arguments, result)
     if arguments.json:
         report = {name: getattr(result, name) for name in ("mean_return", "returns", "lengths")}
@@ -70,6 +81,21 @@ def run(arguments: argparse.Namespace) -> None:
     if result.outcomes:
         shares = (f"{n} {x} ({x / arguments.episodes:.0%})" for n, x in result.outcomes.items())
         print(", ".join(shares))
+
+
+def _traced(path: Path, players: dict[str, Any], env: Any, chosen: dict[str, Any]) -> Any:
+    from hookrl._traces import check_traceable, write_trace
+    from hookrl.core.runs.evaluate import compared, play_any, seed_of
+
+    seed = seed_of(players["policy"], chosen["seed"])
+    settings = env, chosen["episodes"], chosen["explore"], seed, chosen["max_episode_steps"]
+    played = {
+        name: (each, play_any(each, *settings, before_keeping=check_traceable))
+        for name, each in players.items()
+        if each is not None
+    }
+    write_trace(path, played, seed)
+    return compared(*(episodes for _, episodes in played.values()))
 
 
 def _show_difference(result: Any) -> None:

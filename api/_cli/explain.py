@@ -53,9 +53,9 @@ def _execution(built: building.Built) -> dict[str, str]:
     from hookrl.core.teams.team import roster_of
 
     roster = roster_of(built.policy)
-    if built.dataset is None and roster.first.algorithm.needs_dataset:
+    if built.dataset is None and roster.first.needs_dataset:
         return {"execution": "unknown", "execution_reason": "that depends on the --dataset"}
-    program = open_session(roster, built.dataset or built.env).program
+    program = open_session(roster, built.dataset or built.env, built.demonstrations).program
     return {"execution": program.mode, "execution_reason": program.reason}
 
 

@@ -21,7 +21,7 @@ class _Repeatable(argparse.Action):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folders", type=Path, nargs="+", metavar="DIR", help="runs, or folders of them"
+        "folders", type=Path, nargs="+", metavar="DIR", help="runs, folders of them, or traces"
     )
     parser.add_argument(
         "--out", type=Path, default=Path("curves.png"), metavar="FILE", help=".png or .svg"

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dataset", metavar="PATH", help="the run's dataset, if its copy is damaged"
     )
-    common.add_column_flag(parser)
+    common.add_table_flags(parser)
     common.add_ray_flag(parser)
     common.add_json_flag(parser)
 

@@ -73,6 +73,7 @@ def setup_of(arguments: argparse.Namespace, built: building.Built) -> Setup:
     settings = {name: getattr(arguments, name, None) for name in own}
     settings["eval_env"] = env if built.dataset or env is not built.env else None
     settings["info_keys"] = arguments.info_key
+    settings["demonstrations"] = built.demonstrations
     data = built.dataset or built.env
     return Setup(built.policy, data, built.steps, env, settings, arguments.final_episodes)
 

@@ -152,8 +152,9 @@ def _opened(
         known = [
             x for x in saved["cells"] if any(map(is_run, (folder / x["folder"]).glob("seed-*")))
         ]
-        for name, value in settings.items() if known else ():
-            if (had := saved["settings"].get(name, value)) != value:
+        optional = dict.fromkeys(common.OPTIONAL_DATA_FLAGS)
+        for name, value in (optional | settings).items() if known else ():
+            if (had := (optional | saved["settings"]).get(name, value)) != value:
                 raise CheckpointError(
                     f"The sweep in {folder} has {name} {had}, and this command has {value}. Their "
                     "runs cannot be compared, so choose another folder."
@@ -219,6 +220,7 @@ def _settings(flags: argparse.Namespace) -> dict[str, Any]:
             **{name: getattr(flags, name) for name in _PLAIN_FLAGS},
             **{name: _path_text(name, path) for name, path in paths.items()},
             **{name: environments.parse_keywords(given) for name, given in keywords.items()},
+            **common.data_settings(flags),
             "set": typed(dotted(keys)),
             "config": flags.config and typed(read_config_file(flags.config).values),
             "hook": list(map(hook_text, flags.hook)),

@@ -2,8 +2,10 @@
 
 import math
 import numbers
+import os
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from hookrl._plots.health import health_panels
@@ -32,6 +34,7 @@ def plot(
 
     Args:
         folders: a run folder, a sweep, a folder of runs or a `TrainResult`; or a list of those.
+            Or the CSV files of `hookrl eval --trace`, whose first episodes it draws step by step.
         metric: a column of `metrics.csv`, or a list of them, each of which gets a row of panels.
         labels: a name for each of `folders`. Default: the algorithm and its hooks.
         health: whether to draw one page of returns, losses, entropy or ε, value estimates and the
@@ -43,6 +46,18 @@ def plot(
     metrics = [metric] if isinstance(metric, str) else list(metric)
     if not (sources and metrics):
         raise HookRLError("plot needs at least one run and one metric.")
+    if any(map(_is_trace, sources)):
+        if (
+            health
+            or baseline is not None
+            or metrics != [_RETURN]
+            or not all(map(_is_trace, sources))
+        ):
+            raise HookRLError("A trace is drawn as it is, and only beside other traces.")
+        from hookrl._plots.traces import draw_traces
+
+        with plain_text():
+            return draw_traces(list(map(Path, sources)), labels, new_figure)
     if health and metrics != [_RETURN]:
         raise HookRLError("The health view chooses its own metrics. Ask for one or the other.")
     by_env = group_runs(sources, labels)
@@ -55,6 +70,11 @@ def plot(
         if baseline is not None:
             _draw_baseline(figure, _return_of(baseline, by_env))
     return figure
+
+
+def _is_trace(source: Any) -> bool:
+    is_path = isinstance(source, str | os.PathLike)
+    return is_path and Path(source).suffix.lower() == ".csv" and not Path(source).is_dir()
 
 
 def plain_text() -> Any:

@@ -4,12 +4,17 @@ import re
 from collections.abc import Sequence
 
 # In the order of the panels, after the returns and the user's own measures.
-_STATS = ("entropy", "cur_epsilon", "mean_q", "mean_value", "vf_explained_var", "cur_lr")
+_STATS = (
+    *("entropy", "cur_epsilon", "mean_q", "mean_value", "vf_explained_var"),
+    *("episode_cost", "cost_multiplier", "cur_lr"),
+)
 _TITLES = {
     "cur_epsilon": "ε of exploration",
     "mean_q": "value estimate (mean_q)",
     "mean_value": "value estimate (mean_value)",
     "vf_explained_var": "variance that the values explain",
+    "episode_cost": "cost of an episode",
+    "cost_multiplier": "λ of the cost",
     "cur_lr": "learning rate",
 }
 

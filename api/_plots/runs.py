@@ -223,13 +223,16 @@ def _setting(run: Run, cell: dict[str, Any] | None) -> Setting:
             facts += [(f"{name}.{key}".lstrip("."), text) for key, text in own.items()]
         if described.get("dataset"):
             env = env or (described.get("env") or {}).get("id") or described["eval_env_name"]
+        env = "a live system" if described.get("is_live") else env
     except (KeyError, TypeError, AttributeError) as error:
         raise HookRLError(
             f"The run.json of {run.name} is damaged: its env, algorithm, hooks or config is "
             "missing or of the wrong type."
         ) from error
-    for key in ("eval_env_name", "dataset", "observation_space", "team"):
+    for key in ("eval_env_name", "dataset", "observation_space", "team", "demonstrations"):
         facts.append((key, json.dumps(described.get(key), sort_keys=True)))
+    if described.get("demonstrations"):
+        label += ", with logs"
     if not (cell and cell["folder"]):
         return Setting(str(env or "unnamed environment"), label, tuple(facts))
     if not described.get("env") and str(env).endswith(

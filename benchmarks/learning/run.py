@@ -113,7 +113,9 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
 def publish(results: dict[str, Any]) -> None:
     page, tables = DOCS / "learning.md", (table(tasks, results) for tasks in SECTIONS.values())
-    page.write_text(re.sub(r"(?m)(^\|.*\n)+", lambda _: next(tables), page.read_text()))
+    page.write_text(
+        re.sub(r"(?m)(^\|.*\n)+", lambda _: next(tables), page.read_text(), count=len(SECTIONS))
+    )
     draw(results, DOCS / "images" / "learning.png")
 
 

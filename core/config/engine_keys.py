@@ -152,6 +152,11 @@ class AlgorithmConfig(Config):
         "Those processes. None: one a core if the copies can share them, and else one a copy.",
         minimum=1,
     )
+    max_env_restarts: int = option(
+        0,
+        "How often each copy is replaced if it raises or dies. Its episode is truncated.",
+        minimum=0,
+    )
     num_env_runners: int = option(0, "Ray actors that collect steps. 0: this process.", minimum=0)
     async_env_runners: bool = option(
         False, "Runners act on while the learner learns.", needs="num_env_runners"
@@ -198,6 +203,9 @@ class ReplayConfig(AlgorithmConfig):
         "n_step: that.",
         minimum=1,
         formerly=None,
+    )
+    demonstration_fraction: float = option(
+        0.5, "The share of each batch that is from demonstrations or logs.", minimum=0, maximum=1
     )
     replay_buffer_config: ReplayBufferConfig = option(ReplayBufferConfig(), "Replay.")
 

@@ -11,7 +11,7 @@ import tree
 
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import NEXT
-from hookrl.core.batch.schema import CLOCK, DERIVED, INT
+from hookrl.core.batch.schema import CLOCK, DERIVED, INT, Schema
 from hookrl.core.batch.user_columns import count_rows, read_columns
 from hookrl.core.datasets.dataset import (
     ENDS,
@@ -35,10 +35,20 @@ _NEED_ENDS = {"t", "eps_id", "discounts", "new_obs", *ENDS}
 
 
 def read_steps(
-    parts: Parts, dataset: Dataset, names: set[str] | None = None, agent: Any = None
+    parts: Parts,
+    dataset: Dataset,
+    names: set[str] | None = None,
+    agent: Any = None,
+    schema: Schema | None = None,
 ) -> dict[str, Any]:
-    """The columns of one agent that a policy stores, or `names`. Others are not looked at."""
-    schema, state = parts.schema, [np.array(part) for part in parts.networks.initial_state()]
+    """The columns of one agent that a policy stores, or `names`. Others are not looked at.
+
+    A `schema` says what is read, in place of the policy's own.
+    """
+    schema, state = (
+        schema or parts.schema,
+        [np.array(part) for part in parts.networks.initial_state()],
+    )
     # A run of the first release must find the same episodes again.
     dataset = dataclasses.replace(dataset, strict=parts.networks.units.edition.number == 1)
     reads = names or schema.fragment_reads | schema.relabel_reads | schema.train_reads

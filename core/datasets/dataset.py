@@ -59,6 +59,10 @@ class Dataset:
     def by_agent(self) -> "Mapping[Any, Dataset]":
         return self.of_agents or {None: self}
 
+    def whole(self) -> "Dataset":
+        """With all its columns in memory."""
+        return self
+
     def record(self) -> dict[str, Any]:
         """What a run folder keeps of it."""
         return {"path": self.path and str(self.path.absolute())}

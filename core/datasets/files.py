@@ -20,8 +20,8 @@ from hookrl.core.datasets import minari_format
 from hookrl.core.datasets.dataset import Dataset, Nested
 from hookrl.core.datasets.tables import reading
 from hookrl.core.datasets.tables.cells import Cells
-from hookrl.core.datasets.tables.headings import Wanted, parse_mapping
-from hookrl.core.datasets.tables.table import table_of
+from hookrl.core.datasets.tables.large import LargeTable
+from hookrl.core.datasets.tables.tidying import Reading, read_table
 from hookrl.core.envs.ids import storable
 from hookrl.core.spaces.agents import NAMELESS, Agents, agents_from_json, agents_to_json
 from hookrl.core.spaces.as_json import space_from_json, space_to_json
@@ -56,36 +56,57 @@ def is_dataset(given: Any) -> bool:
     return isinstance(given, Dataset | Mapping | os.PathLike) or hasattr(given, "iterate_episodes")
 
 
-def read_dataset(source: Any, columns: Mapping[str, Any] | None = None) -> Any:
+def read_dataset(
+    source: Any,
+    columns: Mapping[str, Any] | None = None,
+    *,
+    categories: Mapping[str, Any] | None = None,
+    drop_empty: bool = False,
+) -> Any:
     """A dataset for `train` or `fitted_q_evaluation`, with a mapping from a table's headings.
 
     Args:
         source: the path of a CSV file or of a Parquet file or folder, or a pandas data frame.
-            Without `columns`, it may be any dataset that `train` takes.
+            Without the other arguments, it may be any dataset that `train` takes.
         columns: a heading, a list of them, or a pattern such as `"stock_*"`, for each column that
             has no usual name in the table: `{"obs": ["stock", "price"], "actions": "order"}`. A
             `Dict` space takes a dict of those. `False` says that the table has no such column, as
             in `{"terminateds": False}` if no episode ends by itself.
+        categories: for each heading whose cells are words, a list of those in the order of their
+            numbers from 0, as in `{"mode": ["HOLD", "CHARGE"]}`; or a dict of each one's number.
+        drop_empty: whether to leave out each row with an empty cell in a mapped or usual column,
+            and cut its episode there. A warning gives their number.
     """
-    if columns is None:
+    if columns is None and not (categories or drop_empty):
         return open_dataset(source)
     if not (
         _is_frame(source) or (isinstance(source, str | os.PathLike) and _is_table(Path(source)))
     ):
         raise DataError("A mapping of columns is for a CSV file, a Parquet file or a data frame.")
-    return _open_table(source, parse_mapping(columns))
+    return _open_table(source, Reading.of(columns, categories, drop_empty))
 
 
-def _open_table(source: Any, wanted: Wanted) -> Dataset:
+def _open_table(source: Any, how: Reading) -> Dataset:
     if _is_frame(source):
-        return table_of(Cells(source, "the data frame"), wanted, None)
-    return table_of(reading.read_cells(Path(source), wanted), wanted, Path(source))
+        return read_table(Cells(source, "the data frame"), how, None)
+    if reading.is_parquet(path := Path(source)) and (large := LargeTable.of(path, how)).is_large:
+        return large
+    return read_table(reading.read_cells(path, how.columns), how, path)
+
+
+def reopen_large(record: Mapping[str, Any]) -> Dataset:
+    """From what its `record` gave."""
+    try:
+        path, how = Path(record["path"]), Reading.of(**record["in_parts"])
+    except TypeError as error:
+        raise DataError("The run's record of its dataset is damaged. Pass that again.") from error
+    return LargeTable.of(path, how)
 
 
 def open_dataset(given: Any) -> Dataset:
     """From a dict of arrays, a data frame, a `MinariDataset`, or the path of a file or folder."""
     if _is_frame(given):
-        return _open_table(given, {})
+        return _open_table(given, Reading.of())
     if isinstance(given, Dataset):
         return given
     if isinstance(given, Mapping):
@@ -99,7 +120,7 @@ def open_dataset(given: Any) -> Dataset:
         )
     path = Path(given)
     if _is_table(path):
-        return _open_table(path, {})
+        return _open_table(path, Reading.of())
     if _is_npz(path) or path.is_file():
         return read_npz(path)
     root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()

@@ -279,7 +279,9 @@ def _obey(game: Game, command: str, argument: Any) -> Any:
     if command == "ask":
         return cloudpickle.dumps(pickle.loads(argument)(game.attributes))
     if command == "reset":
-        game.seats, game.limit, seed = argument
+        game.seats, game.limit, seed, attributes = argument
+        for request in pickle.loads(attributes):
+            request(game.attributes)
     messengers = {agent: x for agent, x in game.seats.items() if isinstance(x, Messenger)}
     for agent, messenger in messengers.items():
         messenger.notes, messenger.chosen = [], argument[agent] if command == "step" else None

@@ -32,6 +32,8 @@ from hookrl.core.envs.env_worker import (
 from hookrl.core.envs.games import (
     FILLER,
     STARTS,
+    TERMINATED,
+    TRUNCATED,
     Score,
     Seat,
     as_float,
@@ -41,6 +43,7 @@ from hookrl.core.envs.games import (
     read_ends,
     read_flag,
 )
+from hookrl.core.envs.restarts import Restarts
 from hookrl.core.envs.step_arrays import LaneSeat, StepArrays
 from hookrl.core.envs.wrappers import Attributes, SetAttribute, owner_of
 from hookrl.core.ops.nests import by_path
@@ -63,10 +66,12 @@ class HostEnvs:
         owned: whether hookrl made them, and so closes them.
         local: those that were made in this process, with their wrappers. They may be closed.
         scores: by copy, that of the episode since `reset`, once it has ended under a `limit`.
+        replaced: the copies that have been replaced since `reset`.
     """
 
     def __init__(self, local: list[Any], agents: Agents, num_envs: int, owned: bool) -> None:
         self.local, self.agents, self.num_envs, self.owned = local, agents, num_envs, owned
+        self.restarts, self.replaced, self._seeds = Restarts(num_envs), set[int](), [0] * num_envs
 
     def may_mind_thread(self) -> bool:
         """Whether they may need to be stepped on the thread that made them, as OpenGL does."""
@@ -77,7 +82,8 @@ class HostEnvs:
     def bind(self, lanes: Sequence[StepArrays], limit: float | None = None, seed: int = 0) -> None:
         """Seat the agents; any without a lane acts at random. Episodes are cut at `limit` steps."""
         self.lanes, self.limit, self.scores = lanes, limit, dict[int, Score]()
-        self._waiting = [arrays for arrays in lanes if arrays.spec.may_wait]
+        may_lose_steps = self.restarts.most and limit is None
+        self._waiting = [arrays for arrays in lanes if arrays.spec.may_wait or may_lose_steps]
         self._seats: list[dict[Any, Seat]] = [{} for _ in range(self.num_envs)]
         for arrays in lanes:
             for lane in range(arrays.spec.count):
@@ -99,10 +105,28 @@ class HostEnvs:
         for matrix in (matrix for arrays in self.lanes for matrix in arrays.matrices):
             matrix[...] = 0  # A lane that sits out would keep a bad value for ever.
         self._clear_flags()
-        self.scores = {}
+        self.scores, self.replaced, self._seeds = {}, set(), list(seeds)
         self._reset(seeds)
 
     def _reset(self, seeds: list[int]) -> None:
+        raise NotImplementedError
+
+    def _recover(self, copies: Sequence[int], error: Exception) -> None:
+        """Replace some copies that have failed together, if that is allowed."""
+        while True:
+            self.restarts.count(copies, error)
+            self.replaced.update(copies)
+            for copy in copies:
+                self._seeds[copy] = env_seeds(1, self._seeds[copy], copy)[0]
+                for arrays in self.lanes:
+                    _cut_short(arrays, copy)
+            try:
+                return self._replace(copies)
+            except Exception as again:
+                error = again
+
+    def _replace(self, copies: Sequence[int]) -> None:
+        """Make them anew, and reset them."""
         raise NotImplementedError
 
     def begin_step(self) -> None:
@@ -128,12 +152,22 @@ class HostEnvs:
             env.close()
 
 
-class LocalEnvs(HostEnvs):
-    """Copies in this process, which are stepped in turn."""
+def _cut_short(arrays: StepArrays, copy: int) -> None:
+    """A filler that is truncated ends its lane's episode at the step before."""
+    width = len(arrays.spec.agents)
+    for lane in range(copy * width, (copy + 1) * width):
+        flags = arrays.flags[lane] & (FILLER | TERMINATED | TRUNCATED)
+        if not flags:
+            arrays.final_infos[lane].append({})
+        arrays.flags[lane] = flags if flags & TERMINATED else flags | TRUNCATED
 
-    def __init__(self, envs: list[Any], agents: Agents, owned: bool) -> None:
-        super().__init__(envs, agents, len(envs), owned)
-        self._games = [new_game(env, agents) for env in envs]
+
+class LocalEnvs(HostEnvs):
+    """Copies in this process, which are stepped in turn. With their `factory`, they are owned."""
+
+    def __init__(self, envs: list[Any], agents: Agents, factory: Callable[[], Any] | None) -> None:
+        super().__init__(envs, agents, len(envs), owned=factory is not None)
+        self._games, self._factory = [new_game(env, agents) for env in envs], factory
 
     def bind(self, lanes: Sequence[StepArrays], limit: float | None = None, seed: int = 0) -> None:
         super().bind(lanes, limit, seed)
@@ -141,8 +175,24 @@ class LocalEnvs(HostEnvs):
             game.seats, game.limit, game.score = seats, limit, None
 
     def _reset(self, seeds: list[int]) -> None:
-        for game, seed in zip(self._games, seeds, strict=True):
-            game.reset(seed)
+        for copy, seed in enumerate(seeds):
+            try:
+                self._games[copy].reset(seed)
+            except Exception as error:
+                self._recover([copy], error)
+
+    def _replace(self, copies: Sequence[int]) -> None:
+        (copy,) = copies
+        assert self._factory is not None
+        with contextlib.suppress(Exception):
+            self.local[copy].close()
+        self.local[copy] = self._factory()
+        self.restarts.prepare(self.local[copy])
+        game = self._games[copy] = new_game(self.local[copy], self.agents)
+        game.seats, game.limit = self._seats[copy], self.limit
+        for request in self.restarts.attributes[copy].values():
+            request(game.attributes)
+        game.reset(self._seeds[copy])
 
     @may_hang()
     def step(self) -> None:
@@ -150,11 +200,15 @@ class LocalEnvs(HostEnvs):
             self._clear_flags()
         for game in self._games:
             if game.score is None:
-                game.step()
+                try:
+                    game.step()
+                except Exception as error:
+                    self._recover([self._games.index(game)], error)
         if self.limit is not None:
             self.scores = {i: game.score for i, game in enumerate(self._games) if game.score}
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
+        self.restarts.remember(requests)
         return [ask(game.attributes) for ask, game in zip(requests, self._games, strict=True)]
 
     def _name(self, copy: int, agent: Any) -> str:
@@ -173,6 +227,7 @@ class LocalEnvs(HostEnvs):
             return super().replay(episodes, arrays)
         if any(began["steps"] is None for began in episodes):
             return "an episode was too long to record"
+        self._seeds = [began.get("number", 0) for began in episodes]
         codecs = {x: ActionCodec(space, False) for x, space in self.agents.action_spaces.items()}
         for copy, (game, began) in enumerate(zip(self._games, episodes, strict=True)):
             taken = {}
@@ -198,7 +253,7 @@ class AsyncEnvs(HostEnvs):
         self._factory = pack_factory(make, agents)
         self._workers = workers_for(count, self._factory, workers)
         self._is_stepping = False
-        self._early: list[Any] | Exception | None = None
+        self._early: list[Any] | None = None
 
     def may_mind_thread(self) -> bool:
         return False
@@ -207,37 +262,58 @@ class AsyncEnvs(HostEnvs):
         for worker in self._workers:
             worker.send(command, [arguments[copy] for copy in worker.copies])
 
-    def _receive(self) -> list[Any] | Exception:
-        """All answer before a failure is given, so that the sound ones can be kept."""
-        answers, failures = [], []
+    def _receive(self) -> list[Any]:
+        """Each worker's answers, or its failure. All answer, so that the sound ones can be kept."""
+        answers: list[Any] = []
         for worker in self._workers:
             try:
-                answers += worker.receive()
+                answers.append(worker.receive())
             except Exception as error:
-                failures.append(error)
-        return failures[0] if failures else answers
+                answers.append(error)
+        return answers
 
-    def _deliver(self, answers: list[Any]) -> None:
-        self.scores = {copy: score for copy, (_, score) in enumerate(answers) if score}
-        for seats, (notes, _) in zip(self._seats, answers, strict=True):
+    def _deliver_all(self, by_worker: list[Any]) -> None:
+        for worker, answers in zip(list(self._workers), by_worker, strict=True):
+            if isinstance(answers, Exception):
+                self._recover(worker.copies, answers)
+            else:
+                self._deliver(worker.copies, answers)
+
+    def _deliver(self, copies: Sequence[int], answers: list[Any]) -> None:
+        for copy, (notes, score) in zip(copies, answers, strict=True):
+            self.scores.pop(copy, None)
+            if score:
+                self.scores[copy] = score
             for agent, own in notes.items():
                 try:
-                    deliver(own, seats[agent])
+                    deliver(own, self._seats[copy][agent])
                 except DataError as error:
                     raise for_agent(agent, error) from None
+
+    def _renew(self, index: int) -> EnvWorker:
+        self._workers[index].close()
+        self._workers[index] = EnvWorker(self._workers[index].copies, self._factory)
+        return self._workers[index]
+
+    def _start(self, copy: int) -> tuple[Any, ...]:
+        """The argument of the command `reset`."""
+        seats = self._seats[copy].items()
+        sent = {agent: Messenger(x) if isinstance(x, LaneSeat) else x for agent, x in seats}
+        attributes = cloudpickle.dumps(list(self.restarts.attributes[copy].values()))
+        return sent, self.limit, self._seeds[copy], attributes
 
     def _reset(self, seeds: list[int]) -> None:
         self._is_stepping, self._early = False, None
         for index, worker in enumerate(self._workers):
             if not worker.is_sound:
-                worker.close()
-                self._workers[index] = EnvWorker(worker.copies, self._factory)
-        sent = [
-            {agent: Messenger(x) if isinstance(x, LaneSeat) else x for agent, x in seats.items()}
-            for seats in self._seats
-        ]
-        self._send("reset", [(x, self.limit, seed) for x, seed in zip(sent, seeds, strict=True)])
-        self._deliver(_or_raise(self._receive()))
+                self._renew(index)
+        self._send("reset", list(map(self._start, range(self.num_envs))))
+        self._deliver_all(self._receive())
+
+    def _replace(self, copies: Sequence[int]) -> None:
+        worker = self._renew([each.copies for each in self._workers].index(cast(range, copies)))
+        worker.send("reset", list(map(self._start, copies)))
+        self._deliver(copies, worker.receive())
 
     def begin_step(self) -> None:
         if not self._is_stepping:
@@ -253,22 +329,24 @@ class AsyncEnvs(HostEnvs):
         self.begin_step()
         answers, self._is_stepping, self._early = self._early or self._receive(), False, None
         self._clear_flags()
-        self._deliver(_or_raise(answers))
+        self._deliver_all(answers)
 
     def ask(self, requests: list[Any]) -> Sequence[Any]:
         if self._is_stepping:
             self._early = self._early or self._receive()
+        if self._early and self.restarts.most:  # One that has failed must answer too.
+            for index, answers in enumerate(self._early):
+                if isinstance(answers, Exception):
+                    self._renew(index)
+        self.restarts.remember(requests)
         self._send("ask", list(map(cloudpickle.dumps, requests)))
-        return list(map(cloudpickle.loads, _or_raise(self._receive())))
+        by_worker = self._receive()
+        for failure in (each for each in by_worker if isinstance(each, Exception)):
+            raise failure
+        return [cloudpickle.loads(answer) for answers in by_worker for answer in answers]
 
     def close(self) -> None:
         let_go(self._workers)
-
-
-def _or_raise(answers: list[Any] | Exception) -> list[Any]:
-    if isinstance(answers, Exception):
-        raise answers
-    return answers
 
 
 class VectorEnvs(HostEnvs):

@@ -99,7 +99,7 @@ def open_envs(first: FirstCopy, copies: int, configs: Sequence[AlgorithmConfig] 
             on_failure.enter_context(closed_on_failure(made[-1]))
         if len({id(each.unwrapped) for each in made}) < len(made):
             raise HookRLError("The factory must make a new environment each time it is called.")
-        return LocalEnvs(made, agents, owned=factory is not None)
+        return LocalEnvs(made, agents, factory)
 
 
 def training_copies(first: FirstCopy, configs: Sequence[AlgorithmConfig]) -> int:
@@ -141,7 +141,19 @@ def open_training_envs(
         raise ConfigError(f"{key} needs an id or a factory, not {kind}.")
     if overlaps(configs) and isinstance(first.env, gym.vector.VectorEnv):
         raise ConfigError(f"{key} needs a factory of single environments, not of a VectorEnv.")
-    if first.factory and isinstance(first.env, PooledEnv) and copies > 1 and not processes:
+    restarts = max(config.max_env_restarts for config in configs)
+    if restarts and not is_replaceable(first):
+        raise ConfigError(
+            "max_env_restarts needs an id or a factory of single environments, to make new copies "
+            "from.",
+            "max_env_restarts",
+        )
+    if (
+        first.factory
+        and isinstance(first.env, PooledEnv)
+        and copies > 1
+        and not (processes or restarts)
+    ):
         first.env.close()
         make = functools.partial(first.env.pool_of, copies)
         return VectorEnvs(make(), first.agents, make)
@@ -152,7 +164,13 @@ def open_training_envs(
         refuse_statistics_elsewhere(first.env, is_async or any(x.num_env_runners for x in configs))
     envs = open_envs(first, copies, configs)
     share_statistics(statistics, envs.local)
+    envs.restarts.most = restarts
+    envs.restarts.prepare = lambda env: share_statistics(statistics, [env])
     return envs
+
+
+def is_replaceable(first: FirstCopy) -> bool:
+    return first.factory is not None and not isinstance(first.env, gym.vector.VectorEnv)
 
 
 def describe_agents(env: Any) -> Agents:

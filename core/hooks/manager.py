@@ -26,7 +26,7 @@ class Implementation:
 
     hook: str
     label: str
-    plugin: object
+    plugin: object = dataclasses.field(hash=False)  # A dataclass has no hash.
     function: Callable[..., Any]
     arguments: tuple[str, ...]
     wrapper: bool

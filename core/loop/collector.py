@@ -149,6 +149,7 @@ class Collector:
         following = self._following(carried, decided["state"], outcome)
         if self._held:
             step[CLOCK] = marked_clock(step[CLOCK], outcome.recast)
+            carried["eps_id"] = following["eps_id"]  # A lost step ends an episode too.
             following = where_rows(live | outcome.starts, following, carried)
             self._acts.assign(outcome.acts)
         assign_nest(self._carried, following)

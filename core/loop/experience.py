@@ -1,9 +1,10 @@
 """A group's stored steps: keeps them raw, and reads them back as hooks should see them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+import tree
 
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.batch.derived import RewardClipper
@@ -24,6 +25,7 @@ from hookrl.core.replay.timeline import timeline_at
 # The entry of a minibatch's columns that holds those of the other agents.
 _OTHERS = "agents/others"
 _NEIGHBOURS = "views/neighbours"
+Sampled = tuple[Selection, dict[str, Any]]
 
 
 class Experience:
@@ -63,7 +65,7 @@ class Experience:
         sizes = source.num_envs, largest.capacity, history
         self.store = Store(self.schema, *sizes, capacity_key(largest), replayed, loan)
         in_team = CLOCK in self.store.specs and self.schema.other_reads.train is not None
-        self._reader = BatchReader(self.store, self.schema, gamma, in_team)
+        self._reader = BatchReader(self.store, self.schema, gamma, in_team, not fragment_length)
         self._discounted_returns = zero_variable([source.num_envs], tf.float32)
         self.variables = {
             **prefixed("store/", self.store.variables),
@@ -120,14 +122,25 @@ class Experience:
         self.store.add_postprocessed(*rows)
 
     def sample(
-        self, source: Source, update: tf.Tensor, timestep: Any, seed: tf.Tensor, relabel: Any = None
-    ) -> tuple[Selection, dict[str, Any]]:
+        self,
+        source: Source,
+        update: tf.Tensor,
+        timestep: Any,
+        seed: tf.Tensor,
+        relabel: Any = None,
+        sequences: int | None = None,
+        like_n_step: int | None = None,
+    ) -> Sampled:
         """A minibatch's place in the store, and its columns, with clipped `rewards`.
 
-        `relabel(steps, timeline)` may change the raw steps.
+        `relabel(steps, timeline)` may change the raw steps. For `joined`, it takes only the first
+        `sequences`, and has the columns that a source with `like_n_step` would give.
         """
         span = self.store.span(source.capacity)
         selection = source.select(span, update, timestep, seed)
+        if sequences is not None:
+            selection = Selection(*(part[:sequences] for part in selection))
+        reach = max(source.n_step, like_n_step or 1)
 
         def with_timeline(steps: SampleBatch, *place: tf.Tensor) -> None:
             times, sampled_times, lanes = place
@@ -137,12 +150,20 @@ class Experience:
 
         read = self._on_real_steps(selection) if self.may_wait else selection
         changes = self.clipper.rewards, with_timeline if relabel else None
-        columns = self._reader.minibatch(read, source.n_step, source.burn_in, *changes)
-        if neighbours := self._reader.neighbours(read, source.n_step, *changes):
+        columns = self._reader.minibatch(read, source.n_step, source.burn_in, *changes, reach)
+        if neighbours := self._reader.neighbours(read, reach, *changes):
             columns[_NEIGHBOURS] = neighbours
         if self.others is not None:
-            columns[_OTHERS], is_whole = self.others.minibatches(read, source)
+            columns[_OTHERS], is_whole = self.others.minibatches(read, source, reach)
             columns["valid"] &= is_whole
+        return selection, columns
+
+    def joined(self, parts: Sequence[Sampled]) -> Sampled:
+        """Minibatches, one after another."""
+        others = [columns.pop(_OTHERS, None) for _, columns in parts]
+        selection, columns = tree.map_structure(lambda *leaves: tf.concat(leaves, 0), *parts)
+        if self.others is not None:
+            columns[_OTHERS] = self.others.joined(others)
         return selection, columns
 
     def _on_real_steps(self, selection: Selection) -> Selection:
@@ -166,16 +187,22 @@ class Experience:
             contents_of(batch).others = self.others.as_batches(others, length)
         return batch
 
-    def learned(self, selection: Selection, own: Mapping[str, Selection], update: Update) -> None:
-        """Tell the sources, without the errors of rows that `prepare_batch` has appended."""
-        outputs, sampled = self._scaled(update.outputs), selection.valid.shape.num_elements()
+    def learned(
+        self, selection: Selection, ours: slice, own: Mapping[str, Selection], update: Update
+    ) -> None:
+        """Tell the sources of the sequences that are `ours`, without the errors of other rows."""
+        outputs, (sequences, length) = self._scaled(update.outputs), selection.valid.shape
+        rows = slice(ours.start * length, ours.stop * length)
         errors: Any = outputs.get("td_error")
-        if update.rows > sampled and tf.is_tensor(errors) and errors.shape[:1] == [update.rows]:
-            outputs = {**outputs, "td_error": errors[:sampled]}
-        self.source.learned(self.store.span(self.source.capacity), selection, outputs)
-        for name, source in self.own_sources.items():
-            errors = self._scaled(update.own_errors[name])
-            source.learned(self.store.span(source.capacity), own[name], errors)
+        if tf.is_tensor(errors) and errors.shape[:1] == [update.rows]:
+            outputs = {**outputs, "td_error": errors[rows]}
+        if ours != slice(0, sequences):
+            selection = Selection(*(part[ours] for part in selection))
+        if ours.stop > ours.start:
+            self.source.learned(self.store.span(self.source.capacity), selection, outputs)
+        for name, picked in own.items():
+            source, errors = self.own_sources[name], self._scaled(update.own_errors[name])
+            source.learned(self.store.span(source.capacity), picked, errors)
 
     def _scaled(self, outputs: dict[str, Any]) -> dict[str, Any]:
         """So that priorities have no unit."""

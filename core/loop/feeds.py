@@ -1,32 +1,28 @@
-"""Where a loop's steps come from: environments in this process or its workers, or a dataset."""
+"""Where a loop's steps come from: any feed, and that of environments."""
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tree
 
-from hookrl.core.datasets.columns import GAME
 from hookrl.core.envs.host_envs import HostEnvs, env_seeds
 from hookrl.core.envs.lanes import HostLanes, HostLink, Link
 from hookrl.core.envs.step_arrays import FinalInfos
 from hookrl.core.envs.wrappers import TrainingEnvs
-from hookrl.core.loop.backlog import LIVE, FragmentLayout
 from hookrl.core.loop.collector import Collector
-from hookrl.core.loop.group import FrozenGroup, Group
-from hookrl.core.loop.loop import Loop
+from hookrl.core.loop.group import Episode
 from hookrl.core.loop.schedule import COLLECT, Clock, Compile, Piece, Sink
 from hookrl.core.ops.nests import batch_specs
 from hookrl.core.ops.variables import assign_nest, prefixed, read_nest, zero_variable
 from hookrl.core.parts.state import RandomStreams
-from hookrl.core.xla.compiling import Compiled, DirectCall, as_one_kernel
-from hookrl.core.xla.control_flow import repeat, results_when, when
+from hookrl.core.xla.compiling import DirectCall, as_one_kernel
+from hookrl.core.xla.control_flow import results_when, when
 
 _DUE = tf.TensorSpec([], tf.int64)
-_CHUNK_ROWS = 4096
 
 
 class Feed:
@@ -40,10 +36,11 @@ class Feed:
         final_infos: those of each group's finished episodes, if it has any.
         calls_python: whether a fused program would need the callback.
         may_mind_thread: whether its environments may need the caller's thread.
+        has_own_loop: whether no other feed can go on with its loop.
         unfusable: why it cannot be part of a fused program, if it cannot.
     """
 
-    calls_python = may_mind_thread = False
+    calls_python = may_mind_thread = has_own_loop = False
     unfusable: str | None = None
 
     def __init__(self, clock: Clock) -> None:
@@ -68,6 +65,17 @@ class Feed:
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
         """Called at the start of each `train`."""
+
+    def supply(self, until: int) -> int:
+        """Called before each call of the program. Returns the timestep up to which that may run."""
+        return until
+
+    def episodes(self, logged: list[Episode]) -> list[Episode]:
+        """Those that have ended, given the ones that a group has seen end."""
+        return logged
+
+    def metrics(self) -> dict[str, Any]:
+        return {}
 
     def close(self) -> None:
         """Let go of its environments. It may be called twice."""
@@ -257,6 +265,10 @@ class EnvFeed(Feed):
     def doubts(self) -> dict[Any, str]:
         return {topic: x for lanes in self._lanes for topic, x in lanes.check.doubts().items()}
 
+    def metrics(self) -> dict[str, Any]:
+        restarts = self.envs and self.envs.restarts
+        return {"env_restarts": sum(restarts.counts)} if restarts and restarts.most else {}
+
     def has_failed(self) -> bool:
         return self.link.error is not None
 
@@ -287,80 +299,3 @@ class EnvFeed(Feed):
 
 def _variables(specs: Any) -> Any:
     return tree.map_structure(lambda x: zero_variable(x.shape, x.dtype), specs)
-
-
-class DatasetFeed(Feed):
-    """Each update counts as one timestep, which moves schedules and target networks.
-
-    Attributes:
-        fingerprint: that of the dataset's columns.
-        saved_as: the file that holds its stored steps. They never change, so one is enough.
-    """
-
-    def __init__(self, loop: Loop, fingerprint: str) -> None:
-        super().__init__(loop.clock)
-        self._loop, self.fingerprint = loop, fingerprint
-        self.saved_as: dict[str, Any] | None = None
-
-    def piece(self, compiled: Compile) -> Piece:
-        return compiled(self._loop.tick)
-
-
-def store_dataset(loop: Loop, steps: Sequence[Sequence[dict[str, Any]]], eager: bool) -> None:
-    """Keep and postprocess the columns of each group's lanes, a few thousand steps at a time."""
-    stored = [pair for pair in zip(loop.groups, steps, strict=True) if pair[0].store]
-    lanes = [columns for _, own in stored for columns in own]
-    marks = [np.arange(len(each["t"])) for each in lanes]
-    if any(group.postprocesses for group in loop.learners):  # The hook gets whole episodes.
-        marks = [each.get(GAME, each["eps_id"]) for each in lanes]
-    places = np.arange(max(each[-1] for each in marks) + 2)
-    # For each lane, how many of its rows lie before each place at which a chunk may stop.
-    ends = np.stack([np.searchsorted(each, places) for each in marks])
-    length = int(min(ends.max(), max(_CHUNK_ROWS, np.diff(ends).max())))
-    keepers = [_keeper(group, length) for group, _ in stored]
-
-    def postprocess() -> None:
-        for group in loop.learners:
-            group.finish_steps(length)
-            group.store.end_fragment()
-
-    postprocess_chunk = Compiled(postprocess, eager, jit=False)
-    for chunk in map(iter, _chunks(ends, length)):
-        for keep, (_, own) in zip(keepers, stored, strict=True):
-            keep([(columns, next(chunk)) for columns in own])
-        postprocess_chunk()
-
-
-def _keeper(group: Group | FrozenGroup, length: int) -> Any:
-    """A function that stores some rows of each lane's columns."""
-    layout = FragmentLayout(group.step_specs)
-
-    def keep_all(*matrices: tf.Tensor) -> None:
-        def keep_one(time: tf.Tensor) -> tf.Tensor:
-            group.store_step(layout.step(matrices, time))
-            return time + 1
-
-        repeat(lambda time: time < length, keep_one, 0)
-
-    def keep(chunk: list[tuple[dict[str, Any], slice]]) -> None:
-        matrices = layout.zeros(length, len(chunk))
-        for lane, (columns, rows) in enumerate(chunk):
-            views = layout.views([matrix[: rows.stop - rows.start, lane] for matrix in matrices])
-            views.pop(LIVE)[0][:] = True
-            for name, own in views.items():
-                for view, leaf in zip(own, tree.flatten(columns[name]), strict=True):
-                    view[:] = leaf[rows]
-            views["eps_id"][0][:] = columns["eps_id"][rows] * len(chunk) + lane
-        compiled(*map(tf.constant, matrices))
-
-    compiled = Compiled(keep_all, eager=False, jit=True)
-    return keep
-
-
-def _chunks(ends: Any, length: int) -> Iterator[list[slice]]:
-    """For each lane, runs of at most `length` rows, which stop at the same place of `ends`."""
-    first = 0
-    while first < ends.shape[1] - 1:
-        stop = min(int(np.searchsorted(own, own[first] + length, "right")) - 1 for own in ends)
-        yield [slice(own[first], own[stop]) for own in ends]
-        first = stop

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +10,7 @@ import tensorflow as tf
 from hookrl.core.batch.sample_batch import contents_of
 from hookrl.core.batch.schema import BOOL, FLOAT, INT
 from hookrl.core.envs.step_arrays import FinalInfos
-from hookrl.core.loop.experience import Experience
+from hookrl.core.loop.experience import Experience, Sampled
 from hookrl.core.loop.schedule import COLLECT, Step
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.variables import prefixed, zero_variable
@@ -26,7 +26,6 @@ from hookrl.core.xla.faults import Faults
 _LOG_ROWS, _MOST_TICKS = 131_072, 16_384
 # An iteration's phases are COLLECT and these.
 BEGIN, UPDATE, END = 1, 2, 3
-Sampled = tuple[Selection, dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +52,16 @@ class Episode:
 class EpisodeLog:
     """A row for each step of all lanes, of which it holds `ticks` between two `take`s.
 
+    Where a step `may_be_lost` with its copy of the environment, the episode ends before it.
+
     Attributes:
         returns: each lane's sum of rewards in its open episode.
     """
 
     READS: ClassVar = {"t": INT, "rewards": FLOAT, "terminateds": BOOL, "truncateds": BOOL}
 
-    def __init__(self, num_lanes: int) -> None:
+    def __init__(self, num_lanes: int, may_be_lost: bool = False) -> None:
+        self._has_ended = zero_variable([num_lanes], tf.bool) if may_be_lost else None
         self.ticks = min(max(64, _LOG_ROWS // num_lanes), _MOST_TICKS)
         self.returns = zero_variable([num_lanes], tf.float64)
         self._log = zero_variable([self.ticks, num_lanes, 3], tf.float64)
@@ -72,6 +74,10 @@ class EpisodeLog:
         total = self.returns.assign(tf.where(live, total, self.returns))
         ended = live & (columns["terminateds"] | columns["truncateds"])
         length = tf.cast(tf.where(ended, columns["t"] + 1, 0), tf.float64)
+        if self._has_ended is not None:
+            is_cut = _is_lost(step) & ~self._has_ended
+            self._has_ended.assign(tf.where(live, ended, self._has_ended | is_cut))
+            length = tf.where(is_cut, -tf.cast(columns["t"], tf.float64), length)
         time = tf.fill(length.shape, tf.cast(timestep, tf.float64))
         place = (self._written.assign_add(1) - 1) % self.ticks
         self._log.scatter_nd_update([[place]], tf.stack([total, length, time], 1)[None])
@@ -86,9 +92,18 @@ class EpisodeLog:
             log[ticks, lanes].tolist(), lanes.tolist(), strict=True
         ):
             copy, place = divmod(lane, len(ids))
-            info = infos[lane].popleft() if infos and infos[lane] else {}
-            episodes.append(Episode(total, int(length), int(time), copy, ids[place], info))
+            # A negative length marks an episode that was cut, and so has no last info.
+            info = infos[lane].popleft() if length > 0 and infos and infos[lane] else {}
+            episodes.append(Episode(total, abs(int(length)), int(time), copy, ids[place], info))
         return episodes
+
+
+def _is_lost(step: Step) -> tf.Tensor:
+    return ~step.live & step.columns["truncateds"]
+
+
+def _cut_before_lost(store: Store, step: Step) -> None:
+    when(tf.reduce_any(_is_lost(step)), lambda: store.cut_episodes(_is_lost(step)))
 
 
 class StatSums:
@@ -160,12 +175,22 @@ class TargetUpdates:
         self.last_iteration.assign(timestep)
 
 
+class LoggedShare(NamedTuple):
+    """So many of a minibatch's sequences come from a dataset, after so many `others`."""
+
+    experience: Experience
+    sequences: int
+    others: int
+
+
 class Group:
     """Stores the steps that it is given, and learns from them. Each phase says which is next.
 
     Attributes:
         position: counts the steps of the fragment, and then the updates that follow it.
         step_specs: the columns that `keep` reads.
+        logs: the dataset that gives a share of each minibatch, if there is one.
+        rests: if there is such a variable, no updates are made while it is true.
     """
 
     def __init__(
@@ -177,11 +202,15 @@ class Group:
         streams: RandomStreams,
         faults: Faults,
         stat_names: list[str],
+        may_lose_steps: bool = False,
     ) -> None:
         self.experience, self.learner, self._targets = experience, learner, targets
         self.counters, self._streams, self._faults = counters, streams, faults
         self.num_lanes, self.store = experience.source.num_envs, experience.store
-        self.episodes, self.stats = EpisodeLog(self.num_lanes), StatSums(stat_names)
+        self.episodes, self.stats = EpisodeLog(self.num_lanes, may_lose_steps), StatSums(stat_names)
+        self._may_lose_steps = may_lose_steps
+        self.logs: LoggedShare | None = None
+        self.rests: tf.Variable | None = None
         self.phase = zero_variable([], tf.int64)
         self.position = zero_variable([], tf.int64)
         self._unkept = zero_variable([self.num_lanes], tf.int64)
@@ -213,6 +242,8 @@ class Group:
         """Store a step, after whose count the policy was at `timestep`."""
         self.store_step(step)
         self.episodes.add(step, timestep)
+        if self._may_lose_steps:
+            _cut_before_lost(self.store, step)
         if self.experience.may_wait:
             self._unkept.assign_sub(tf.cast(step.live, tf.int64))
 
@@ -231,7 +262,10 @@ class Group:
         experience.source.begin(self._streams.seed("source/begin", timestep))
         for name, source in experience.own_sources.items():
             source.begin(self._streams.seed(f"source/begin/{name}", timestep))
-        self._advance(True, BEGIN, tf.where(experience.is_warm(), UPDATE, END))
+        if self.logs:
+            self.logs.experience.source.begin(self._streams.seed("source/begin/logs", timestep))
+        learns = experience.is_warm() if self.rests is None else experience.is_warm() & ~self.rests
+        self._advance(True, BEGIN, tf.where(learns, UPDATE, END))
 
     @property
     def postprocesses(self) -> bool:
@@ -262,7 +296,18 @@ class Group:
             name: sample(source, f"source/select/{name}", position % source.updates)
             for name, source in experience.own_sources.items()
         }
-        return sample(experience.source, "source/select", position), own
+        if not self.logs:
+            return sample(experience.source, "source/select", position), own
+        parts = []
+        for each, stream, update, count in (
+            (experience, "source/select", position, self.logs.others),
+            (self.logs.experience, "source/select/logs", 0 * position, self.logs.sequences),
+        ):
+            if count:
+                seed = self._streams.seed(stream, counters.num_grad_updates)
+                given = each.source, update, counters.timestep, seed, relabel
+                parts.append(each.sample(*given, count, experience.source.n_step))
+        return experience.joined(parts), own
 
     def learn(self, shared: Sampled, own: dict[str, Sampled], left: tf.Tensor) -> None:
         """The second half, which takes what `sample` gave. `left` is for `lr_decay`."""
@@ -276,11 +321,17 @@ class Group:
             batch, own_batches=own_batches, left=left, needs_stats=self.stats.are_empty()
         )
         learner.move_statistics(left)
-        experience.learned(shared[0], {name: each[0] for name, each in own.items()}, update)
+        self._tell_sources(shared[0], {name: each[0] for name, each in own.items()}, update)
         self.stats.add(update)
         self._targets.after_update()
         finished = self.position.assign_add(1) >= self.experience.source.updates
         self._advance(finished | update.outputs.get("stop_iteration", False), UPDATE, END)
+
+    def _tell_sources(self, shared: Selection, own: dict[str, Selection], update: Update) -> None:
+        first = self.logs.others if self.logs else shared.valid.shape[0]
+        self.experience.learned(shared, slice(0, first), own, update)
+        if self.logs:
+            self.logs.experience.learned(shared, slice(first, shared.valid.shape[0]), {}, update)
 
     def end(self) -> None:
         self.experience.store.end_fragment()
@@ -291,9 +342,12 @@ class Group:
 class FrozenGroup:
     """The lanes of a policy that only acts. It has a `store` if a teammate reads its steps."""
 
-    def __init__(self, num_lanes: int, counters: Counters, store: Store | None) -> None:
+    def __init__(
+        self, num_lanes: int, counters: Counters, store: Store | None, may_lose_steps: bool = False
+    ) -> None:
         self.num_lanes, self.counters, self.store = num_lanes, counters, store
-        self.episodes, self.stats = EpisodeLog(num_lanes), StatSums([])
+        self.episodes, self.stats = EpisodeLog(num_lanes, may_lose_steps), StatSums([])
+        self._may_lose_steps = may_lose_steps
         self.step_specs = store.specs if store else EpisodeLog.READS
         self.variables = {
             "episode_returns": self.episodes.returns,
@@ -306,6 +360,8 @@ class FrozenGroup:
     def keep(self, step: Step, timestep: tf.Tensor) -> None:
         self.store_step(step)
         self.episodes.add(step, timestep)
+        if self._may_lose_steps and self.store is not None:
+            _cut_before_lost(self.store, step)
 
     def store_step(self, step: Step) -> None:
         if self.store is not None:

@@ -70,15 +70,19 @@ class OtherAgents:
     one policy are read together, so that the graph hardly grows with their number.
     """
 
-    def __init__(self, parts: Parts, store: Store, lenders: list[Lender], seating: Seating) -> None:
+    def __init__(
+        self, parts: Parts, store: Store, lenders: list[Lender], seating: Seating, is_logged: bool
+    ) -> None:
         self._reads, self._gamma = parts.schema.other_reads, parts.config.gamma
         self._faults, self._store, self._lenders = parts.faults, store, lenders
         self._ids = [x for x in seating.order if any(x in each.ids for each in lenders)]
-        self._turn_based = seating.turn_based
+        self._turn_based, self._is_logged = seating.turn_based, is_logged
 
     def _reader(self, lender: Lender, names: set[str] | None) -> tuple[BatchReader, set[str]]:
         schema = lender.clipper.schema
-        reader = BatchReader(lender.store, schema, self._gamma, in_team=True)
+        reader = BatchReader(
+            lender.store, schema, self._gamma, in_team=True, is_logged=self._is_logged
+        )
         return reader, columns_wanted(self._reads, names, schema)
 
     def _find(self, lender: Lender, times: tf.Tensor, lanes: tf.Tensor, n_step: int) -> _Beside:
@@ -122,7 +126,9 @@ class OtherAgents:
             batches |= _by_agent(lender, contents_of(lender.clipper(fragment)).columns, 1)
         return given_batches(self._ids, (as_fragment(batches[agent]) for agent in self._ids))
 
-    def minibatches(self, selection: Selection, source: Source) -> tuple[list[Any], tf.Tensor]:
+    def minibatches(
+        self, selection: Selection, source: Source, reach: int
+    ) -> tuple[list[Any], tf.Tensor]:
         """Each lender's raw columns, and the rows for which all agents still have their steps."""
         length = selection.valid.shape[1]
         times = selection.times[:, None] + list(range(length))
@@ -134,10 +140,23 @@ class OtherAgents:
             theirs = Selection(at[:, 0], lanes, tf.ones_like(lanes, tf.float32), valid)
             reader, names = self._reader(lender, self._reads.train)
             lengths = source.n_step, source.burn_in
-            batches.append(reader.sequences_at(names, at, theirs, *lengths, lender.clipper.rewards))
+            rewards = lender.clipper.rewards
+            batches.append(reader.sequences_at(names, at, theirs, *lengths, rewards, reach))
             _show_joining(batches[-1], tf.reshape(found.joins, [-1]))
             is_whole &= ~tf.reduce_any(found.is_forgotten | found.may_join, 0)
         return batches, tf.reshape(is_whole, [-1])
+
+    def joined(self, parts: list[Any]) -> list[Any]:
+        """What `minibatches` gave for several selections, as for all of them in turn."""
+        joined = []
+        for lender, *own in zip(self._lenders, *parts, strict=False):
+
+            def join(*leaves: tf.Tensor, agents: int = len(lender.ids)) -> tf.Tensor:
+                by_agent = tf.concat([reshape_head(x, 1, [agents, -1]) for x in leaves], 1)
+                return reshape_head(by_agent, 2, [-1])
+
+            joined.append(tree.map_structure(join, *own))
+        return joined
 
     def as_batches(self, columns: list[Any], length: int) -> OtherBatches:
         """What `minibatches` gave, as the hooks get it."""

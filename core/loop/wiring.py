@@ -70,9 +70,18 @@ def stored_schema(parts: Parts, learns: bool) -> Schema:
 
 
 def loop_for(
-    members: Members, trained: Collection[str], seating: Seating, clock: Clock, rows: int = 0
+    members: Members,
+    trained: Collection[str],
+    seating: Seating,
+    clock: Clock,
+    rows: int = 0,
+    may_wait: bool = False,
 ) -> Loop:
-    """With `rows`, each lane has room for that many steps of a dataset, and takes none itself."""
+    """With `rows`, each lane has room for that many steps of a dataset, and takes none itself.
+
+    With `may_wait`, lanes may sit steps out whatever the seating.
+    """
+    may_lose = not rows and any(parts.config.max_env_restarts for parts in members.values())
     sources = {n: _sources(x, seating.lanes(n), rows) for n, x in members.items() if n in trained}
     readers, steps, spare = readers_among(members, trained, seating), [0], False
     for name, reader in readers.items():
@@ -86,9 +95,11 @@ def loop_for(
         loan = Loan(lent_columns(parts, readers), max(steps), spare)
         if name in sources:
             length = 0 if rows else parts.config.rollout_fragment_length
-            groups[name] = _group(parts, sources[name], length, loan, seating.may_wait)
+            groups[name] = _group(
+                parts, sources[name], length, loan, may_wait or seating.may_wait, may_lose
+            )
         else:
-            groups[name] = _frozen_group(parts, seating.lanes(name), loan)
+            groups[name] = _frozen_group(parts, seating.lanes(name), loan, may_lose)
     for name, parts in readers.items():
         if parts.config.num_devices > 1 and parts.schema.other_reads.train is not None:
             raise ConfigError(
@@ -96,7 +107,9 @@ def loop_for(
             )
         lenders = [_lender(seating, name, x, groups[x].store, members[x]) for x in members]
         lenders = [lender for lender in lenders if lender.ids]
-        groups[name].experience.others = OtherAgents(parts, groups[name].store, lenders, seating)
+        groups[name].experience.others = OtherAgents(
+            parts, groups[name].store, lenders, seating, rows > 0
+        )
     return Loop(clock, list(groups.values()))
 
 
@@ -157,20 +170,24 @@ def _checked(source: Any, who: str) -> Source:
     return source
 
 
-def _group(parts: Parts, sources: _Sources, length: int, loan: Loan, may_wait: bool) -> Group:
+def _group(
+    parts: Parts, sources: _Sources, length: int, loan: Loan, may_wait: bool, may_lose: bool
+) -> Group:
     learner, counters, config = parts.learner, parts.counters, parts.config
     rewards = parts.clipper, parts.networks.units.returns, config.gamma
     experience = Experience(sources.shared, *rewards, length, sources.own, loan, may_wait)
     every = max(each.every for each in learner.objectives if each.is_algorithms)
     targets = TargetUpdates(parts.networks.targets, counters, config, every)
     stats = parts.findings.stats
-    return Group(experience, learner, targets, counters, parts.streams, parts.faults, stats)
+    return Group(
+        experience, learner, targets, counters, parts.streams, parts.faults, stats, may_lose
+    )
 
 
-def _frozen_group(parts: Parts, lanes: int, loan: Loan) -> FrozenGroup:
+def _frozen_group(parts: Parts, lanes: int, loan: Loan, may_lose: bool) -> FrozenGroup:
     schema, key = stored_schema(parts, learns=False), "The replay capacity of a teammate"
     store = Store(schema, lanes, 0, 0, key, False, loan) if loan.columns else None
-    return FrozenGroup(lanes, parts.counters, store)
+    return FrozenGroup(lanes, parts.counters, store, may_lose)
 
 
 def lane_spec_for(parts: Parts, ids: tuple[Any, ...], copies: int) -> LaneSpec:

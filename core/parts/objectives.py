@@ -157,6 +157,8 @@ class Objectives:
             objective.optimizer = optimizer
             trained = {names[id(variable)]: variable for variable in objective.variables}
             self._state.add_others(f"optimizers/{objective.name}", name_slots(optimizer, trained))
+            if all(x.startswith(tuple(f"{n}/" for n in self._state.optional)) for x in trained):
+                self._state.optional.add(f"optimizers/{objective.name}")
 
     def _config_of(self, objective: Objective) -> AlgorithmConfig:
         """The config as the hook `optimizer` gets it: with the objective's own rate, if any."""

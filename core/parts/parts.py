@@ -1,6 +1,7 @@
 """`Parts`: the engine's record of one policy."""
 
 import dataclasses
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -63,6 +64,7 @@ class Activity:
     is_training: bool = False
     in_fused_program: bool = False
     stop_requested: bool = False
+    live_thread: threading.Thread | None = None
 
 
 @dataclasses.dataclass
@@ -159,8 +161,18 @@ class Parts:
             self.schema.agent_columns or self.schema.other_reads
         )
 
+    @property
+    def needs_dataset(self) -> bool:
+        """Unless a hook puts other actions in the place of the policy's own, as an expert does."""
+        return self.algorithm.needs_dataset and "actions" not in self.schema.postprocessed
+
     def idle(self) -> Self:
-        """Refuses a caller that is an environment inside this policy's own program."""
+        """Refuses a caller that is an environment inside its own program, or not its learner."""
+        if self.activity.live_thread not in (None, threading.current_thread()):
+            raise PolicyInUseError(
+                "This policy is learning in a Live. Close that first, or use hookrl.load on its "
+                "run folder."
+            )
         if self.activity.in_fused_program:
             raise PolicyInUseError(
                 "The policy was used while its fused training program was running, which would "

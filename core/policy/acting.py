@@ -18,6 +18,7 @@ from hookrl.core.parts.parts import Parts
 from hookrl.core.parts.scopes import Scope
 from hookrl.core.spaces.reader import check_cast, check_finite
 from hookrl.core.xla.compiling import BatchFunction, DirectCall
+from hookrl.core.xla.copies import Copies
 
 Columns = dict[str, list[Any]]
 
@@ -40,7 +41,11 @@ class NumpyActor:
 
     def read(self, given: Mapping[str, Any], batched: bool) -> Columns:
         """From `obs`, `state_in`, `infos`, and any views or `info` columns."""
-        schema, initial = self._parts.idle().schema, self.initial_state
+        self._parts.idle()
+        return self._read(given, batched)
+
+    def _read(self, given: Mapping[str, Any], batched: bool) -> Columns:
+        schema, initial = self._schema, self.initial_state
         if given.get("obs") is None:
             raise DataError("There is no observation: obs is missing or None.")
         obs = self._codecs.observations.arrays(given["obs"], batched)
@@ -162,6 +167,50 @@ class NumpyActor:
         return dist.logp(inputs["actions"])
 
 
+class DetachedActor(NumpyActor):
+    """Acts on one observation with copies of the variables, and so never waits for a learner.
+
+    It compiles at once. In eager execution it has the variables themselves.
+    """
+
+    def __init__(self, parts: Parts, explore: bool) -> None:
+        super().__init__(parts)
+        self._copies, self._lock = Copies(), threading.Lock()
+        specs = self._specs([*self._schema.inputs, "prev_rewards", "state_in", "tick"])
+
+        def act(inputs: dict[str, Any]) -> dict[str, Any]:
+            self._faults.code.assign(0)
+            return self._act(inputs, explore)
+
+        with placed_on(parts.device):
+            self._function = _PackedFunction(act, specs, self._eager, 1, self._copies.use_in)
+        if not self._eager:
+            parts.python_calls.is_muted = True
+            try:
+                self._function({}, 1, False)
+            finally:
+                parts.python_calls.is_muted = False
+
+    def read(self, given: Mapping[str, Any], batched: bool) -> Columns:
+        return self._read(given, batched)
+
+    def decide(self, columns: Columns, number: int) -> tuple[Any, list[Any], dict[str, Any]]:
+        """The action, the state and the extras. `number` seeds it."""
+        with self._lock:
+            results = self._function({**columns, "tick": [number % 2**31]}, 1, False)
+        if fault := results.pop("_fault").item(0):
+            raise self._faults.error_for(fault)
+        return (
+            self._codecs.actions.value(results.pop("_env_actions")),
+            results.pop("_state"),
+            results,
+        )
+
+    def refresh(self) -> None:
+        with self._lock, placed_on(self._parts.device):
+            self._copies.refresh()
+
+
 def _checked(name: str, leaves: Any, like: Any, rows: int, batched: bool) -> list[Any]:
     arrays = [np.asarray(leaf) if batched else np.asarray(leaf)[None] for leaf in leaves]
     found = [array.shape for array in arrays]
@@ -182,10 +231,21 @@ class _PackedFunction:
     With a fixed number of `rows` it is compiled, and each call takes a fraction of the time.
     """
 
-    def __init__(self, function: Any, specs: dict[str, Any], eager: bool, rows: int | None) -> None:
+    def __init__(
+        self,
+        function: Any,
+        specs: dict[str, Any],
+        eager: bool,
+        rows: int | None,
+        change: Any = lambda graph: graph,
+    ) -> None:
         self._function, self._inputs = function, Packing(specs)
         self._outputs = Packing({})
-        self._fixed = DirectCall(self._run, self._inputs.allocate(rows), eager) if rows else None
+        self._fixed = (
+            DirectCall(self._run, self._inputs.allocate(rows), eager, change=change)
+            if rows
+            else None
+        )
         self._fixed_views = self._inputs.views(self._fixed.arrays) if self._fixed else {}
         self._lock = threading.RLock()
         self._batch = BatchFunction("compute_actions", lambda x: self._run(*x), eager)

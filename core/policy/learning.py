@@ -20,7 +20,7 @@ from hookrl.core.batch.sample_batch import (
     contents_of,
     given_batches,
 )
-from hookrl.core.batch.schema import Schema
+from hookrl.core.batch.schema import IS_LOGGED, Schema
 from hookrl.core.batch.user_columns import count_rows, read_columns
 from hookrl.core.config.options import whole_number
 from hookrl.core.ops.devices import placed_on
@@ -123,6 +123,7 @@ class NumpyLearner:
         """With the columns that the engine derives, unless the user has given them."""
         ones = np.ones(count_rows(columns), np.float32)
         derived = {"weights": ones, "valid": ones > 0, "n_steps": ones.astype(np.int32)}
+        derived[IS_LOGGED] = ones == 0
         if "terminateds" in columns:
             derived["discounts"] = np.where(
                 columns["terminateds"], 0, self._parts.config.gamma * ones
@@ -247,7 +248,9 @@ class NumpyLearner:
         rows = tf.shape(columns["t"])[0] if columns["t"].shape[0] is None else len(columns["t"])
         reader = BatchReader(ArrayRows(columns), schema, self._parts.config.gamma)
         valid = tf.ones([rows, 1], tf.bool)
-        fragment = reader.fragment({*columns, *views}, tf.zeros([1], tf.int64), rows, valid)
+        fragment = reader.fragment(
+            {*columns, *views, IS_LOGGED}, tf.zeros([1], tf.int64), rows, valid
+        )
         shown = {*views, *(name + INSIDE for name in views)}
         added = {
             name: column for name, column in contents_of(fragment).columns.items() if name in shown

@@ -31,6 +31,7 @@ from hookrl.core.parts.objectives import Objective
 from hookrl.core.parts.parts import Parts, Provenance
 from hookrl.core.policy import assembly
 from hookrl.core.policy.acting import NumpyActor
+from hookrl.core.policy.added_datasets import AddedDataset
 from hookrl.core.policy.assembly import device_for
 from hookrl.core.policy.export import export
 from hookrl.core.policy.learning import NumpyLearner
@@ -118,7 +119,8 @@ class Policy:
             self._acting, self._learning = NumpyActor(self._parts), NumpyLearner(self._parts)
 
     def _counter(self, variable: tf.Variable) -> Any:
-        return variable.read_value() if self._parts.idle().scopes.is_active else int(variable)
+        parts = self._parts if self._parts.activity.live_thread else self._parts.idle()
+        return variable.read_value() if parts.scopes.is_active else int(variable)
 
     # What hooks use.
 
@@ -308,6 +310,14 @@ class Policy:
         """Add a column that shows `data_col` at other steps: see `ViewRequirement`."""
         self._in_setup("add_view").schema.add_view(name, ViewRequirement(data_col, shift))
 
+    def add_dataset(self, data: Any) -> AddedDataset:
+        """Logged steps for hooks to `sample`: any dataset that `train` takes, or a function for it.
+
+        It is read when learning first needs it, and needs only the columns that those hooks read.
+        No checkpoint has it, so a policy loads and acts without it.
+        """
+        return AddedDataset(self._in_setup("add_dataset"), data)
+
     def add_info_column(
         self,
         key: str,
@@ -403,6 +413,11 @@ class Policy:
         hundred agents that share a policy as for three.
         """
         return self._parts.teammates.map(function, batch, seed)
+
+    @_plain_python
+    def policy_actions(self, env_actions: Any) -> Any:
+        """A batch of actions in the environment's units, clipped to its space, in the policy's."""
+        return self._parts.codecs.actions.to_policy(env_actions)
 
     @_plain_python
     def scheduled(self, schedule: Schedule) -> tf.Tensor:

@@ -15,7 +15,7 @@ from hookrl.core.batch.sample_batch import (
     as_fragment,
     contents_of,
 )
-from hookrl.core.batch.schema import Schema, join_steps, shifts_of
+from hookrl.core.batch.schema import IS_LOGGED, Schema, join_steps, shifts_of
 from hookrl.core.ops.nests import reshape_head, where_rows
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import dimensions
@@ -155,11 +155,17 @@ class BatchReader:
     """Reads the columns that a policy needs from a timeline: a `Store`, or `ArrayRows`."""
 
     def __init__(
-        self, stored: RowSource, schema: Schema, gamma: float, in_team: bool = False
+        self,
+        stored: RowSource,
+        schema: Schema,
+        gamma: float,
+        in_team: bool = False,
+        is_logged: bool = False,
     ) -> None:
         """`in_team`, a return stops where an agent joins or leaves, as its teammates' do."""
         self._steps = functools.partial(_Steps, stored, schema)
         self._schema, self._gamma, self._in_team = schema, gamma, in_team
+        self._is_logged = is_logged
 
     def fragment(
         self, names: Iterable[str], starts: tf.Tensor, length: Any, valid: tf.Tensor
@@ -189,8 +195,12 @@ class BatchReader:
         burn_in: int,
         reward_filter: Filter,
         relabel: Relabel | None = None,
+        reach: int = 0,
     ) -> dict[str, Any]:
-        """The selected sequences' columns. Raw rewards are filtered before they are summed."""
+        """The selected sequences' columns. Raw rewards are filtered before they are summed.
+
+        A recurrent model gets the steps after them that a return of `reach` steps would need.
+        """
         names, length = self._schema.train_reads | {"num_grad_updates"}, selection.valid.shape[1]
         steps = self._sequences(selection, 0, length)
         postprocessed = self._schema.postprocessed
@@ -205,7 +215,7 @@ class BatchReader:
         weights = tf.broadcast_to(selection.weights[:, None], selection.valid.shape)
         columns["weights"] *= tf.reshape(weights, [-1])
         context = _Changes(self._schema, postprocessed, reward_filter)
-        return columns | self._memory(names, selection, length, n_step, burn_in, context)
+        return columns | self._memory(names, selection, length, reach or n_step, burn_in, context)
 
     def neighbours(
         self, selection: Selection, n_step: int, reward_filter: Filter, relabel: Relabel | None
@@ -236,6 +246,7 @@ class BatchReader:
         n_step: int,
         burn_in: int,
         reward_filter: Filter,
+        reach: int,
     ) -> dict[str, Any]:
         """Like `minibatch`, for sequences whose `[sequences, length]` times may have jumps."""
         envs = tf.broadcast_to(selection.envs[:, None], times.shape)
@@ -246,7 +257,7 @@ class BatchReader:
         columns["seq_lens"] = tf.reduce_sum(tf.cast(selection.valid, tf.int32), 1)
         spans = times[:, -1] + 1 - selection.times
         context = _Changes(self._schema, self._schema.postprocessed, reward_filter)
-        return columns | self._memory(names, selection, spans, n_step, burn_in, context)
+        return columns | self._memory(names, selection, spans, reach, burn_in, context)
 
     def _memory(
         self,
@@ -307,7 +318,7 @@ class BatchReader:
         return dict(reshape_head(columns, 1, [selection.times.shape[0], length]))
 
     def _transitions(
-        self, steps: _Steps, names: Iterable[str], changes: _Changes, n_step: int = 1
+        self, steps: _Steps, names: Collection[str], changes: _Changes, n_step: int = 1
     ) -> dict[str, Any]:
         changed = [changes.relabelled(steps, shift) for shift in range(n_step)]
         postprocessed, read = changes.postprocessed, functools.partial(changes.value, steps)
@@ -332,6 +343,8 @@ class BatchReader:
             taken += tf.cast(goes_on, tf.int32)
         last = steps if n_step == 1 else steps.later(taken - 1)
         columns = {"rewards": rewards, "discounts": discounts, "n_steps": taken}
+        if IS_LOGGED in names:
+            columns[IS_LOGGED] = tf.fill(dimensions(rewards), self._is_logged)
         if "weights" not in postprocessed:
             columns["weights"] = tf.ones_like(rewards)
         for name in sorted(set(names) - {*columns, *PER_SEQUENCE, "valid"}):

@@ -4,15 +4,14 @@ import gc
 import math
 import urllib.parse
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import tensorflow as tf
 import tree
 
 from hookrl.core.base.errors import ConfigError, DataError
+from hookrl.core.base.memory import memory_limit
 from hookrl.core.base.npz_files import Rows
 from hookrl.core.batch.packing import Packing
 from hookrl.core.batch.schema import INT, Schema
@@ -34,21 +33,13 @@ def refuse_if_too_large(size: int, key: str) -> None:
     """Raise before `size` bytes are allocated if they cannot fit; `key` is the one to lower."""
     if size > _WORTH_COLLECTING:
         gc.collect()  # Python may not yet have noticed that an earlier policy was dropped.
-    available = _memory_limit()
+    available = memory_limit()
     if size > available:
         raise ConfigError(
             f"The stored steps would take {size / 1e9:,.1f} GB, and {available / 1e9:,.1f} GB of "
             f"memory is available. Lower {key}.",
             key,
         )
-
-
-def _memory_limit() -> float:
-    """Bytes that can still be allocated, as far as the system tells."""
-    limits, container = [psutil.virtual_memory().available], Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (text := container.read_text().strip()).isdigit():
-        limits.append(int(text))
-    return min(limits)
 
 
 class Ring:

@@ -115,25 +115,28 @@ def evaluate(
         opponent = "random"
     elif against is not None:
         raise ConfigError(f'against must be a policy, a team or "random", not {against!r}.')
-    settings = env, episodes, explore, _seed_of(policy, seed), max_episode_steps
-    result = summary_of(_play(policy, *settings, against=opponent))
-    if baseline is None:
-        return result
-    other = summary_of(_play(baseline, *settings, against=opponent))
-    return dataclasses.replace(result, baseline=other)
+    settings = env, episodes, explore, seed_of(policy, seed), max_episode_steps
+    subjects = [policy] if baseline is None else [policy, baseline]
+    return compared(*(play_any(each, *settings, against=opponent) for each in subjects))
+
+
+def compared(played: list[Played], baseline: list[Played] | None = None) -> EvalResult:
+    return dataclasses.replace(
+        summary_of(played), baseline=summary_of(baseline) if baseline else None
+    )
 
 
 def _is_rule(subject: Any) -> bool:
     return callable(subject) and not isinstance(subject, type)
 
 
-def _seed_of(subject: Any, seed: int | None) -> int:
+def seed_of(subject: Any, seed: int | None) -> int:
     if seed is not None or _is_rule(subject):
         return seed or 0
     return roster_of(subject).first.config.seed or 0
 
 
-def _play(
+def play_any(
     subject: Any, env: Any, episodes: int, explore: bool, seed: int, limit: Any, **more: Any
 ) -> list[Played]:
     if _is_rule(subject):
@@ -186,8 +189,8 @@ def collect(
             keys = [key for space in spaces_of(agents, agents.ids[0]) for key in _keys(space)]
             check_destination(Path(out), [*keys, *info], agents.ids)
 
-    settings = env, episodes, explore, _seed_of(policy, seed), max_episode_steps
-    played, (agents,) = _play(policy, *settings, before_keeping=check), found
+    settings = env, episodes, explore, seed_of(policy, seed), max_episode_steps
+    played, (agents,) = play_any(policy, *settings, before_keeping=check), found
     steps = {agent: _columns(played, agent, spaces_of(agents, agent)[0]) for agent in agents}
     steps = {agent: own for agent, own in steps.items() if own}
     if out is not None:

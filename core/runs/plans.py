@@ -27,7 +27,7 @@ class Plan:
 
     `env` and `eval_env` are ids with keywords, where the environments came from such; the names
     and traits are there for any environment. A run on a dataset has its `path` under `dataset`, and
-    as `env` where it is evaluated.
+    as `env` where it is evaluated. `demonstrations` is the fingerprint of any logs that it replays.
     """
 
     until: int
@@ -45,6 +45,8 @@ class Plan:
     env_traits: Traits | None = None
     eval_env_traits: Traits | None = None
     since: int = 0
+    demonstrations: str | None = None
+    is_live: bool = False
 
     def in_environments(self, env: Any, eval_env: Any, made: Any) -> "Plan":
         """With those that the run has now. `made` is a copy of `env`, if any."""
@@ -84,8 +86,8 @@ def _traits(traits: Traits | None, record: Mapping[str, Any] | None) -> Traits:
 
 def read_plan(run: Mapping[str, Any], path: Path) -> Plan:
     fields = [field.name for field in dataclasses.fields(Plan)]
-    optional = ("env_traits", "eval_env_traits", "eval_max_episode_steps")
-    run = {"info_keys": [], "since": 0, **dict.fromkeys(optional), **run}
+    optional = ("env_traits", "eval_env_traits", "eval_max_episode_steps", "demonstrations")
+    run = {"info_keys": [], "since": 0, "is_live": False, **dict.fromkeys(optional), **run}
     if missing := [name for name in fields if name not in run]:
         raise CheckpointError(f"{path} is damaged: it lacks {missing[0]!r}.")
     try:
@@ -103,12 +105,15 @@ def _parse(name: str, value: Any) -> Any:
         return coerce(value, float | None, name)
     if name == "info_keys":
         return coerce(value, tuple[str, ...], name)
-    if name.endswith("_name"):
+    if name == "is_live":
+        return coerce(value, bool, name)
+    if name.endswith("_name") or name == "demonstrations":
         return coerce(value, str | None, name)
     if name.endswith("_traits"):
         return value and dict(coerce(value, Mapping[str, str], name))
     if name == "dataset":
-        return value and {"path": coerce(value, Mapping[str, str | None], name).get("path")}
+        record = value and coerce(value, Mapping[str, object], name)
+        return record and {**record, "path": coerce(record.get("path"), str | None, "dataset.path")}
     if value is not None and not is_env_record(value):
         raise ConfigError(f"{name} must have an id and keywords, got {without_secrets(value)!r}.")
     return value

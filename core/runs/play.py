@@ -19,7 +19,7 @@ from hookrl.core.config.options import whole_number
 from hookrl.core.envs.games import Score
 from hookrl.core.envs.host_envs import HostEnvs, env_seeds
 from hookrl.core.envs.lanes import HostLanes, Seating
-from hookrl.core.envs.opening import FirstCopy, first_copy, open_envs
+from hookrl.core.envs.opening import FirstCopy, first_copy, is_replaceable, open_envs
 from hookrl.core.envs.step_arrays import LaneSpec
 from hookrl.core.envs.tensor_env import TensorEnv
 from hookrl.core.envs.wrappers import (
@@ -117,6 +117,8 @@ def _opened(roster: Roster, env: Any, episodes: int) -> Iterator[tuple[FirstCopy
     with first_copy(env, parts.idle().codecs.observation_space) as first:
         stays = copies == 1 or isinstance(env, TensorEnv) or has_statistics(first.env)
         envs = open_envs(first, copies, () if stays else configs)
+    if is_replaceable(first) and not has_statistics(first.env):
+        envs.restarts.most = max(config.max_env_restarts for config in configs)
     if session := slot_of(roster).session:
         session.lend(envs)
     with contextlib.closing(envs):
@@ -231,30 +233,37 @@ class _Player:
         self._pieces = [self._feed.stepwise_piece(self._recorder, eager, x) for x in (False, True)]
 
     def play(self, envs: HostEnvs, own: tuple[Any, ...], terms: Terms) -> list[Played]:
-        """Each copy plays one episode at a time, and then waits for the others."""
-        feed, played = self._feed, list[Played]()
+        """Each copy plays one episode at a time, and then waits for the others.
+
+        An episode whose copy has been replaced is played again.
+        """
+        feed, played, left = self._feed, dict[int, Played](), list(range(terms.episodes))
         self._first_tick.assign(env_seeds(1, terms.seed)[0])
         feed.clock.timestep.assign(0)
         feed.link.attach(envs, terms.limit, terms.seed)
-        for first in range(0, terms.episodes, envs.num_envs):
-            copies = range(min(envs.num_envs, terms.episodes - first))
-            feed.reset([terms.seed + first + copy for copy in range(envs.num_envs)])
-            start, groups = int(feed.clock.timestep), self._to_the_end(envs, copies, terms)
+        while left:
+            now, left = left[: envs.num_envs], left[envs.num_envs :]
+            spare = range(now[-1] + 1, now[-1] + 1 + envs.num_envs - len(now))
+            feed.reset([terms.seed + episode for episode in (*now, *spare)])
+            start, groups = int(feed.clock.timestep), self._to_the_end(envs, range(len(now)), terms)
             if terms.should_stop():
                 break
-            for copy in copies:
+            for copy, episode in enumerate(now):
+                if copy in envs.replaced:
+                    left.append(episode)
+                    continue
                 terms.check(score := envs.scores[copy])
                 steps = self._steps(groups, copy, score.length, start)
-                played.append(Played(score, own, own != envs.agents.ids, steps))
+                played[episode] = Played(score, own, own != envs.agents.ids, steps)
         feed.link.envs, feed.link.should_stop = None, bool
-        return played
+        return [played[episode] for episode in sorted(played)]
 
     def _to_the_end(self, envs: HostEnvs, copies: range, terms: Terms) -> list[Any]:
         """Play until the episodes of those copies are over. Returns any columns that are kept."""
         feed, wanted, chunks = self._feed, set(copies), []
 
         def is_over() -> bool:
-            return envs.scores.keys() >= wanted or terms.should_stop()
+            return envs.scores.keys() >= wanted - envs.replaced or terms.should_stop()
 
         while not is_over():
             feed.prepare(is_over)

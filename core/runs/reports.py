@@ -8,8 +8,8 @@ from typing import Any
 import tqdm
 
 from hookrl.core.base.text import format_return
-from hookrl.core.loop.feeds import DatasetFeed
 from hookrl.core.loop.group import Group
+from hookrl.core.loop.logged import DatasetFeed
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
 from hookrl.core.ops.variables import prefixed
 from hookrl.core.parts.parts import Parts
@@ -32,6 +32,7 @@ def report(
         "eval_return_mean": evaluation.mean_return if evaluation else math.nan,
         "steps_per_second": rate,
         "num_grad_updates": sum(updates),
+        **session.feed.metrics(),
         **session.info_means.metrics(last_infos(evaluation) if evaluation else ()),
     }
     for name, group in session.groups.items():

@@ -8,17 +8,29 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
+from hookrl.core.base.errors import (
+    CheckpointError,
+    ConfigError,
+    DamagedCheckpointError,
+    shell_word,
+    warn,
+)
 from hookrl.core.config.options import dotted, merge, nest_dotted, whole_number
-from hookrl.core.datasets.files import open_dataset
+from hookrl.core.datasets.files import open_dataset, reopen_large
 from hookrl.core.envs.ids import asking_again, flags_for, record_env, recorded_env
 from hookrl.core.envs.names import certainly_differ
+from hookrl.core.loop.logged import DatasetFeed
 from hookrl.core.policy.loading import changed_arguments, check_same_hooks
 from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.plans import Plan, edits_of, read_plan
 from hookrl.core.runs.run_folder import RunFolder
-from hookrl.core.runs.session import open_empty_dataset_session, open_session
-from hookrl.core.runs.snapshot import OtherShapesError, dataset_lanes, restore_snapshot
+from hookrl.core.runs.session import begin_session, open_session, slot_of
+from hookrl.core.runs.snapshot import (
+    OtherShapesError,
+    empty_dataset,
+    restore_snapshot,
+    restored_logs,
+)
 from hookrl.core.runs.spent_rates import refuse_spent_rates, stretched_schedules
 from hookrl.core.runs.train import TrainCall, TrainResult, refuse_missing_secrets
 from hookrl.core.storage import run_layout as layout
@@ -49,6 +61,12 @@ def resume_run(
     """`load_policy` takes a checkpoint and the keys to change."""
     run = layout.read_run(folder)
     saved = read_plan(run, folder / layout.RUN_FILE)
+    if saved.is_live:
+        raise CheckpointError(
+            f"{folder} has learnt from a live system. Go on with hookrl.Live, or with: hookrl "
+            f"serve {shell_word(folder)} --learn. To train it otherwise, use hookrl.load or "
+            "--init-from."
+        )
     if eval_every is not None:
         saved = dataclasses.replace(saved, eval_every=whole_number(eval_every, "eval_every", 0))
     env, eval_env = _environments(saved, folder, env, eval_env)
@@ -87,9 +105,10 @@ def resume_run(
         dataset = manifest["session"]["dataset"]
         arrays |= _kept_steps(folder, dataset, env)
         if dataset and env is None:
-            shares, rows = dataset_lanes(manifest["session"], arrays)
-            session = open_empty_dataset_session(roster, shares, dataset["fingerprint"], rows)
+            logged = empty_dataset(roster, manifest["session"], arrays)
+            session = begin_session(roster, logged.seating, logged.loop, DatasetFeed(logged))
         else:
+            slot_of(roster).logged = restored_logs(roster, folder, manifest, arrays)
             with roster.preserved():  # A dataset moves the statistics.
                 session = open_session(roster, env)
         with roster.training(), _blaming(changes):
@@ -165,14 +184,16 @@ def _kept_steps(folder: Path, dataset: Mapping[str, Any] | None, given: Any) -> 
 def _environments(plan: Plan, folder: Path, env: Any, eval_env: Any) -> tuple[Any, Any]:
     """What to train on and where to evaluate: as given, or else as the run records it.
 
-    A run on a dataset has its own copy, and so needs nothing to train on.
+    A run on a dataset has its own copy, unless that is large, and so needs nothing to train on.
     """
     if plan.dataset is None:
         if isinstance(env, str) and plan.env and plan.env.get("wrappers"):
             raise asking_again(folder, flags_for(plan.env))  # An id cannot bring them.
         env = recorded_env(plan.env, folder) if env is None else env
-    else:
-        env = None if env is None else open_dataset(env)
+    elif env is not None:
+        env = open_dataset(env)
+    elif "in_parts" in plan.dataset:
+        env = reopen_large(plan.dataset)
     if eval_env is None and plan.eval_every and (plan.eval_env_name or plan.dataset):
         eval_env = _recorded_for_evaluations(plan, folder)
     return env, eval_env

@@ -20,6 +20,8 @@ def start_over(used: Any, fresh: Any) -> bool:
     slot = slot_of(roster)
     if not (slot.session and slot.session.makes_copies and isinstance(slot.session.feed, EnvFeed)):
         return False
+    if slot.logged is not None:  # Storing them has moved statistics and run hooks.
+        return False
     pairs = list(zip(roster.parts.values(), new.parts.values(), strict=True))
     if not all(_differ_only_in_variables(*pair) for pair in pairs):
         return False

@@ -9,7 +9,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tensorflow as tf
 
@@ -48,9 +48,7 @@ class RunFolder:
 
     @classmethod
     @contextlib.contextmanager
-    def opened(
-        cls, path: Path, roster: Roster, session: Session, plan: Plan
-    ) -> Iterator["RunFolder"]:
+    def opened(cls, path: Path, roster: Roster, session: Session, plan: Plan) -> Iterator[Self]:
         """A new run, or the one whose newest checkpoint this policy wrote."""
         with contextlib.ExitStack() as stack:
             own_id = slot_of(roster).checkpoint_id
@@ -65,9 +63,7 @@ class RunFolder:
                 yield stack.enter_context(run.logging())
 
     @classmethod
-    def _created(
-        cls, path: Path, roster: Roster, session: Session, plan: Plan, stack: Any
-    ) -> "RunFolder":
+    def _created(cls, path: Path, roster: Roster, session: Session, plan: Plan, stack: Any) -> Self:
         layout.refuse_used(path)
         # Under another name until it can be resumed, unless the user has made the folder.
         draft = path if path.exists() else path.with_name(f".{path.name}.{secrets.token_hex(4)}")
@@ -90,7 +86,7 @@ class RunFolder:
         return run
 
     @contextlib.contextmanager
-    def continued(self) -> Iterator["RunFolder"]:
+    def continued(self) -> Iterator[Self]:
         """Go on in a folder that is locked, and whose newest checkpoint the policy is at."""
         with contextlib.suppress(CheckpointError):
             best = read_manifest(self.path / layout.BEST)
@@ -109,7 +105,7 @@ class RunFolder:
         return certainly_differ(earlier.evaluated_in, self._plan.evaluated_in)
 
     @contextlib.contextmanager
-    def logging(self) -> Iterator["RunFolder"]:
+    def logging(self) -> Iterator[Self]:
         with contextlib.closing(Logs(self.path, self._session.timestep)) as self.logs:
             yield self
 
@@ -163,9 +159,8 @@ class RunFolder:
                 manifest = read_manifest(path)
             except CheckpointError:
                 continue
-            dataset = manifest["session"]["dataset"]
-            if dataset and dataset["steps"]:
-                unused.discard(dataset["steps"]["file"])
+            for dataset in filter(None, map(manifest["session"].get, ("dataset", "logs"))):
+                unused.discard(dataset["steps"] and dataset["steps"]["file"])
         for name in unused:
             (self.path / name).unlink()
 

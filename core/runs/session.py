@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hookrl.core.base.errors import ConfigError, DataError, HookRLError, PolicyInUseError, warn
-from hookrl.core.batch.schema import CLOCK
-from hookrl.core.datasets.columns import MOMENT, add_clocks, fingerprint_of, read_steps
+from hookrl.core.base.errors import HookRLError, PolicyInUseError, warn
 from hookrl.core.datasets.dataset import Dataset
+from hookrl.core.datasets.tables.large import LargeTable
 from hookrl.core.envs.host_envs import HostEnvs
 from hookrl.core.envs.lanes import Seating
 from hookrl.core.envs.opening import (
@@ -25,27 +24,25 @@ from hookrl.core.envs.opening import (
 )
 from hookrl.core.loop import wiring
 from hookrl.core.loop.carrying import carry_replay, check_carrying, replays
-from hookrl.core.loop.feeds import DatasetFeed, EnvFeed, Feed, store_dataset
+from hookrl.core.loop.feeds import EnvFeed, Feed
 from hookrl.core.loop.group import Episode, Group
+from hookrl.core.loop.logged import DatasetFeed, LoggedSteps, PartsFeed
 from hookrl.core.loop.loop import Loop
 from hookrl.core.loop.program import Program
-from hookrl.core.loop.schedule import Clock
 from hookrl.core.ops.devices import placed_on
 from hookrl.core.parts.parts import Activity, Parts
-from hookrl.core.replay.sources import Replay
 from hookrl.core.runners.feed import RunnerFeed
 from hookrl.core.runners.pool import RunnerPool
 from hookrl.core.runners.runner import RunnerRecipe
+from hookrl.core.runs.datasets import dataset_feed, stored_steps
 from hookrl.core.runs.scores import InfoMeans, Scores
-from hookrl.core.spaces.agents import need_names
-from hookrl.core.teams.roster import Roster
+from hookrl.core.teams.roster import Roster, Shares
 from hookrl.core.xla.programs import make_room
 
 # Updates can't be interrupted inside a program, so each call of it aims at this long.
 _CHUNK_SECONDS = 0.25
 # Or at this many times what a call costs that does nothing, if that is longer.
 _TIMES_FIXED_COST = 10
-Shares = dict[str, tuple[Any, ...]]
 
 
 class Session:
@@ -55,6 +52,7 @@ class Session:
         groups: the loop's groups, by the names of their policies.
         copies: how many copies of the environment there are.
         env: what its environments were made from, if new copies can be made from that.
+        logged: the dataset that is replayed beside its own steps, if any.
         updated: the names of the policies that have made an update.
         at_first: the variables of its loop and feed, but for stored steps, with their first values.
     """
@@ -74,6 +72,7 @@ class Session:
         self.scores = Scores([agent for ids in seating.ids.values() for agent in ids])
         self.info_means = InfoMeans()
         self.env: Any = None
+        self.logged: LoggedSteps | None = None
         self.is_running = False
         self.updated: set[str] = set()
         own = [loop.clock.timestep, *feed.variables.values()]
@@ -121,10 +120,11 @@ class Session:
         episodes: dict[str, list[Episode]] = {name: [] for name in self.groups}
         timestep = self.timestep
         while (timestep < until or not self.loop.between_steps) and not should_stop():
+            limit = self.feed.supply(min(until, timestep + self._loggable_steps))
             started, updates = time.perf_counter(), self._updates()
             self._note_fused(self.program.mode == "fused")
             try:
-                self.program.run(min(until, timestep + self._loggable_steps), self._max_updates)
+                self.program.run(limit, self._max_updates)
             finally:
                 self._note_fused(False)
                 for name, ended in self._take_episodes().items():
@@ -144,7 +144,7 @@ class Session:
         for (name, group), infos in itertools.zip_longest(
             self.groups.items(), self.feed.final_infos
         ):
-            episodes[name] = group.episodes.take(self.seating.ids[name], infos)
+            episodes[name] = self.feed.episodes(group.episodes.take(self.seating.ids[name], infos))
             self.scores.add(episodes[name])
             self.info_means.add(episode.info for episode in episodes[name])
         return episodes
@@ -191,12 +191,14 @@ class Slot:
         checkpoint_id: that of the last one written.
         replays: by policy, the group with its steps from environments. It outlasts a session in
             which that policy learns from a dataset, or has no agent.
+        logged: its demonstrations, or the dataset that it has last trained on.
         is_new: whether it has not been trained in this process.
         players: the latest few that have played it, so that they needn't be traced again.
     """
 
     session: Session | None = None
     checkpoint_id: str | None = None
+    logged: LoggedSteps | None = None
     is_new: bool = True
     replays: dict[str, Group] = dataclasses.field(default_factory=dict)
     players: dict[Any, Any] = dataclasses.field(default_factory=dict)
@@ -210,6 +212,8 @@ class Slot:
         for name in moved:
             carry_replay(self.replays[name], kept[name])
         self.replays |= kept
+        if isinstance(session.feed, DatasetFeed):
+            self.logged = session.feed.logged
         if self.session is not None:
             self.session.feed.close()
         self.session, self.is_new = session, False
@@ -221,29 +225,49 @@ def slot_of(roster: Roster) -> Slot:
     return roster.keeper.slot
 
 
-def open_session(roster: Roster, env: Any) -> Session:
-    """The session for `env`. Open episodes go on only in environments that it owns."""
+def open_session(roster: Roster, env: Any, demonstrations: Dataset | bool | None = None) -> Session:
+    """The session for `env`. Open episodes go on only in environments that it owns.
+
+    `demonstrations` take the place of the roster's logs, and `False` drops those.
+    """
     make_room()  # A program that has been freed is compiled again as it runs.
-    session = slot_of(roster).session
-    if session is not None and session.is_running:
-        raise HookRLError("This policy is already being trained, so train cannot be called now.")
-    with _placed(roster):
+    slot, session = slot_of(roster), slot_of(roster).session
+    refuse_busy(roster)
+    with placed(roster):
         if isinstance(env, Dataset):
             return _on_dataset(roster, env)
-        for parts in (roster.parts[name] for name in roster.trained):
-            if parts.algorithm.needs_dataset:
-                raise HookRLError(
-                    f"{parts.provenance.algorithm} learns from logged steps. Pass a dataset in "
-                    "place of the environment, or --dataset."
-                )
-        if session is not None and session.makes_copies and session.env == env:
+        for name in roster.trained:
+            refuse_own_steps(roster.parts[name])
+        if isinstance(demonstrations, Dataset):
+            slot.logged = stored_steps(roster, demonstrations, slot.logged)
+        elif demonstrations is False:
+            slot.logged = None
+        if (
+            session is not None
+            and session.makes_copies
+            and session.env == env
+            and session.logged is slot.logged
+        ):
             roster.link(session.seating.ids)
             return session
         runners = max([0, *(roster.parts[name].config.num_env_runners for name in roster.trained)])
         return _on_runners(roster, env, runners) if runners else _on_local_envs(roster, env)
 
 
-def _placed(roster: Roster) -> contextlib.AbstractContextManager[None]:
+def refuse_busy(roster: Roster) -> None:
+    if (session := slot_of(roster).session) is not None and session.is_running:
+        raise HookRLError("This policy is already being trained, so train cannot be called now.")
+
+
+def refuse_own_steps(parts: Parts) -> None:
+    if parts.needs_dataset:
+        raise HookRLError(
+            f"{parts.provenance.algorithm} learns from logged steps. Pass a dataset in place of "
+            "the environment, or --dataset."
+        )
+
+
+def placed(roster: Roster) -> contextlib.AbstractContextManager[None]:
     """A team has one program, which XLA cannot compile for variables on several devices."""
     for parts in roster.parts.values():
         parts.idle().learner.shards.devices()  # Fails now if there are too few.
@@ -256,27 +280,9 @@ def _placed(roster: Roster) -> contextlib.AbstractContextManager[None]:
     return placed_on(roster.first.device)
 
 
-def _learners(roster: Roster, shares: Shares, given: object) -> dict[str, Parts]:
-    """The policies that learn and have agents. `given` is what those agents come from."""
-    if not shares.keys() & set(roster.trained):
-        raise ConfigError("No agent has a policy that is among policies_to_train.")
-    for name, parts in roster.parts.items():
-        if name in roster.trained and name not in shares:
-            parts.warn_once(f"No agent is mapped to {name!r}, so it is not trained.")
-        elif name in shares and parts.reads_agents:
-            reason = f"The policy's hooks read the agents {list(parts.agents or ())}, so it"
-            need_names(shares[name], reason, given)
-    roster.link(shares)
-    return {name: roster.parts[name] for name in shares if name in roster.trained}
-
-
-def _members(roster: Roster, shares: Shares) -> dict[str, Parts]:
-    return {name: roster.parts[name] for name in shares}
-
-
 def _on_local_envs(roster: Roster, env: Any) -> Session:
     with first_copy(env, roster.first.codecs.observation_space, in_graph=True) as first:
-        learners = _learners(roster, shares := roster.seat(first), first.env)
+        learners = roster.learners(shares := roster.seat(first), first.env)
         configs = [parts.config for parts in learners.values()]
         envs = open_training_envs(first, configs, next(iter(learners.values())).codecs.statistics)
     copies, host = training_copies(first, configs), envs if isinstance(envs, HostEnvs) else None
@@ -287,11 +293,12 @@ def _on_local_envs(roster: Roster, env: Any) -> Session:
         # A program that calls Python can step any other environments as well.
         minds = bool(host and host.may_mind_thread())
         serves = session and session.feed.calls_python and session.feed.may_mind_thread >= minds
+        serves = serves and session and session.logged is slot_of(roster).logged
         if not (session and session.loop is loop and host and serves):
             stored = [group.step_specs for group in loop.groups]
-            feed = wiring.env_feed_for(_members(roster, shares), seating, loop, stored, envs)
+            feed = wiring.env_feed_for(roster.members(shares), seating, loop, stored, envs)
             feed.overlaps, feed.may_mind_thread = overlaps(configs), minds
-            session = _begin(roster, seating, loop, feed)
+            session = begin_session(roster, seating, loop, feed)
     if host and isinstance(session.feed, EnvFeed):
         session.feed.attach(host)
     session.env = env if host is None or host.owned else None
@@ -315,10 +322,10 @@ def _on_runners(roster: Roster, env: Any, runners: int) -> Session:
     started, pool = time.perf_counter(), RunnerPool(RunnerRecipe(roster, env), runners)
     with closed_on_failure(pool):
         first, copies = pool.ask_all("describe")
-        _warn_of_more_copies(_learners(roster, shares := roster.seat(first), first.env), copies)
+        _warn_of_more_copies(roster.learners(shares := roster.seat(first), first.env), copies)
         seating, loop = _loop_for(roster, first, shares, runners * copies)
-        feed = RunnerFeed(_members(roster, shares), seating, loop, pool)
-        session = _begin(roster, seating, loop, feed, runners)
+        feed = RunnerFeed(roster.members(shares), seating, loop, pool)
+        session = begin_session(roster, seating, loop, feed, runners)
     session.env, session.program.compile_seconds = env, time.perf_counter() - started
     return session
 
@@ -328,73 +335,38 @@ def _loop_for(
 ) -> tuple[Seating, Loop]:
     """The last session's loop if it has the same lanes. Else a new one, which gets its replay."""
     seating = Seating(shares, first.agents.ids, copies, first.agents.turn_based)
-    earlier, members = slot_of(roster).session, _members(roster, shares)
-    if earlier and earlier.seating == seating and not isinstance(earlier.feed, DatasetFeed):
+    earlier, members = slot_of(roster).session, roster.members(shares)
+    if earlier and earlier.seating == seating and not earlier.feed.has_own_loop:
         return seating, earlier.loop
     clock = wiring.clock_for(members, seating, earlier.timestep if earlier else 0)
     return seating, wiring.loop_for(members, roster.trained, seating, clock)
 
 
 def _on_dataset(roster: Roster, dataset: Dataset) -> Session:
-    by_agent = dataset.by_agent()
-    shares = roster.share_out(tuple(by_agent), "this dataset")
-    members, seating = _members(roster, shares), _dataset_seating(roster, shares)
-    readers, steps = wiring.readers_among(members, roster.trained, seating), {}
-    for name, parts in members.items():
-        lent, learns = wiring.lent_columns(parts, readers), name in roster.trained
-        names = {*wiring.stored_schema(parts, learns).stored_specs(lent), *MOMENT} - {CLOCK}
-        for agent in shares[name] if learns or lent else ():
-            if parts.reads_agents and agent not in (parts.agents or ()):
-                raise DataError(f"The dataset has {agent!r}, which is none of policy.agents.")
-            steps[agent] = read_steps(parts, by_agent[agent], names if lent else None, agent)
-    if readers:
-        told = [dataset.agents, *(parts.agents for parts in members.values())]
-        add_clocks(steps, turn_based=any(agents.turn_based for agents in told if agents))
-    lanes = [[steps[agent] for agent in ids if agent in steps] for ids in shares.values()]
-    fingerprint, session = fingerprint_of(lanes), slot_of(roster).session
-    if (
-        session
-        and session.seating == seating
-        and getattr(session.feed, "fingerprint", "") == fingerprint
-    ):
+    session = slot_of(roster).session
+    earlier = session.feed if session and isinstance(session.feed, DatasetFeed) else None
+    in_parts = earlier.logged.fingerprint if isinstance(earlier, PartsFeed) else None
+    if session and isinstance(dataset, LargeTable) and dataset.fingerprint == in_parts:
         return session
-    loop = _dataset_loop(roster, seating, max(len(own["t"]) for own in steps.values()))
-    feed = DatasetFeed(loop, fingerprint)
-    store_dataset(loop, lanes, any(x.config.execution == "eager" for x in members.values()))
-    feed.raise_fault()
-    return _begin(roster, seating, loop, feed)
+    feed = dataset_feed(roster, dataset, earlier.logged if earlier else None)
+    if session and earlier and earlier.logged is feed.logged:
+        return session
+    return begin_session(roster, feed.logged.seating, feed.logged.loop, feed)
 
 
-def open_empty_dataset_session(
-    roster: Roster, shares: Shares, fingerprint: str, rows: int
+def begin_session(
+    roster: Roster, seating: Seating, loop: Loop, feed: Feed, runners: int = 1
 ) -> Session:
-    """A session with room for a dataset's steps, which the caller then puts into its stores."""
-    with _placed(roster):
-        seating = _dataset_seating(roster, shares)
-        loop = _dataset_loop(roster, seating, rows)
-        return _begin(roster, seating, loop, DatasetFeed(loop, fingerprint))
-
-
-def _dataset_seating(roster: Roster, shares: Shares) -> Seating:
-    for parts in _learners(roster, shares, "this dataset").values():
-        if not issubclass(parts.algorithm.source, Replay):
-            raise HookRLError(
-                f"{parts.provenance.algorithm} learns from its own latest steps, so it cannot "
-                "train on a dataset. Use an algorithm with replay."
-            )
-    return Seating(shares, tuple(agent for ids in shares.values() for agent in ids))
-
-
-def _dataset_loop(roster: Roster, seating: Seating, rows: int) -> Loop:
-    """Each learner counts one step for each update, so the first one's count is the run's."""
-    members = _members(roster, seating.ids)
-    first = next(parts for name, parts in members.items() if name in roster.trained)
-    clock = Clock(first.counters.timestep, [parts.faults for parts in members.values()])
-    return wiring.loop_for(members, roster.trained, seating, clock, rows)
-
-
-def _begin(roster: Roster, seating: Seating, loop: Loop, feed: Feed, runners: int = 1) -> Session:
-    members = _members(roster, seating.ids)
-    program = wiring.program_for(members, loop, feed)
+    """Unless it is on a dataset, its learners replay the roster's logs too."""
+    members, slot = roster.members(seating.ids), slot_of(roster)
+    logged = None if isinstance(feed, DatasetFeed) else slot.logged
+    for (name, parts), group in zip(members.items(), loop.groups, strict=True):
+        if isinstance(group, Group):
+            fraction = parts.config.get("demonstration_fraction", 0)
+            group.logs = logged.share_of(name, group, seating, fraction) if logged else None
+    with placed(roster):
+        program = wiring.program_for(members, loop, feed)
     activities = [parts.activity for parts in members.values()]
-    return slot_of(roster).begin(Session(loop, feed, program, activities, seating, runners))
+    session = Session(loop, feed, program, activities, seating, runners)
+    session.logged = logged
+    return slot.begin(session)

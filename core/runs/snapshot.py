@@ -1,24 +1,28 @@
 """A session as JSON and arrays: all that an exact resume needs beside the policy."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hookrl.core.base.errors import CheckpointError, DataError, warn
+from hookrl.core.base.errors import CheckpointError, DamagedCheckpointError, DataError, warn
+from hookrl.core.envs.lanes import Seating
 from hookrl.core.loop.carrying import replays
-from hookrl.core.loop.feeds import DatasetFeed
 from hookrl.core.loop.group import UPDATE, FrozenGroup, Group
+from hookrl.core.loop.logged import DatasetFeed, LoggedSteps, PartsFeed
 from hookrl.core.loop.wiring import quoted
 from hookrl.core.ops.nests import by_path
 from hookrl.core.ops.variables import assign_values, prefixed, read_values, under
-from hookrl.core.runs.session import Session
+from hookrl.core.runs.datasets import empty_steps
+from hookrl.core.runs.session import Session, placed
 from hookrl.core.spaces.agents import NAMELESS, id_from_json, id_to_json
 from hookrl.core.storage import upgrade
-from hookrl.core.storage.archive import write_array_file
+from hookrl.core.storage.archive import read_arrays, write_array_file
 from hookrl.core.storage.run_layout import DATASET
-from hookrl.core.teams.roster import ALONE
+from hookrl.core.teams.roster import ALONE, Roster
 
-_FEED, _EPISODES = "feed/", "episodes/"
+_FEED, _EPISODES, _LOGS = "feed/", "episodes/", "logs/"
+Groups = Mapping[str, Group | FrozenGroup]
 
 
 class OtherShapesError(CheckpointError):
@@ -32,39 +36,49 @@ class Snapshot(NamedTuple):
     arrays: dict[str, Any]
 
 
-def _groups(session: Session) -> dict[str, Group | FrozenGroup]:
+def _prefixed(groups: Groups) -> Groups:
     """By the prefix of their arrays' names."""
-    return {f"groups/{quoted(n)}/": x for n, x in session.groups.items()}
+    return {f"groups/{quoted(name)}/": group for name, group in groups.items()}
 
 
-def _variables(session: Session) -> dict[str, Any]:
-    variables = prefixed(_FEED, session.feed.variables)
-    for prefix, group in _groups(session).items():
-        variables |= prefixed(prefix, group.variables)
-    return variables
+def _variables(groups: Groups) -> dict[str, Any]:
+    each = _prefixed(groups).items()
+    return {prefix + name: x for prefix, group in each for name, x in group.variables.items()}
 
 
-def _seating(session: Session) -> Any:
-    shares = session.seating.ids.items()
-    return {name: id_to_json(ids) for name, ids in shares} if session.seating.are_named else None
+def _tables(groups: Groups) -> dict[str, Any]:
+    stores = {prefix: group.store for prefix, group in _prefixed(groups).items() if group.store}
+    return {f"{n}tables/{k}": x for n, own in stores.items() for k, x in own.tables().items()}
+
+
+def _seating(seating: Seating) -> Any:
+    shares = seating.ids.items()
+    return {name: id_to_json(ids) for name, ids in shares} if seating.are_named else None
+
+
+def _record(logged: LoggedSteps, run_folder: Path | None) -> dict[str, Any]:
+    """Its steps are written to the run's folder, unless they are there. They never change."""
+    if run_folder and not (logged.saved_as and (run_folder / logged.saved_as["file"]).is_file()):
+        logged.saved_as = write_array_file(run_folder, DATASET, _tables(logged.groups))
+    steps = logged.saved_as if run_folder else None
+    return {"fingerprint": logged.fingerprint, "steps": steps, "rows": logged.rows}
 
 
 def take_snapshot(session: Session, run_folder: Path) -> Snapshot:
-    """The steps of a dataset are written to the run's folder instead, unless they are there."""
-    feed, dataset = session.feed, None
+    feed, dataset, more = session.feed, None, {}
     episodes, actions = feed.open_episodes()
-    arrays = {**read_values(_variables(session)), **prefixed(_EPISODES, actions)}
-    tables: dict[str, Any] = {}
-    for prefix, group in _groups(session).items():
+    arrays = read_values(prefixed(_FEED, feed.variables) | _variables(session.groups))
+    arrays |= prefixed(_EPISODES, actions)
+    for prefix, group in _prefixed(session.groups).items():
         arrays |= prefixed(f"{prefix}stats/", group.stats.values())
-        tables |= prefixed(f"{prefix}tables/", group.store.tables() if group.store else {})
     if isinstance(feed, DatasetFeed):
-        if feed.saved_as is None or not (run_folder / feed.saved_as["file"]).is_file():
-            feed.saved_as = write_array_file(run_folder, DATASET, tables)
-        dataset = {"fingerprint": feed.fingerprint, "steps": feed.saved_as}
-    else:
-        arrays |= tables
-    scores, seating = session.scores.to_json(), _seating(session)
+        dataset = _record(feed.logged, None if isinstance(feed, PartsFeed) else run_folder)
+    if not (dataset and dataset["steps"]):
+        arrays |= _tables(session.groups)
+    if logged := session.logged:
+        more["logs"] = _record(logged, run_folder) | {"seating": _seating(logged.seating)}
+        arrays |= prefixed(_LOGS, read_values(_variables(logged.groups)))
+    scores, seating = session.scores.to_json(), _seating(session.seating)
     data = {
         "timestep": session.timestep,
         "num_envs": session.copies,
@@ -72,51 +86,103 @@ def take_snapshot(session: Session, run_folder: Path) -> Snapshot:
         "recent_infos": session.info_means.to_json(),
         "open_episodes": episodes,
         "dataset": dataset,
+        **more,
     }
     return Snapshot(data, arrays)
 
 
-def dataset_lanes(data: Mapping[str, Any], arrays: Mapping[str, Any]) -> tuple[Any, int]:
-    """For a run on a dataset: each policy's agents, and how many steps the busiest of them has."""
-    shares = {name: id_from_json(ids) for name, ids in data.get("seating", {}).items()}
+def empty_dataset(roster: Roster, data: Mapping[str, Any], arrays: Any) -> LoggedSteps:
+    """With room for the steps of a run on a dataset, whose session has that `data`."""
     counts = [array for name, array in arrays.items() if name.endswith("store/count")]
-    return shares or {ALONE: NAMELESS}, int(max(map(max, counts)))
+    record = {"rows": int(max(map(max, counts))), "seating": data.get("seating")} | data["dataset"]
+    return _empty(roster, record)
 
 
-def restore_snapshot(
-    session: Session, manifest: Mapping[str, Any], arrays: dict[str, Any], action_specs: Any
-) -> None:
-    """Take the arrays as they were read from the checkpoint that has that manifest."""
-    data, feed, first = manifest["session"], session.feed, session.loop.learners[0]
-    _check_fit(session, data)
-    layout = upgrade.Layout(
-        {name: ring.table_dtype for name, ring in first.store.rings.items()},
-        first.stats.names,
-        list(feed.variables),
-        list(by_path("actions", action_specs)),
-    )
+def _empty(roster: Roster, record: Mapping[str, Any]) -> LoggedSteps:
+    shares = {name: id_from_json(ids) for name, ids in (record["seating"] or {}).items()}
+    with placed(roster):
+        return empty_steps(
+            roster, shares or {ALONE: NAMELESS}, record["fingerprint"], record["rows"]
+        )
+
+
+def restored_logs(
+    roster: Roster, folder: Path, manifest: Mapping[str, Any], arrays: dict[str, Any]
+) -> LoggedSteps | None:
+    """Those that a run in a folder has replayed beside its own steps, if any."""
+    if not (record := manifest["session"].get("logs")):
+        return None
     try:
-        arrays = upgrade.session_arrays(manifest, arrays, layout)
-        others = [prefix + part for prefix in _groups(session) for part in ("stats/", "tables/")]
-        values = {n: x for n, x in arrays.items() if not n.startswith((*others, _EPISODES))}
-        assign_values(_variables(session), values)
-        for prefix, group in _groups(session).items():
+        tables = read_arrays(folder, record["steps"])
+    except DamagedCheckpointError as error:
+        raise CheckpointError(
+            f"{error} That was the copy of its demonstrations. Start a new run from its weights, "
+            "with hookrl.load or train --init-from, and give them again."
+        ) from None
+    logged = _empty(roster, record)
+    restore_groups(logged.groups, manifest, under(_LOGS, arrays) | tables)
+    logged.saved_as = record["steps"]
+    return logged
+
+
+def upgraded_arrays(
+    group: Group,
+    manifest: Mapping[str, Any],
+    arrays: dict[str, Any],
+    feed: Any = (),
+    specs: Any = (),
+) -> dict[str, Any]:
+    """A checkpoint's arrays under today's names. `specs` are those of the actions."""
+    tables = {name: ring.table_dtype for name, ring in group.store.rings.items()}
+    layout = upgrade.Layout(tables, group.stats.names, list(feed), list(by_path("actions", specs)))
+    with _as_other_shapes():
+        return upgrade.session_arrays(manifest, arrays, layout)
+
+
+@contextlib.contextmanager
+def _as_other_shapes() -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise OtherShapesError(
+            f"The run's stored steps don't fit its hooks or keys. {error}"
+        ) from error
+
+
+def restore_groups(groups: Groups, manifest: Mapping[str, Any], arrays: dict[str, Any]) -> None:
+    """Their variables, their stats and their stored steps."""
+    others = tuple(prefix + part for prefix in _prefixed(groups) for part in ("stats/", "tables/"))
+    values = {
+        n: x for n, x in arrays.items() if n.startswith("groups/") and not n.startswith(others)
+    }
+    with _as_other_shapes():
+        assign_values(_variables(groups), values)
+        for prefix, group in _prefixed(groups).items():
             group.stats.restore(under(f"{prefix}stats/", arrays))
             tables = under(f"{prefix}tables/", arrays)
             scale = _scale_of_stored_rewards(manifest, group)
             if scale and "postprocessed" in tables:
                 tables["postprocessed"] = upgrade.with_rewards_times(tables["postprocessed"], scale)
             # A dataset whose copy is damaged has been stored anew, and brings no tables.
-            if group.store is not None and (tables or not data["dataset"]):
+            if group.store is not None and (tables or not manifest["session"]["dataset"]):
                 group.store.fill(tables)
-            if isinstance(feed, DatasetFeed) and tables and not scale:
-                feed.saved_as = data["dataset"]["steps"]
-    except DataError as error:
-        raise OtherShapesError(
-            f"The run's stored steps don't fit its hooks or keys. {error}"
-        ) from error
+
+
+def restore_snapshot(
+    session: Session, manifest: Mapping[str, Any], arrays: dict[str, Any], action_specs: Any
+) -> None:
+    """Take the arrays as they were read from the checkpoint that has that manifest."""
+    data, feed, learners = manifest["session"], session.feed, session.loop.learners
+    _check_fit(session, data)
+    arrays = upgraded_arrays(learners[0], manifest, arrays, feed.variables, action_specs)
+    with _as_other_shapes():
+        assign_values(prefixed(_FEED, feed.variables), prefixed(_FEED, under(_FEED, arrays)))
+    restore_groups(session.groups, manifest, arrays)
+    is_rescaled = any(_scale_of_stored_rewards(manifest, group) for group in learners)
+    if isinstance(feed, DatasetFeed) and any("/tables/" in x for x in arrays) and not is_rescaled:
+        feed.logged.saved_as = data["dataset"]["steps"]
     session.loop.clock.timestep.assign(data["timestep"])
-    for group in session.loop.learners:
+    for group in learners:
         owes_updates = not replays(group) and int(group.phase) == UPDATE
         if owes_updates and _scale_of_stored_rewards(manifest, group):
             group.finish_fragment_now()
@@ -138,8 +204,10 @@ def _scale_of_stored_rewards(manifest: Mapping[str, Any], group: Group | FrozenG
 
 
 def _check_fit(session: Session, data: Mapping[str, Any]) -> None:
-    if data.get("seating") != _seating(session):
-        had, has = (each or "one agent" for each in (data.get("seating"), _seating(session)))
+    if data.get("seating") != _seating(session.seating):
+        had, has = (
+            each or "one agent" for each in (data.get("seating"), _seating(session.seating))
+        )
         raise CheckpointError(f"The run had {had}, and this environment gives {has}.")
     if data["num_envs"] != session.copies:
         raise OtherShapesError(
@@ -147,7 +215,7 @@ def _check_fit(session: Session, data: Mapping[str, Any]) -> None:
             "Pass the same kind of env as it was trained on."
         )
     saved = data["dataset"] and data["dataset"]["fingerprint"]
-    given = session.feed.fingerprint if isinstance(session.feed, DatasetFeed) else None
+    given = session.feed.logged.fingerprint if isinstance(session.feed, DatasetFeed) else None
     if saved != given:
         had = "another dataset" if saved else "an environment"
         raise CheckpointError(f"The run was trained on {had}. Pass the same again.")

@@ -27,7 +27,7 @@ from hookrl.core.runs.play import MAX_EPISODE_STEPS, RUNNING_SEED, EndlessEpisod
 from hookrl.core.runs.reports import Progress
 from hookrl.core.runs.run_folder import RunFolder
 from hookrl.core.runs.scores import mean_of_known
-from hookrl.core.runs.session import Session, open_session, slot_of
+from hookrl.core.runs.session import Session, open_session, refuse_busy, slot_of
 from hookrl.core.runs.spent_rates import refuse_spent_rates, warn_of_spent_rates
 from hookrl.core.storage import run_layout
 from hookrl.core.teams.roster import Roster
@@ -69,6 +69,7 @@ def train(
     env: Any,
     steps: int,
     *,
+    demonstrations: Any = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = False,
     report_every: int | None = None,
@@ -92,6 +93,9 @@ def train(
             gives.
         steps: how many steps, each of which is one turn if agents take turns. On a dataset, how
             many updates.
+        demonstrations: a dataset, from which the share `demonstration_fraction` of each replayed
+            batch comes. Default: the one that the policy has last been given, here or as `env`.
+            `False` drops that.
         out: a run folder for metrics and checkpoints: a new one, or this policy's own.
         progress: whether to print the execution mode and the progress.
         report_every: steps between reports, at which the `on_*` hooks run. Default: a fiftieth of
@@ -121,11 +125,14 @@ def train(
         run_layout.refuse_used(Path(out))
     refuse_missing_secrets(roster)
     dataset = open_dataset(env) if is_dataset(env) else None
+    if demonstrations is not None and demonstrations is not False:
+        demonstrations = _open_demonstrations(roster, demonstrations, dataset)
+    refuse_busy(roster)
     if slot_of(roster).is_new:
         for name in roster.trained:
             counters = roster.parts[name].counters
             counters.planned.assign(int(counters.timestep) + steps)
-    session, slot_of(roster).is_new = open_session(roster, dataset or env), False
+    session, slot_of(roster).is_new = open_session(roster, dataset or env, demonstrations), False
     refuse_spent_rates(roster, session, session.timestep + steps)
     if eval_every is None:
         wanted = eval_env is not None or (out is not None and session.makes_copies)
@@ -145,6 +152,7 @@ def train(
         info_keys=tuple(info_keys),
         eval_max_episode_steps=eval_max_episode_steps,
         since=session.timestep,
+        demonstrations=session.logged.fingerprint if session.logged else None,
     )
     folder: Any = contextlib.nullcontext()
     if out is not None:
@@ -152,6 +160,16 @@ def train(
         folder = RunFolder.opened(Path(out), roster, session, plan)
     eval_env = env if eval_env is None else eval_env
     return TrainCall(policy, session, plan, eval_env, progress).run(folder)
+
+
+def _open_demonstrations(roster: Roster, given: Any, dataset: Any) -> Any:
+    if dataset is not None:
+        raise ConfigError("demonstrations go beside an environment. Join two datasets into one.")
+    configs = [roster.parts[name].config for name in roster.trained]
+    if all(config.get("demonstration_fraction") == 0 for config in configs):
+        key = "demonstration_fraction"
+        raise ConfigError(f"{key} is 0, so the demonstrations would never be used.", key)
+    return open_dataset(given)
 
 
 def refuse_missing_secrets(roster: Roster) -> None:
@@ -179,6 +197,7 @@ class TrainCall:
         self._first = session.timestep
         self._progress = Progress(self._first, plan.until, progress)
         self._interrupts = Interrupts(self._last_saved)
+        self._should_stop: Callable[[], bool] = self._interrupts.pending
         self._folder: RunFolder | None = None
         self._metrics: list[dict[str, Any]] = []
         self._seconds = 0.0
@@ -198,22 +217,20 @@ class TrainCall:
         session.info_means.watch(self._plan.info_keys)
         for each in self._members.values():
             each.activity.stop_requested = False
-        warn_of_spent_rates(self._roster, session, self._plan.until)
+        self._warn_of_spent_rates()
         session.loop.clock.begin_call(self._plan.since, self._plan.until)
         for name in self._learners if self._plan.until > self._first else ():
             self._members[name].networks.units.wait_for_data()
         with self._interrupts, contextlib.closing(self._progress), self._roster.training():
-            session.feed.prepare(self._interrupts.pending)
+            session.feed.prepare(self._should_stop)
             with folder as self._folder, reusing_processes(), keeping_memory():
                 self._progress.say(f"execution: {program.mode} ({program.reason})")
                 self._train_and_save(may_owe_report)
         compile_seconds, program.compile_seconds = program.compile_seconds, 0.0
         steps = session.timestep - self._first
         self._warn_of_doubts()
-        for name, group in self._learners.items():
-            if steps and not (name in session.updated or self._stop_requested):
-                who = name if self._roster.is_team else None
-                reports.warn_of_no_update(self._members[name], group, who)
+        if steps and not self._stop_requested:
+            self._warn_of_no_update()
         return TrainResult(
             self._policy,
             self._metrics,
@@ -264,7 +281,7 @@ class TrainCall:
         between = self._folder.save_if_due if self._folder else lambda: None
         if may_owe_report and self._folder and self._folder.logs.last < self._first:
             self._advance(self._first, self._first - session.copies, between)
-        while not (self._stop_requested or self._interrupts.pending()):
+        while not (self._stop_requested or self._should_stop()):
             before = session.timestep
             if before >= plan.until and session.loop.between_steps:
                 break
@@ -280,7 +297,7 @@ class TrainCall:
     def _advance(self, until: int, before: int, between: Callable[[], None]) -> None:
         """Train up to a timestep, and report on the steps since `before`."""
         session, started = self._session, time.perf_counter()
-        episodes = session.advance(until, self._interrupts.pending, between)
+        episodes = session.advance(until, self._should_stop, between)
         elapsed, timestep = time.perf_counter() - started, session.timestep
         self._seconds += elapsed
         taken = timestep - max(before, self._first)
@@ -307,7 +324,16 @@ class TrainCall:
             self._folder.logs.add(metrics)
         self._progress.update(metrics)
         # How many steps agents take is not known before they have taken some.
-        warn_of_spent_rates(self._roster, session, self._plan.until)
+        self._warn_of_spent_rates()
+
+    def _warn_of_spent_rates(self) -> None:
+        warn_of_spent_rates(self._roster, self._session, self._plan.until)
+
+    def _warn_of_no_update(self) -> None:
+        for name, group in self._learners.items():
+            if name not in self._session.updated:
+                who = name if self._roster.is_team else None
+                reports.warn_of_no_update(self._members[name], group, who)
 
     def _warn_of_doubts(self) -> None:
         if self._session.timestep > self._first:

@@ -50,6 +50,11 @@ class ActionCodec:
         """Actions in the environment's units, forced into the space."""
         return self.reader.nest([leaf.clip(x) for leaf, x in self._zip(env_actions, name)])
 
+    def to_policy(self, env_actions: Any) -> Any:
+        """The opposite of `to_env`, for tensors with any leading axes."""
+        pairs = zip(self._leaves, tree.flatten_up_to(self.specs, env_actions), strict=True)
+        return self.reader.nest([leaf.to_policy(tf.convert_to_tensor(x)) for leaf, x in pairs])
+
     def from_env(self, env_actions: Any, name: str = "actions") -> Any:
         """A user's batch of actions, checked against the space, as arrays in the policy's units."""
         wide = SpaceReader(self.reader.space, name, lambda x: tf.TensorSpec(x.shape, tf.float64))
@@ -134,6 +139,10 @@ class _Leaf:
         if not self._continuous:
             return tf.cast(x, tf.int64) + np.asarray(self._offset, np.int64)
         return x * np.asarray(self._scale, np.float32) + np.asarray(self._offset, np.float32)
+
+    def to_policy(self, x: tf.Tensor) -> tf.Tensor:
+        offset, scale = (np.asarray(each, np.float64) for each in (self._offset, self._scale))
+        return tf.cast((tf.cast(self.clip(x), tf.float64) - offset) / scale, self.spec.dtype)
 
     def clip(self, x: tf.Tensor) -> tf.Tensor:
         dtype = np.dtype(self.space.dtype)

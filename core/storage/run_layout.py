@@ -105,6 +105,10 @@ def open_checkpoint(folder: Path, opener: Callable[[Path], _Opened], best: bool 
         if not (folder / BEST / MANIFEST).exists():
             raise CheckpointError(f"{folder} has no best checkpoint, as it has no evaluation yet.")
         return opener(folder / BEST)
+    return open_newest(folder, opener)
+
+
+def open_newest(folder: Path, opener: Callable[[Path], _Opened]) -> _Opened:
     for path in reversed(checkpoints(folder)):
         try:
             if not (path / MANIFEST).exists():

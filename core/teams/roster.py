@@ -22,6 +22,8 @@ from hookrl.core.storage.archive import write_archive
 
 # The name of a policy that is in no team.
 ALONE = "main"
+# The ids of each policy's agents, by its name.
+Shares = dict[str, tuple[Any, ...]]
 
 
 class PolicyMapping:
@@ -136,14 +138,14 @@ class Roster:
         )
         return preserved({str(place): each for place, each in enumerate(variables)})
 
-    def share_out(self, ids: Sequence[Any], given: object) -> dict[str, tuple[Any, ...]]:
+    def share_out(self, ids: Sequence[Any], given: object) -> Shares:
         """Each policy's agents, of those that `given` has. One without any is left out."""
         if self.is_team:
             need_names(ids, "A Team", given)
         shares = {name: tuple(x for x in ids if self.mapping(x) == name) for name in self.policies}
         return {name: own for name, own in shares.items() if own}
 
-    def seat(self, first: FirstCopy, ids: Sequence[Any] = ()) -> dict[str, tuple[Any, ...]]:
+    def seat(self, first: FirstCopy, ids: Sequence[Any] = ()) -> Shares:
         """Share out those of an environment's agents, by default all, if they fit the policies."""
         shares = self.share_out(ids or first.agents.ids, first.env)
         for name, own in shares.items():
@@ -153,6 +155,22 @@ class Roster:
             if told and (clause := difference(told, first.agents)):
                 raise SpaceError(f"The {label} was built for {clause}.")
         return shares
+
+    def members(self, shares: Shares) -> dict[str, Parts]:
+        return {name: self.parts[name] for name in shares}
+
+    def learners(self, shares: Shares, given: object) -> dict[str, Parts]:
+        """The policies that learn and have agents. `given` is what those agents come from."""
+        if not shares.keys() & set(self.trained):
+            raise ConfigError("No agent has a policy that is among policies_to_train.")
+        for name, parts in self.parts.items():
+            if name in self.trained and name not in shares:
+                parts.warn_once(f"No agent is mapped to {name!r}, so it is not trained.")
+            elif name in shares and parts.reads_agents:
+                reason = f"The policy's hooks read the agents {list(parts.agents or ())}, so it"
+                need_names(shares[name], reason, given)
+        self.link(shares)
+        return {name: self.parts[name] for name in shares if name in self.trained}
 
     def link(self, shares: Mapping[str, Sequence[Any]]) -> None:
         """Let each policy's hooks find the others. A policy may have been in another team since."""

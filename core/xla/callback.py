@@ -197,11 +197,12 @@ class PythonCalls:
 
     Attributes:
         is_dry: whether to give zeros and call nothing, as in the dummy pass.
+        is_muted: the same for graphs that have their calls, while one is run only to compile it.
     """
 
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
-        self.is_dry = self.is_used = False
+        self.is_dry = self.is_muted = self.is_used = False
         self._callbacks: list[Callback] = []  # XLA has only their addresses.
 
     def __call__(self, function: Callable[..., Any], arguments: Sequence[Any], specs: Any) -> Any:
@@ -233,6 +234,8 @@ class PythonCalls:
         """The leaves of the function's result, or zeros if it failed; and whether it didn't."""
         wanted = tree.flatten(specs)
         results = [np.zeros(_shape(spec, arrays), spec.dtype.as_numpy_dtype) for spec in wanted]
+        if self.is_muted:
+            return [*results, np.array(True)]
         try:
             given = function(*tree.unflatten_as(structure, [np.array(x) for x in arrays]))
             for result, leaf in zip(results, tree.flatten_up_to(specs, given), strict=True):

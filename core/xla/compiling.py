@@ -204,7 +204,8 @@ class DirectCall:
     """Write into `arrays`, then call. `function` takes their tensors and returns a list.
 
     This takes a third of the usual time, as it skips Python layers of TensorFlow through names that
-    it does not promise. The usual call stands in wherever one is missing.
+    it does not promise. The usual call stands in wherever one is missing. `change(graph)` gives the
+    graph to run.
     """
 
     def __init__(
@@ -214,9 +215,10 @@ class DirectCall:
         eager: bool,
         jit: bool = True,
         needs_xla: bool = False,
+        change: Callable[[Any], Any] = _as_it_is,
     ) -> None:
         self.arrays = [_aligned(array) for array in like]
-        caller_of = functools.partial(_caller_of, self.arrays)
+        caller_of = functools.partial(_caller_of, self.arrays, change)
         self._compiled = Compiled(function, eager, jit, needs_xla, caller_of)
         self._device = current_device()
 
@@ -237,8 +239,9 @@ class DirectCall:
         return [result._numpy() for result in self()]  # noqa: SLF001
 
 
-def _caller_of(arrays: Sequence[Any], graph: Any) -> Any:
+def _caller_of(arrays: Sequence[Any], change: Callable[[Any], Any], graph: Any) -> Any:
     """The first call goes the same way as the rest, as XLA would compile once for each way."""
+    graph = change(graph)
     if not is_on_cpu():
         return graph  # A GPU would keep its first copy of each array.
     try:

@@ -43,7 +43,8 @@ class Faults:
     def raise_for(self, code: int, when: str = "") -> None:
         if code:
             self.code.assign(0)
-            cause, self.cause = self.cause, None
-            if cause is not None:
-                raise cause
-            raise DataError(f"{when}{self._messages[code - 1]}")
+            raise self.error_for(code, when)
+
+    def error_for(self, code: int, when: str = "") -> BaseException:
+        cause, self.cause = self.cause, None
+        return DataError(f"{when}{self._messages[code - 1]}") if cause is None else cause

@@ -148,3 +148,15 @@ def digest_of(graph: Any) -> bytes | None:
         digests.append(hashlib.sha256(b"".join([*parts, *(x.op.encode() for x in nodes)])).digest())
     captured = [x.numpy().tobytes() for x in graph.external_captures if x.dtype != tf.resource]
     return hashlib.sha256(b"".join([*sorted(digests), *captured])).digest()
+
+
+@contextlib.contextmanager
+def outside_the_graph() -> Iterator[None]:
+    """Run eagerly in the middle of a traced hook, and make variables, which the hook may not."""
+    with tf.init_scope():
+        graph = tf.compat.v1.get_default_graph()
+        creators, graph._variable_creator_stack = graph._variable_creator_stack, []  # noqa: SLF001
+        try:
+            yield
+        finally:
+            graph._variable_creator_stack = creators  # noqa: SLF001

@@ -17,6 +17,7 @@ from support.distributions import install
 from support.envs import Bandit
 
 
+@pytest.mark.slow
 def test_train_evaluate_act_save_and_load_with_a_hook(tmp_path):
     class ShrinkQ:
         @hookimpl
@@ -70,16 +71,12 @@ def test_qr_dqn_installs_and_learns_the_quantiles_of_a_return(tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_the_inventory_example_goes_from_logs_to_an_onnx_file(tmp_path):
+def test_the_inventory_example_goes_from_logs_to_a_server_that_beats_the_rule(tmp_path):
     command = [sys.executable, ROOT / "examples/inventory/run.py", tmp_path / "out"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    profits = {n.strip(): float(x) for n, x in re.findall(r"(?m)^(.+)profit +(\S+)", printed)}
-    assert len(profits) == 5  # The rule, its clone, and three seeds.
-    # Never ordering earns about 13, so this shows that all have learnt, whoever wins.
-    assert min(profits.values()) > 0.9 * profits["the rule"] > 100
-    assert "on 1120 of 1120 days, without TensorFlow" in printed
-    run = next((tmp_path / "out/tuning").glob("trial-*/seed-*"))
-    assert "episode_fill_rate_mean" in (run / "metrics.csv").read_text()
+    assert float(re.findall(r"the rule earns ([\d.]+)", printed)[0]) > 195
+    assert float(re.findall(r"interval from (\S+)", printed)[0]) > 0
+    assert "dropped_decisions" in (tmp_path / "out/shop/metrics.csv").read_text()
 
 
 def test_marwils_returns_and_loss_by_hand():

@@ -13,6 +13,7 @@ PROMISES = {
     "environments": {r"mean return: (\S+)": 1.35},
     "offline": {r"mean return (\S+) ±": 400},
     "many-agents": {r"wins \d+ \((\d+)%\)": 80, r"chance of the prize: (\S+)": 0.9},
+    "live": {r"95% interval (\S+) to": 1},
     "baseline": {r"at least: (\S+)": 1},
     "not-learning": {r"steps  return (\S+)": -300},
 }

@@ -35,9 +35,9 @@ REFUSED = {
     ("droq", "a2c bc dqn impala ppo pqn simple_q"): "DroQ.make_critic .* has no such hook",
     ("droq", "crossq"): "droq replaces plain dense critics",
     ("drq", "a2c impala ppo"): "drq would make a policy gradient wrong",
-    ("her", "a2c bc impala iql ppo pqn"): "her needs an algorithm that replays",
+    ("her", "a2c bc impala ppo pqn"): "her needs an algorithm that replays",
     ("rnd", "bc"): "sets 'rewards', which nothing reads",
-    ("lagrangian", "bc iql"): "lagrangian needs to see the cost",
+    ("lagrangian", "bc"): "lagrangian needs an algorithm that learns from rewards",
 }
 
 
@@ -233,6 +233,7 @@ def test_cql_against_numpy():
     close(penalised - plain, np.log(1 + np.e**2) - 2 * 2 / 6)
 
 
+@pytest.mark.slow
 def test_cql_on_a_box_counts_its_samples():
     def critic_values(policy, train_batch, critic):
         values = policy.forward(train_batch, critic)

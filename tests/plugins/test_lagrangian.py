@@ -92,3 +92,19 @@ def test_weights_without_what_is_optional_are_taken():
     weights = {n: x + 1 for n, x in policy.get_weights().items() if "calm" not in n}
     policy.set_weights(weights)
     assert (policy.tracked["lagrangian"]["cost"], policy.tracked["lagrangian/calm"]) == (1, 0)
+
+
+@pytest.mark.slow
+def test_on_a_dataset_it_limits_the_cost_of_the_policy_and_not_that_of_the_logs(tmp_path):
+    # The logs take any throttle alike, and so cost 0.5. The best reward would cost 1.
+    actions = np.random.default_rng(0).random((2000, 1), np.float32)
+    logs = dict.fromkeys(("obs", "new_obs"), np.zeros((2000, 1))) | {"actions": actions}
+    logs |= {"rewards": np.sqrt(actions[:, 0]), "terminateds": np.ones(2000, bool)}
+    logs |= {"cost": np.zeros(2000), "new_cost": actions[:, 0]}
+    keys = {"extensions.lagrangian.cost_limit": 0.7, "model.fcnet_hiddens": [32, 32]}
+    policy = make(keys, ["lagrangian"], algorithm="td3", env=Throttle())
+    stats = hookrl.train(policy, logs, 6000, out=tmp_path).metrics[-1]
+    close(policy.compute_single_action([0.0], explore=False)[0], [0.7], 0.1)
+    close(stats["episode_cost"], 0.7, 0.1)
+    titles = [axes.get_title() for axes in hookrl.plot(tmp_path, health=True).axes]
+    assert {"cost of an episode", "λ of the cost"} <= set(titles)

@@ -17,9 +17,11 @@ from hookrl.core.parts.build import excusing
 ROOT = Path(__file__).parents[2]
 BUILT_IN = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
 AMONG_AGENTS = ["agent_id", "central_critic", "qmix", "self_play"]
-TRACKERS = ["mlflow", "wandb"]
+TRACKERS, IMITATING = ["mlflow", "wandb"], ["dagger", "gail"]
 # Those that change how one agent learns. The others have test files of their own.
-EXTENSIONS = [x for x in BUILT_IN["hookrl.extensions"] if x not in AMONG_AGENTS + TRACKERS]
+EXTENSIONS = [
+    x for x in BUILT_IN["hookrl.extensions"] if x not in AMONG_AGENTS + TRACKERS + IMITATING
+]
 MODES = ["fused", "stepwise", "eager"]
 BOX = spaces.Box(-10, 10, (2,), np.float32)
 TWO = spaces.Discrete(2)

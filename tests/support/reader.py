@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import site
 import subprocess
 import sys
@@ -48,9 +49,11 @@ def follow(page, folder):
     }
     command = [own / "bin/python", "-P", ROOT / "tests/support/code_blocks.py", page]
     clone = copy_of_the_project(folder / "clone")
+    shutil.copytree(ROOT / "examples/inventory", clone / "examples/inventory")
     done = subprocess.run(command, cwd=clone, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     print(done.stdout)
     warnings = re.findall(r"(?m)(?:^warning|HookRLWarning): (.*)", done.stderr)
+    warnings = [each for each in warnings if "have an empty cell" not in each]  # It is asked for.
     assert done.stdout and not warnings, warnings
     return done.stdout

@@ -97,6 +97,7 @@ def _settings(arguments: argparse.Namespace, built: building.Built, space: Any) 
         **{name: path and str(Path(path).resolve()) for name, path in paths.items()},
         "hooks": [Path(x).name if _is_bare(x) else hook_text(x) for x in arguments.hook],
         "columns": arguments.column,
+        **common.data_settings(arguments),
         **({"eval_max_episode_steps": x} if (x := arguments.eval_max_episode_steps) else {}),
         **({"final_episodes": x} if (x := arguments.final_episodes) != FINAL_EPISODES else {}),
         "no_preset": arguments.no_preset,

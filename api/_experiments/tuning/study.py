@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hookrl._cli.common import OPTIONAL_DATA_FLAGS
 from hookrl.core.base.errors import CheckpointError, import_extra
 from hookrl.core.base.redacting import HIDDEN, without_secrets
 from hookrl.core.config.options import dotted
@@ -88,7 +89,7 @@ def open_study(folder: Path, settings: dict[str, Any], minimizes: bool) -> Any:
             saved[name] = settings.get(name)
     if "no_preset" not in saved:  # A preset may come and go with releases, and that flag may not.
         saved["no_preset"] = settings.get("no_preset") and not saved.get("preset")
-    optional = dict.fromkeys(["final_episodes", "eval_max_episode_steps"])
+    optional = dict.fromkeys(["final_episodes", "eval_max_episode_steps", *OPTIONAL_DATA_FLAGS])
     for name, value in (optional | settings).items():
         if saved.get(name) != value:
             raise CheckpointError(

@@ -1,5 +1,6 @@
 """Turns a table's cells into numbers, and names the row and the column of one that is none."""
 
+import copy
 import functools
 import re
 import unicodedata
@@ -9,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from hookrl.core.base import csv_text
-from hookrl.core.base.errors import DataError
+from hookrl.core.base.errors import DataError, shell_word
 from hookrl.core.datasets.dataset import Nested
 
 _LARGEST = float(np.finfo(np.float32).max)
+_HOW_TO_DROP = "To leave out such rows, give read_dataset drop_empty=True, or pass --drop-empty."
+_MOST_WORDS = 12
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d.*")
 _DAY_AND_MONTH = r"^(\d\d?)([-./])(\d\d?)\2\d\d"
 _DATE = re.compile(rf"{_DAY_AND_MONTH}|\d{{4}}[-./]\d\d?[-./]\d|\d{{8}}T|.*[a-zA-Z]{{3}}.*\d\d")
@@ -58,6 +61,13 @@ class Cells:
         if others:
             raise DataError(f"{self.label} has the heading {heading!r} twice.")
         return first
+
+    def changed(self, columns: Mapping[str, Any], kept: Any = slice(None)) -> "Cells":
+        """A copy with other cells under some headings, and with only the rows that are `kept`."""
+        other, every = copy.copy(self), self._columns | {x: [columns[x]] for x in columns}
+        other._columns = {x: [each.iloc[kept] for each in own] for x, own in every.items()}  # noqa: SLF001
+        other._index = self._index[kept]  # noqa: SLF001
+        return other
 
     def ids(self, heading: str) -> tuple[Any, list[str]]:
         """Each row's place among the column's different texts, and those."""
@@ -120,7 +130,7 @@ class Cells:
 
     def _refuse_gap(self, heading: str, gaps: Any) -> None:
         if gaps.any():
-            raise self.fault(heading, gaps.argmax(), "the cell is empty.")
+            raise self.fault(heading, gaps.argmax(), f"the cell is empty. {_HOW_TO_DROP}")
 
     def _distinct(self, heading: str, column: Any) -> tuple[Any, list[Any]]:
         """Each row's place among a column's different values, and those."""
@@ -150,6 +160,8 @@ class Cells:
             place = (np.abs(values) <= _LARGEST).reshape(len(values), -1).all(1).argmin()
             is_finite = np.isfinite(values[place]).all()
             problem = "is too large for float32." if is_finite else "is not a finite number."
+            if values.ndim == 1 and np.isnan(values).all():
+                problem += _how_to_name(heading, column)
             raise self.fault(heading, place, f"{str(column.iloc[place])!r} {problem}")
         return values
 
@@ -185,6 +197,18 @@ class Cells:
         return self._marks or csv_text.marks_in(
             {cell for column in columns for cell in column if isinstance(cell, str)}
         )
+
+
+def _how_to_name(heading: str, column: Any) -> str:
+    """For a column without any number. Only its user knows which word is which."""
+    words = sorted({str(cell).strip() for cell in column.unique()})
+    if len(words) > _MOST_WORDS:
+        return ""
+    flag = shell_word(f"{heading}={','.join(words)}")
+    return (
+        f" If it holds categories, list them in the order of their numbers: give read_dataset the "
+        f"categories { ({heading: words}) }, or pass --categories {flag}"
+    )
 
 
 def _float(value: Any) -> float:

@@ -1,6 +1,7 @@
 """Opens a CSV file, or a Parquet file or folder, as a table's cells."""
 
 import bz2
+import contextlib
 import csv
 import gzip
 import io
@@ -10,7 +11,7 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,15 +64,15 @@ def _parquet_files(folder: Path) -> list[Path]:
     return sorted(shown, key=natural_order)
 
 
-def read_cells(path: Path, wanted: Wanted) -> Cells:
+def is_parquet(path: Path) -> bool:
+    return path.is_dir() or _kind(path) in _PARQUET
+
+
+@contextlib.contextmanager
+def reading_file(path: Path) -> Iterator[None]:
     import_extra("pandas", "tables", "A table")
     try:
-        if path.is_dir() or _kind(path) in _PARQUET:
-            return Cells(_read_parquet(path), str(path))
-        text = decoded(_UNPACK.get(path.suffix.lower(), bytes)(path.read_bytes()))
-        if text is None:
-            raise ValueError(f"{NOT_TEXT}. Save it as CSV in UTF-8")
-        return _read_csv(text, wanted, str(path))
+        yield
     except OSError as error:
         raise DataError(f"Cannot read the dataset {path}: {error.strerror or error}.") from error
     except DataError:
@@ -80,16 +81,25 @@ def read_cells(path: Path, wanted: Wanted) -> Cells:
         raise DataError(f"Cannot read the dataset {path}: {str(error).strip()}.") from error
 
 
-def _read_parquet(path: Path) -> Any:
+def read_cells(path: Path, wanted: Wanted) -> Cells:
+    with reading_file(path):
+        if is_parquet(path):
+            return Cells(open_parquet(path).to_table().to_pandas(), str(path))
+        text = decoded(_UNPACK.get(path.suffix.lower(), bytes)(path.read_bytes()))
+        if text is None:
+            raise ValueError(f"{NOT_TEXT}. Save it as CSV in UTF-8")
+        return _read_csv(text, wanted, str(path))
+
+
+def open_parquet(path: Path) -> Any:
+    """A dataset of pyarrow's, of which nothing but the first file's schema has been read."""
     import_extra("pyarrow", "tables", "A Parquet dataset")
-    import pandas
     import pyarrow.dataset
 
-    if not path.is_dir():
-        return pandas.read_parquet(path)
-    files = [str(file) for file in _parquet_files(path)]
-    parts = pyarrow.dataset.dataset(files, partitioning="hive", partition_base_dir=str(path))
-    return parts.to_table().to_pandas()
+    path.stat()  # pyarrow would not say what is wrong.
+    files = [str(file) for file in (_parquet_files(path) if path.is_dir() else [path])]
+    base = str(path if path.is_dir() else path.parent)
+    return pyarrow.dataset.dataset(files, partitioning="hive", partition_base_dir=base)
 
 
 def _read_csv(text: str, wanted: Wanted, label: str) -> Cells:

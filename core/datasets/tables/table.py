@@ -15,7 +15,7 @@ from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.datasets.dataset import ENDS, Dataset, Nested, episode_ends, loosely, read_flags
 from hookrl.core.datasets.tables.cells import Cells
-from hookrl.core.datasets.tables.headings import Wanted, find_columns, how_to_map
+from hookrl.core.datasets.tables.headings import Wanted, how_to_map
 
 # Without a mapping, these may hold the time. Their values must show that they do.
 _CLOCKS = ("t", "step", "timestep", "episodestep", "timestamp", "datetime", "date", "time")
@@ -98,7 +98,7 @@ class _Rows:
         if wanted.get("t") and headings["t"]:
             return self._by_clock(headings["t"])[0]
         doubt = None
-        for clock in [] if "t" in wanted else _unmapped_clocks(self.cells, headings, wanted):
+        for clock in [] if "t" in wanted else unmapped_clocks(self.cells, headings, wanted):
             try:
                 return self._by_unmapped_clock(clock)
             except DataError as error:
@@ -159,7 +159,7 @@ class _Rows:
         return Order(places, links), is_regular
 
 
-def _unmapped_clocks(cells: Cells, headings: Wanted, wanted: Wanted) -> Iterator[list[str]]:
+def unmapped_clocks(cells: Cells, headings: Wanted, wanted: Wanted) -> Iterator[list[str]]:
     used = {heading for name in wanted for heading in headings[name]}
     free = {loosely(x): x for x in sorted(cells.headings) if x not in used}
     # `T` may also be a temperature.
@@ -345,12 +345,10 @@ def _with_next_rows(table: Table, names: list[str]) -> Table:
     return dataclasses.replace(table, columns=_WhenAsked(makers), places=table.places[kept])
 
 
-def table_of(cells: Cells, wanted: Wanted, path: Path | None) -> Table:
+def table_of(
+    cells: Cells, headings: Wanted, wanted: Wanted, order: Order, path: Path | None
+) -> Table:
     """The columns in `wanted` are checked now, and any others when they are read."""
-    headings = find_columns(cells.headings, wanted, cells.label)
-    if not len(cells):
-        raise DataError(f"There are no rows in {cells.label}.")
-    order = order_of(cells, headings, wanted)
     is_in_order = (order.places[1:] > order.places[:-1]).all()
 
     def column(name: str) -> Any:

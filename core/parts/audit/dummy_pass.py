@@ -22,7 +22,7 @@ from hookrl.core.batch.sample_batch import (
     as_sequences,
     contents_of,
 )
-from hookrl.core.batch.schema import DERIVED, Schema
+from hookrl.core.batch.schema import DERIVED, IS_LOGGED, Schema
 from hookrl.core.hooks.checks import plugin_label
 from hookrl.core.hooks.code import names_in
 from hookrl.core.models.catalog import DIST_INPUTS
@@ -209,10 +209,12 @@ def _visit_acting(parts: Parts) -> None:
 
 
 def _zero_columns(specs: dict[str, Any], rows: list[int], sequences: int) -> dict[str, Any]:
-    return {
+    columns = {
         name: zeros(spec, sequences) if name in PER_SEQUENCE else zeros(spec, *rows)
         for name, spec in specs.items()
     }
+    # A hook may leave out what it can see to be needless without logs.
+    return columns | ({IS_LOGGED: tf.ones(rows, tf.bool)} if IS_LOGGED in specs else {})
 
 
 def _visit_postprocessing(parts: Parts) -> tuple[dict[str, Any], SampleBatch]:

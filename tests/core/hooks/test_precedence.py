@@ -1,3 +1,4 @@
+import dataclasses
 import types
 
 import pytest
@@ -5,7 +6,7 @@ import tensorflow as tf
 
 import hookrl
 from hookrl import hookimpl, ops
-from support import close, make, plugin, random_batch, toy_loss
+from support import EAGER, close, make, plugin, random_batch, toy_loss
 
 
 def stats(*hooks, config=None):
@@ -122,3 +123,16 @@ def test_a_subclass_adds_to_and_wraps_its_parents_hooks_under_other_names():
     parent, child = (make({"execution": "eager"}, algorithm=n) for n in ("simple_q", "variant"))
     plain, varied = (x.learn_on_batch(random_batch(x))["learner_stats"] for x in (parent, child))
     assert set(varied) == {*plain, "mine"} and varied["loss"] == 2 * plain["loss"]
+
+
+def test_a_hook_may_be_a_dataclass_which_has_no_hash():
+    @dataclasses.dataclass
+    class Constant:
+        value: float
+
+        @hookrl.hookimpl
+        def stats_fn(self):
+            return {"mine": self.value}
+
+    policy = make(EAGER, [Constant(3.0)])
+    assert policy.learn_on_batch(random_batch(policy))["learner_stats"]["mine"] == 3

@@ -114,6 +114,7 @@ def test_another_backend_is_named():
 
 
 @pytest.mark.parametrize("memory", [{"model.framestack": 2}, slow({"model.use_lstm": True})])
+@pytest.mark.slow
 def test_the_values_of_next_images_are_those_of_a_pass_of_their_own(memory):
     space, seen = spaces.Box(0, 255, (6, 6, 1), np.uint8), []
 

@@ -35,6 +35,7 @@ def built(name, seed):
 
 
 @pytest.mark.parametrize("name", [x if x == "simple_q" else slow(x) for x in CASES])
+@pytest.mark.slow
 def test_it_gives_the_weights_and_the_metrics_of_a_new_policy_without_compiling(name):
     train = functools.partial(hookrl.train, env=CASES[name][0], steps=50, eval_every=25)
     used, fresh = built(name, 1), built(name, 2)

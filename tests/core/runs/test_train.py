@@ -184,6 +184,7 @@ def test_trains_on_a_native_vector_env_and_in_processes():
     assert last["episode_return_mean"] == last["episode_len_mean"] > 8
 
 
+@pytest.mark.slow
 def test_an_environment_may_reuse_its_arrays():
     class Reusing(Counter):
         shared = np.zeros(2, np.float32)

@@ -1,0 +1,1 @@
+"""A system that cannot be stepped, and calls us."""
