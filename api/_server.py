@@ -20,6 +20,7 @@ from hookrl.core.base.errors import DataError, HookRLError
 from hookrl.core.live.ledger import LimitError, RepeatedIdError, UnknownIdError
 
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
+_PASSED_OVER = 100
 _OPEN_PATHS = ("/docs", "/openapi.json")
 _STATUSES = {UnknownIdError: 404, RepeatedIdError: 409, LimitError: 429, DataError: 422}
 _Name = Annotated[str | int, pydantic.Field(description="Any name of yours for the episode.")]
@@ -126,12 +127,14 @@ class _Door:
         return _error(403, "Without a token, this server answers no other host or web page.")
 
     async def __call__(self, scope: Any, receive: Callable[[], Awaitable[Any]], send: Any) -> None:
-        headers, body, has_more = MutableHeaders(scope=scope), bytearray(), True
+        headers, body, size, has_more = MutableHeaders(scope=scope), bytearray(), 0, True
         refusal = self._refusal(scope["path"], headers)
-        while has_more and len(body) <= self._most_bytes:
+        # Most clients hear an answer only once they have sent all, so a large body is passed over.
+        while has_more and size <= _PASSED_OVER * self._most_bytes:
             message = await receive()
-            body, has_more = body + message.get("body", b""), message.get("more_body", False)
-        if len(body) > self._most_bytes:
+            size, has_more = size + len(message.get("body", b"")), message.get("more_body", False)
+            body += message.get("body", b"") if size <= self._most_bytes else b""
+        if size > self._most_bytes:
             refusal = refusal or _error(413, f"A body may have at most {self._most_bytes:,} bytes.")
 
         async def replay() -> Any:

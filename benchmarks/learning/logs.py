@@ -4,7 +4,6 @@ import argparse
 import multiprocessing
 import re
 import sys
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,6 @@ import numpy as np
 
 sys.path.append(str(Path(__file__).parents[2] / "examples/inventory"))
 import inventory
-
-LANDER = "LunarLander-v3"
 
 
 class Ledge(gym.Env[Any, Any]):
@@ -63,10 +60,26 @@ def swing_up(obs: Any) -> float:
     return 2 * np.sign(spin + 1e-6) * np.clip(15 * (1 - obs[0]) - spin**2 / 2, -1, 1)
 
 
-def land(obs: Any) -> Any:
-    from gymnasium.envs.box2d.lunar_lander import heuristic
+class Road(gym.Env[Any, Any]):
+    """A car sees its offset, its heading and the bend. Each of 300 steps on the road pays 1."""
 
-    return heuristic(types.SimpleNamespace(unwrapped=types.SimpleNamespace(continuous=False)), obs)
+    observation_space, action_space = gym.spaces.Box(-1, 1, (3,)), gym.spaces.Box(-1, 1, ())
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.offset, self.heading, self.steps = 0.0, 0.0, 0
+        self.bends = 0.5 * np.sin(np.cumsum(self.np_random.uniform(0, 0.2, 301)))
+        return np.float32([0, 0, self.bends[0]]), {}
+
+    def step(self, action: Any) -> Any:
+        self.heading += 0.2 * (float(action) - self.bends[self.steps])
+        self.offset, self.steps = self.offset + 0.2 * self.heading, self.steps + 1
+        obs = np.float32([self.offset, self.heading, self.bends[self.steps]])
+        return obs, 1.0, abs(self.offset) > 1, self.steps == 300, {}
+
+
+def drive(obs: Any) -> float:
+    return obs[2] - obs[0] - 2 * obs[1]
 
 
 def build(algorithm: str, env: Any, seed: int, hooks: Any = ()) -> Any:
@@ -123,13 +136,12 @@ def with_labels(labels: int, on_policy: bool) -> Callable[[int], dict[str, float
         import hookrl
 
         if on_policy:
-            policy = build("bc", gym.make(LANDER), seed, [hookrl.get_extension("dagger")(land)])
-            hookrl.train(policy, LANDER, labels)
+            policy = build("bc", Road(), seed, [hookrl.get_extension("dagger")(drive)])
+            hookrl.train(policy, Road, labels)
         else:
-            shown = hookrl.collect(land, LANDER, labels // 100, seed=100 * seed)
-            shown = {name: shown[name][:labels] for name in ("obs", "actions")}
-            hookrl.train(policy := build("bc", gym.make(LANDER), seed), shown, labels)
-        return {"return": score(policy, LANDER), "expert": score(land, LANDER)}
+            shown = hookrl.collect(drive, Road, labels // 300, seed=100 * seed)
+            hookrl.train(policy := build("bc", Road(), seed), shown, labels)
+        return {"return": score(policy, Road), "expert": score(drive, Road)}
 
     return measure
 
@@ -159,8 +171,8 @@ ROWS = {
     "`sac` with ten demonstrations": on_the_ledge("sac", 10_000, 10),
     "`ppo` + `gail` on Pendulum, 300,000 steps": with_gail("ppo", 300_000),
     "`sac` + `gail` on Pendulum, 15,000 steps": with_gail("sac", 15_000),
-    "`bc` on LunarLander, 3,000 labels": with_labels(3000, on_policy=False),
-    "`bc` + `dagger` on LunarLander, 3,000 labels": with_labels(3000, on_policy=True),
+    "`bc` on the road, 3,000 labels": with_labels(3000, on_policy=False),
+    "`bc` + `dagger` on the road, 3,000 labels": with_labels(3000, on_policy=True),
     "`iql` on the shop's logs, then 15,000 steps": from_logs_to_online,
 }
 

@@ -93,12 +93,21 @@ class Desk:
                     raise DataError(
                         f"This policy acts on the last reward, so report {story.last} first."
                     )
-            columns = self.actor.read(given, batched=False)
+            columns = self._read(given)
             action, state, extra = self.actor.decide(columns, self.ledger.next_id)
             row = {**extra, **columns, "actions": extra["policy_actions"]}
             row["state_in"] = columns["state_in"][: self._recurrent]
             packed = self.decided.pack(row), self.memory.pack({"state": state})
             return Decision(self.ledger.act(name, time.time(), *packed), action)
+
+    def _read(self, given: Mapping[str, Any]) -> Any:
+        try:
+            return self.actor.read(given, batched=False)
+        except HookRLError:
+            raise
+        except (TypeError, ValueError):
+            shapes = {name: tuple(spec.shape) for name, spec in self._info.items()}
+            raise DataError(f"info must have numbers in the shapes {shapes}.") from None
 
     def _make_room(self, is_new: bool) -> None:
         ledger = self.ledger
@@ -132,7 +141,7 @@ class Desk:
             raise DataError(f"truncated must be true or false, not {reprlib.repr(truncated)}.")
         if not truncated:  # Nothing is chosen after a termination, so info is often left empty.
             info = {name: np.zeros(x.shape) for name, x in self._info.items()} | dict(info or {})
-        inputs = self.inputs.pack(self.actor.read({"obs": obs, "infos": info}, batched=False))
+        inputs = self.inputs.pack(self._read({"obs": obs, "infos": info}))
         with self.lock:
             self.drop_overdue()
             self.ledger.end(_name_of(episode), inputs, bool(truncated))

@@ -28,7 +28,7 @@ from hookrl.core.xla.control_flow import when
 # True where a lane leaves an episode that has not ended.
 _CUTS = "step/cuts"
 # It looks this often, and is not woken by each call, so that it takes steps in bulk.
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _POLLS = 0.02, 25
 # It makes no updates while more steps, or more rollouts, than this are waiting for it.
 _MOST_STEPS_BEHIND, _MOST_ROLLOUTS_BEHIND = 20_000, 4
 _WAITING, _PILED = -2, -1
@@ -86,15 +86,17 @@ class LiveFeed(Feed):
         if (counts := self._counts()) != self.counts:
             self._desk.actor.refresh()
             self.counts = counts
-        is_last, queues = self.closing.is_set(), self._dealer.queues
-        if not any(queues) and self._loop.between_steps:
-            self.closing.wait(_POLL_SECONDS)
-        with self._desk.lock:
-            self._desk.drop_overdue()
-        self._gather()
-        self._dealer.deal(is_last)
-        self._desk.held = self._dealer.held
-        self.is_drained = is_last and not any(queues) and self._loop.between_steps
+        queues, is_idle = self._dealer.queues, self._loop.between_steps
+        for _ in range(_POLLS):
+            is_last = self.closing.wait(_POLL_SECONDS if is_idle and not any(queues) else 0)
+            with self._desk.lock:
+                self._desk.drop_overdue()
+            self._gather()
+            self._dealer.deal(is_last)
+            self._desk.held = self._dealer.held
+            if is_last or any(queues) or not is_idle:
+                break
+        self.is_drained = is_last and not any(queues) and is_idle
         if timestep >= until or not any(queues):
             return min(timestep, until)
         if (is_behind := sum(map(len, queues)) > self._most_behind) != self._is_resting:

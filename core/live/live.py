@@ -79,6 +79,7 @@ class Live:
                     else open_folder(roster, self._desk, Path(out), plan, stack)
                 )
                 self._learning = _Learning(policy, session, plan, folder)
+                parts.networks.units.wait_for_data()
             self._desk.actor.refresh()
             self._resources = stack.pop_all()
         if self._learning is not None:

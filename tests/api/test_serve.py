@@ -41,7 +41,7 @@ def test_bad_requests_change_nothing_and_an_acknowledged_reward_outlasts_a_kill(
             ("act", {"obs": {"heat": [20]}}, 422, "has shape"),
             ("act", {"observation": OBS}, 422, "body.obs: Field required"),
             ("act", b'{"obs": ', 422, "JSON"),
-            ("act", b" " * 1_001_000, 413, "at most 1,000,160 bytes"),
+            ("act", b" " * 30_000_000, 413, "at most 1,000,160 bytes"),
             ("report", {"id": 1, "reward": 1}, 404, "There is no decision 1"),
             ("report", b'{"id": 0, "reward": NaN}', 422, "finite"),
             ("end", {"obs": OBS, "episode": "south"}, 404, "No episode 'south'"),
