@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from report import grid_table
-from run import check_same_work, measure
+from run import check_same_work, in_turns, measure
 from work import work_named
 
 RESULTS = Path(__file__).with_name("grid.json")
@@ -26,17 +26,18 @@ CELLS = """
     ppo/vector/lstm/1024/4096   ppo/dict/lstm/1/32          ppo/84x84x4/lstm/16/256
     dqn/wide/lstm/16/256        sac/vector/lstm/1/256
 """
+ROUNDS = 7
 CHOICES = [(mode, threads) for mode in ("fused", "stepwise") for threads in (1, 2)]
 
 
 def measure_cell(name: str, peers: str, every_choice: bool) -> dict[str, Any]:
     """The peer has the better of one thread and two."""
-    cell = {"auto": measure(sys.executable, "hookrl", name, cached=True)}
+    sides: dict[str, tuple[Any, ...]] = {"auto": (sys.executable, "hookrl", name)}
     for threads in (1, 2) if work_named(name).peers else ():
-        cell[f"sb3 on {threads}"] = measure(peers, "sb3", name, threads)
+        sides[f"sb3 on {threads}"] = peers, "sb3", name, threads
     for mode, threads in CHOICES if every_choice else ():
-        run = measure(sys.executable, f"hookrl+{mode}", name, threads, cached=True)
-        cell[f"{mode} on {threads}"] = run
+        sides[f"{mode} on {threads}"] = sys.executable, f"hookrl+{mode}", name, threads
+    cell = in_turns(sides, ROUNDS)
     check_same_work(list(cell.values()))
     return cell | {"limit": measure(sys.executable, "limit", name)}
 

@@ -8,13 +8,14 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 ALLOWED, WIDTH, ROWS = 2 * 10**9, 62, 500_000
 
 
 def write(folder: Path) -> int:
     """The action is whether the first number is positive. Returns the bytes on disk."""
+    import pandas as pd  # Not in the limited process, where its allocator would reserve 1 GB.
+
     rng, size = np.random.default_rng(0), 0
     while size < 4 * ALLOWED:
         frame = pd.DataFrame(rng.standard_normal((ROWS, WIDTH), np.float32)).add_prefix("obs_")

@@ -3,21 +3,18 @@
 import argparse
 import sys
 
-from run import measure
+from run import in_turns
 from work import WORK
 
-ROWS, RUNS = ("dqn", "ppo", "sac"), 5
+ROWS, ROUNDS = ("dqn", "ppo", "sac"), 21
 
 
-def best_rates(pythons: list[str], name: str) -> list[float]:
-    """Each side's best of five alternating runs, at the thread count that suits it."""
-
-    def rate(python: str, threads: int) -> float:
-        return measure(python, "hookrl", name, threads)["steps_per_second"]
-
-    counts = [max((1, 2), key=lambda threads, own=own: rate(own, threads)) for own in pythons]
-    rounds = [[rate(*side) for side in zip(pythons, counts, strict=True)] for _ in range(RUNS)]
-    return [max(side) for side in zip(*rounds, strict=True)]
+def rates(release: str, name: str) -> tuple[float, float]:
+    """The release has the better of one thread and two, and this commit chooses for itself."""
+    sides = {str(threads): (release, "hookrl", name, threads) for threads in (1, 2)}
+    runs = in_turns(sides | {"now": (sys.executable, "hookrl", name)}, ROUNDS)
+    *old, new = (run["steps_per_second"] for run in runs.values())
+    return max(old), new
 
 
 def main() -> None:
@@ -27,7 +24,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print("| work | the release (steps/s) | now | ratio |\n|---|--:|--:|--:|")
     for name in arguments.rows:
-        old, new = best_rates([arguments.python, sys.executable], name)
+        old, new = rates(arguments.python, name)
         print(
             f"| {WORK[name].title} | {old:,.0f} | {new:,.0f} | **{new / old:.2f}×** |", flush=True
         )

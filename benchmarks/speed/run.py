@@ -4,6 +4,7 @@ It rewrites the first table of docs/speed.md, and docs/images/speed.png.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -22,28 +23,55 @@ REPEATS = 3
 THREADS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
-def measure(
+def started(
     python: str, library: str, work: str, threads: int | None = None, cached: bool = False
-) -> dict[str, Any]:
+) -> subprocess.Popen[str]:
     """Without `threads` the library chooses. By default every start is a first one."""
     env = {key: value for key, value in os.environ.items() if key not in THREADS}
-    env |= dict.fromkeys(THREADS if threads else (), str(threads))
+    env |= dict.fromkeys(THREADS if threads else (), str(threads)) | {"TF_CPP_MIN_LOG_LEVEL": "3"}
     env |= {} if cached else {"HOOKRL_CACHE": "off"}
     # JAX has no such setting, and takes a thread for each core that it may use.
     cores = sorted(os.sched_getaffinity(0))[: threads if library in ("sbx", "rejax") else None]
-    command = [python, str(Path(__file__).with_name("worker.py")), library, work]
-    started = time.perf_counter()
-    done = subprocess.run(
-        command,
+    return subprocess.Popen(
+        [python, str(Path(__file__).with_name("worker.py")), library, work],
         env=env,
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: os.sched_setaffinity(0, cores),
     )
-    if done.returncode:
-        sys.exit(f"{library} failed on {work}:\n{done.stderr}")
-    seconds = time.perf_counter() - started
-    return {**json.loads(done.stdout.splitlines()[-1]), "wall_seconds": seconds, "threads": threads}
+
+
+def next_result(worker: subprocess.Popen[str]) -> dict[str, Any]:
+    for line in worker.stdout:
+        if line.startswith("{"):
+            return json.loads(line)
+    sys.exit(f"{' '.join(worker.args)} failed.")
+
+
+def measure(
+    python: str, library: str, work: str, threads: int | None = None, cached: bool = False
+) -> dict[str, Any]:
+    start = time.perf_counter()
+    with started(python, library, work, threads, cached) as worker:
+        result = next_result(worker)
+    return {**result, "wall_seconds": time.perf_counter() - start, "threads": threads}
+
+
+def in_turns(sides: dict[str, tuple[Any, ...]], rounds: int) -> dict[str, dict[str, Any]]:
+    """Each side's median round. All stay alive and take turns, so they meet the same noise."""
+    with contextlib.ExitStack() as stack:
+        workers, results = {}, {name: [] for name in sides}
+        for name, arguments in sides.items():
+            workers[name] = stack.enter_context(started(*arguments, cached=True))
+            next_result(workers[name])
+        for name in [*sides] * rounds:
+            print(file=workers[name].stdin, flush=True)
+            results[name].append(next_result(workers[name]))
+    ranked = {
+        name: sorted(own, key=lambda x: x["steps_per_second"]) for name, own in results.items()
+    }
+    return {name: own[rounds // 2] for name, own in ranked.items()}
 
 
 def check_same_work(runs: list[dict[str, Any]]) -> None:

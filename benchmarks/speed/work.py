@@ -177,7 +177,7 @@ def cell_work(cell: Cell, epochs: int = 4, length: int = 0, width: int = 0, lstm
         peer,
         flops,
         ("sb3",) if algorithm == "ppo" or memory != "lstm" else (),
-        seconds=3,
+        seconds=1,
         encoder=(filters, shared) if filters else None,
     )
 

@@ -1,10 +1,14 @@
-"""Does one piece of work with one library, and prints what it measured as JSON."""
+"""Does one piece of work with one library, and prints what it measured as JSON.
+
+hookrl and Stable-Baselines3 then do as much again for each line of their input.
+"""
 
 import argparse
 import contextlib
 import copy
 import json
 import resource
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -26,6 +30,11 @@ def timings(
     }
 
 
+def goes_on(measured: dict[str, Any]) -> bool:
+    print(json.dumps(measured), flush=True)
+    return bool(sys.stdin.readline())
+
+
 def example_env(work: Work) -> gym.Env[Any, Any]:
     """The first release has `make_env` elsewhere, and its rows need only gymnasium's."""
     if work.env in gym.registry and not work.env.startswith("ALE/"):
@@ -43,22 +52,24 @@ def make_policy(work: Work, **changes: Any) -> Any:
     return policy_class(env.observation_space, env.action_space, config)
 
 
-def run_hookrl(work: Work, execution: str) -> dict[str, Any]:
+def run_hookrl(work: Work, execution: str) -> None:
     from hookrl import train
 
     started = time.perf_counter()
     policy = make_policy(work, execution=execution or work.execution)
     train(policy, work.env, work.warm_up, report_every=work.steps)
-    warm, before, steps = time.perf_counter(), policy.num_grad_updates, 0
-    more = unit = work.steps - work.warm_up
-    while more:
-        # The peers log nothing, and a report every 2,000 steps is that of a run of 100,000.
-        period = more if work.seconds else max(2000, work.steps // 50)
-        result = train(policy, work.env, more, report_every=period)
-        steps, spent = steps + more, time.perf_counter() - warm
-        more = round(max(0, work.seconds / spent - 1) * steps / unit) * unit
-    measured = timings(work, started, warm, policy.num_grad_updates - before, steps)
-    return {**measured, "execution": result.execution}
+    while True:
+        warm, before, steps = time.perf_counter(), policy.num_grad_updates, 0
+        more = unit = work.steps - work.warm_up
+        while more:
+            # The peers log nothing, and a report every 2,000 steps is that of a run of 100,000.
+            period = more if work.seconds else max(2000, work.steps // 50)
+            result = train(policy, work.env, more, report_every=period)
+            steps, spent = steps + more, time.perf_counter() - warm
+            more = round(max(0, work.seconds / spent - 1) * steps / unit) * unit
+        measured = timings(work, started, warm, policy.num_grad_updates - before, steps)
+        if not goes_on({**measured, "execution": result.execution}):
+            return
 
 
 def run_rejax(work: Work) -> dict[str, Any]:
@@ -171,28 +182,35 @@ def peer_model(work: Work, library: str) -> Any:
     return getattr(peer, name)(f"{network}Policy", env, seed=0, **settings)
 
 
-def run_baselines(work: Work, library: str) -> dict[str, Any]:
+def run_baselines(work: Work, library: str) -> None:
     from stable_baselines3.common.callbacks import BaseCallback
 
     class Clock(BaseCallback):
         def _on_rollout_start(self) -> None:
-            now, steps = time.perf_counter(), model.num_timesteps
-            if steps <= work.warm_up:
-                self.warm, self.updates = now, model._n_updates
-            elif work.seconds and steps >= work.steps and now - self.warm > work.seconds:
-                raise TimeoutError
+            steps = model.num_timesteps
+            if steps > work.warm_up:
+                if steps - self.first < work.steps - work.warm_up:
+                    return
+                if time.perf_counter() - self.warm < work.seconds:
+                    return
+                if not goes_on(self.measured()):
+                    raise TimeoutError
+            self.warm, self.updates, self.first = time.perf_counter(), model._n_updates, steps
 
         def _on_step(self) -> bool:
             return True
+
+        def measured(self) -> dict[str, Any]:
+            updates = model._n_updates - self.updates
+            if work.algorithm == "ppo":  # It counts epochs.
+                updates *= model.n_steps * model.n_envs / model.batch_size
+            return timings(work, started, self.warm, updates, model.num_timesteps - self.first)
 
     started, clock = time.perf_counter(), Clock()
     model = peer_model(work, library)
     with contextlib.suppress(TimeoutError):
         model.learn(10**9 if work.seconds else work.steps, callback=clock)
-    updates = model._n_updates - clock.updates
-    if work.algorithm == "ppo":  # It counts epochs.
-        updates *= model.n_steps * model.n_envs / model.batch_size
-    return timings(work, started, clock.warm, updates, model.num_timesteps - work.warm_up)
+        goes_on(clock.measured())
 
 
 def limit(work: Work) -> dict[str, Any]:
@@ -235,4 +253,5 @@ if __name__ == "__main__":
         "rltools": run_rltools,
         "limit": limit,
     }
-    print(json.dumps(runners[library](chosen)))
+    if measured := runners[library](chosen):
+        print(json.dumps(measured))

@@ -7,6 +7,7 @@ import gzip
 import io
 import itertools
 import lzma
+import os
 import re
 import warnings
 import zipfile
@@ -70,6 +71,8 @@ def is_parquet(path: Path) -> bool:
 
 @contextlib.contextmanager
 def reading_file(path: Path) -> Iterator[None]:
+    # Arrow's own allocator would reserve a gigabyte, which counts against a process's limit.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     import_extra("pandas", "tables", "A table")
     try:
         yield
