@@ -64,7 +64,8 @@ def in_turns(sides: dict[str, tuple[Any, ...]], rounds: int) -> dict[str, dict[s
         workers, results = {}, {name: [] for name in sides}
         for name, arguments in sides.items():
             workers[name] = stack.enter_context(started(*arguments, cached=True))
-            next_result(workers[name])
+        for worker in workers.values():
+            next_result(worker)
         for name in [*sides] * rounds:
             print(file=workers[name].stdin, flush=True)
             results[name].append(next_result(workers[name]))
