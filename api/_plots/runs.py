@@ -14,9 +14,10 @@ from hookrl._experiments.runs import read_result
 from hookrl._experiments.sweeps import read_sweep
 from hookrl.core.base.errors import CheckpointError, HookRLError, did_you_mean
 from hookrl.core.base.redacting import without_secrets
-from hookrl.core.config.options import dotted
+from hookrl.core.config.options import dotted, leaf_keys
 from hookrl.core.storage.metrics_file import heading, read_metrics
 from hookrl.core.storage.run_layout import is_run, policies_in, read_run
+from hookrl.registry.policies import Resolver
 
 _MOST_FACTS, _LONGEST_FACT, _DEEPEST = 3, 60, 4
 _RATE = "steps_per_second"
@@ -90,6 +91,10 @@ class Setting(NamedTuple):
     facts: tuple[tuple[str, str], ...]
     flags: tuple[tuple[str, str], ...] = ()
 
+    def is_same(self, other: "Setting") -> bool:
+        """Their flags may differ."""
+        return self[:2] == other[:2] and set(self.facts) == set(other.facts)
+
 
 def curves(runs: Sequence[Run], metric: str, by_seconds: bool = False) -> tuple[Any, Any]:
     """The points that all the runs have reached, and each run's values at them."""
@@ -116,16 +121,19 @@ def group_runs(
 ) -> dict[str, dict[str, list[Run]]]:
     """Runs by environment and then by label. A source is a folder or a `TrainResult`."""
     groups: dict[Setting, list[Run]] = collections.defaultdict(list)
-    for place, source in enumerate(sources):
-        for setting, run in _runs_in(source, place):
-            setting = setting._replace(label=str(labels[place])) if labels else setting
-            if by_length:
-                setting = setting._replace(facts=(*setting.facts, ("steps", _length(run))))
-            setting = next(
-                (x for x in groups if x[:3] == setting[:3]), setting
-            )  # Flags may differ.
-            if not any(_is_same_folder(run, other) for other in groups[setting]):
-                groups[setting].append(run)
+    found = [(i, *each) for i, source in enumerate(sources) for each in _runs_in(source, i)]
+    keys = collections.defaultdict(set)
+    for _, setting, _ in found:
+        keys[setting.label].add(frozenset(dict(setting.facts)))
+    for place, setting, run in found:
+        # Only where it can matter, as it imports TensorFlow.
+        setting = _with_later_keys(setting, run) if len(keys[setting.label]) > 1 else setting
+        setting = setting._replace(label=str(labels[place])) if labels else setting
+        if by_length:
+            setting = setting._replace(facts=(*setting.facts, ("steps", _length(run))))
+        setting = next(filter(setting.is_same, groups), setting)
+        if not any(_is_same_folder(run, other) for other in groups[setting]):
+            groups[setting].append(run)
     named = [
         (setting.env, label, members)
         for setting, label in zip(groups, _told_apart(list(groups)), strict=True)
@@ -139,6 +147,22 @@ def group_runs(
             label += "′"
         panels[env][label] = sorted(members, key=lambda run: run.seed or 0)
     return dict(panels)
+
+
+def _with_later_keys(setting: Setting, run: Run) -> Setting:
+    """A key that its config did not have yet gets the value with which the run would be loaded."""
+    facts, resolver, classes = dict(setting.facts), Resolver(), dict[str, Any]()
+    for name, policy in run.described.get("policies", {"": run.described}).items():
+        with contextlib.suppress(HookRLError):  # A plugin that is not installed.
+            classes[name] = resolver.policy_class(**policy["algorithm"]).algorithm
+            for hook in (each for each in policy["hooks"] if each.get("distribution")):
+                entry = resolver.extension_name(hook["name"], hook["distribution"])
+                classes[f"{name}.extensions.{hook['name']}"] = resolver.extension(entry)[0]
+    for prefix, plugin in classes.items():
+        for key, default, option in leaf_keys(plugin.Config(), f"{prefix}.".lstrip(".")):
+            if not any(f"{known}.".startswith(f"{key}.") for known in facts):
+                facts |= _as_facts({key: default if option.formerly is ... else option.formerly})
+    return setting._replace(facts=tuple(facts.items()))
 
 
 def _length(run: Run) -> str:

@@ -1,6 +1,7 @@
 """`compare`, its statistics and its tables, and how runs are told apart."""
 
 import csv
+import functools
 import io
 import json
 import shutil
@@ -153,6 +154,27 @@ def test_hooks_with_other_arguments_are_other_lines(write):
         "simple_q + Shrink, factor=1: mean and range of 2 runs",
         "baseline: 30.0",
     ]
+
+
+@pytest.mark.parametrize(
+    ("key", "is_same"),
+    [
+        ("gamma", True),
+        ("model.fcnet_activation", True),
+        ("extensions.munchausen.alpha", True),
+        ("model.fcnet_hiddens", False),
+        ("lr_decay", False),
+    ],
+)
+def test_a_run_from_before_a_key_has_the_value_that_it_would_load_with(tmp_path, key, is_same):
+    policy = make({**EAGER, **AT_ONCE, "lr_decay": 0.3}, ["munchausen"], env=Weather())
+    hookrl.train(policy, Weather, 4, out=tmp_path / "new", eval_every=0)
+    file = shutil.copytree(tmp_path / "new", tmp_path / "old") / "run.json"
+    run, (*path, name) = json.loads(file.read_text()), key.split(".")
+    del functools.reduce(dict.get, path, run["config"])[name]
+    run["config"]["seed"] = 1
+    file.write_text(json.dumps(run))
+    assert [x.runs for x in hookrl.compare(tmp_path).variants] == ([2] if is_same else [1, 1])
 
 
 def test_a_seed_is_never_pooled_with_itself(write):
