@@ -123,7 +123,7 @@ def test_the_fused_program_copies_neither_the_steps_nor_the_priorities():
     buffer = {"capacity": 160_000, "prioritized_replay": True}
     policy = make({"replay_buffer_config": buffer}, algorithm="dqn", env=Counter())
     hookrl.train(policy, Counter, 1)
-    program = session_of(policy).program._run
+    program = session_of(policy).program._whole()
     compiled = tf.function(lambda *limits: program(*limits), autograph=False, jit_compile=True)
     text = compiled.experimental_get_compiler_ir(*tf.zeros([2], tf.int64))("optimized_hlo")
     large = re.findall(r"= \w+\[(?:160002,\d+|10000,16)\]\S* ([\w-]+)\(", text)
