@@ -36,7 +36,7 @@ class Dealer:
         self._divisible, self.held, self.lost = divisible, 0, 0
         self.piles = collections.defaultdict[int, Pile](Pile)
         self.queues = [collections.deque[Step]() for _ in range(lanes)]
-        self.seated = [-1] * lanes
+        self.seated, self._given = [-1] * lanes, [0] * lanes
 
     def add(self, step: Step) -> None:
         self.piles[step.episode].steps[step.t] = step
@@ -51,13 +51,16 @@ class Dealer:
         if self._divisible:
             self._divide(is_last)
         else:
-            for lane in range(len(self.queues)):
-                self._follow(lane)
+            for lane, number in enumerate(self.seated):
+                if number in self.piles:
+                    self._follow(lane, number)
+            self._seat()
 
     def _give(self, lane: int, number: int, t: int) -> None:
         pile = self.piles[number]
         self.queues[lane].append(pile.steps.pop(t))
         pile.due, self.seated[lane] = t + 1, number
+        self._given[lane] += 1
 
     def _divide(self, is_last: bool) -> None:
         for number in [n for n, pile in self.piles.items() if pile.is_finished and not pile.steps]:
@@ -83,17 +86,19 @@ class Dealer:
             count += 1
         return times[:count]
 
-    def _follow(self, lane: int) -> None:
-        while True:
-            if (number := self.seated[lane]) not in self.piles:
-                free = (n for n, x in self.piles.items() if n not in self.seated and _may_start(x))
-                if (number := next(free, -1)) < 0:
-                    return
-            pile = self.piles[number]
-            while pile.due in pile.steps:
-                self._give(lane, number, pile.due)
-            if not pile.is_finished:
+    def _seat(self) -> None:
+        """Keeps the lanes level, as an iteration ends when any one has a fragment."""
+        for number in [n for n, x in self.piles.items() if n not in self.seated and _may_start(x)]:
+            free = [lane for lane, last in enumerate(self.seated) if last not in self.piles]
+            if not free:
                 return
+            self._follow(min(free, key=self._given.__getitem__), number)
+
+    def _follow(self, lane: int, number: int) -> None:
+        pile = self.piles[number]
+        while pile.due in pile.steps:
+            self._give(lane, number, pile.due)
+        if pile.is_finished:
             self.held, self.lost = self.held - len(pile.steps), self.lost + len(pile.steps)
             del self.piles[number]
 

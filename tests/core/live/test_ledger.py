@@ -1,6 +1,7 @@
 """Whatever the order of the calls, each step reaches one lane once, with its own reward."""
 
 import json
+import types
 
 import pytest
 from hypothesis import given, settings
@@ -83,3 +84,14 @@ def test_a_line_that_a_kill_has_cut_is_passed_over_and_other_damage_is_named(tmp
     file.write_bytes(file.read_bytes() + b"\n")
     with refused("Line 2 of .*000001.jsonl is damaged"):
         list(Journal(tmp_path).events_from(0))
+
+
+def test_whole_episodes_that_come_one_by_one_fill_all_lanes_evenly():
+    dealer = Dealer(3, 4, divisible=False)
+    for episode, length in enumerate([4, 1, 2, 2, 2, 1]):
+        for t in range(length):
+            dealer.add(types.SimpleNamespace(episode=episode, t=t))
+        dealer.piles[episode].is_finished = True
+        dealer.deal()
+    episodes = [[step.episode for step in queue] for queue in dealer.queues]
+    assert episodes == [[0, 0, 0, 0], [1, 3, 3, 5], [2, 2, 4, 4]]
