@@ -162,10 +162,12 @@ class Conformance:
         """Each trainable variable of the model, of every objective, and of a loss term."""
         policy = self._policy(execution="eager")
         parts = parts_of(policy)
-        grads, _ = policy.compute_gradients(play(policy))
-        objectives = parts.learner.objectives
-        grads = grads if isinstance(grads, dict) else {objectives.primary.name: grads}
-        pairs = [pair for o in objectives for pair in zip(o.variables, grads[o.name], strict=True)]
+        batch, objectives, pairs = play(policy), parts.learner.objectives, list[Any]()
+        # An objective may learn from a dataset's steps alone.
+        for rows in (batch, batch.replace(is_logged=np.ones(len(batch["rewards"]), bool))):
+            grads, _ = policy.compute_gradients(rows)
+            grads = grads if isinstance(grads, dict) else {objectives.primary.name: grads}
+            pairs += [x for o in objectives for x in zip(o.variables, grads[o.name], strict=True)]
         wanted = {id(v) for v in policy.model.trainable_variables} | {id(v) for v, _ in pairs}
         wanted -= {id(variable) for variable, gradient in pairs if gradient is not None}
         missing = [name for name, v in parts.state.variables().items() if id(v) in wanted]

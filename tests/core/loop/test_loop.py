@@ -35,7 +35,7 @@ class Summing:
     def move_statistics(self, left):
         pass
 
-    def update(self, batch, own_batches, left):
+    def update(self, batch, own_batches, left, needs_stats):
         self.total.assign_add(tf.reduce_sum(batch["rewards"]))
         self.counters.num_grad_updates.assign_add(1)
         return Update([], {}, {}, {}, skipped=tf.constant(0.0), rows=0)
