@@ -26,8 +26,6 @@ nav:
       - guides/plugins.md
       - guides/goals.md
       - guides/images.md
-      - guides/spaces.md
-      - guides/memory.md
       - guides/many-agents.md
       - guides/offline.md
       - guides/live.md

@@ -7,7 +7,6 @@ from hookrl.core.models.distributions import (
     DiagGaussian,
     Distribution,
     MultiCategorical,
-    Nested,
     SquashedGaussian,
 )
 
@@ -18,6 +17,5 @@ __all__ = [
     "DiagGaussian",
     "Distribution",
     "MultiCategorical",
-    "Nested",
     "SquashedGaussian",
 ]

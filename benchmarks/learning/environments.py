@@ -21,7 +21,7 @@ TALK = "mpe/simple_speaker_listener-v4"
 TWO_STEPS = "two-step game"
 TIC_TAC_TOE = "classic/tictactoe-v3"
 CONNECT_FOUR = "classic/connect_four-v3"
-CONTROL, POPGYM = "dm_control/", "popgym-"
+CONTROL = "dm_control/"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -104,8 +104,6 @@ def make(name: str) -> Any:
 
     if name.startswith(CONTROL):
         return control_task(name)
-    if name.startswith(POPGYM):
-        return gym.make(f"popgym:{name}", disable_env_checker=True)
     makers = {
         BLIND_CARTPOLE: lambda: showing("CartPole-v1", [0, 2]),
         BLIND_PENDULUM: lambda: showing("Pendulum-v1", [0, 1]),

@@ -214,8 +214,6 @@ def _state_space(env: Any, observations: Mapping[Any, Any]) -> spaces.Box:
                 f"{env} has a state_space, but no state() method. All observations joined will "
                 "stand for its state."
             )
-        if not all(space.is_np_flattenable for space in observations.values()):
-            return spaces.Box(0, 0, (0,))
         flat: Any = spaces.flatten_space(spaces.Tuple(observations.values()))
         # An agent that is not there has zeros.
         low, high = np.minimum(flat.low, 0), np.maximum(flat.high, 0)

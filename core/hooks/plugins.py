@@ -88,8 +88,6 @@ class Algorithm:
         loss_powers: by objective, the power of the reward's unit in its loss, such as 2 for a
             squared error of values. Gradients are of the loss over that power of `return_scale`.
         action_spaces: the space classes that it can act in; empty for all.
-        composite_actions: whether it also takes actions of several parts, which are those of a
-            `MultiDiscrete`, `MultiBinary`, `Dict` or `Tuple`.
         continuous_distribution: the distribution of `Box` actions; `None` for `DiagGaussian`.
         hookspecs: a class of `@hookspec` methods: the hooks that it adds.
         presets: a TOML file with a table of `steps` and `config` for each environment id.
@@ -105,7 +103,6 @@ class Algorithm:
     acts_on_q_values: ClassVar[bool] = False
     loss_powers: ClassVar[Mapping[str, int]] = MappingProxyType({})
     action_spaces: ClassVar[tuple[type, ...]] = ()
-    composite_actions: ClassVar[bool] = False
     continuous_distribution: ClassVar[Any] = None
     hookspecs: ClassVar[type | None] = None
     presets: ClassVar[Path | None] = None

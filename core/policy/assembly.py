@@ -22,7 +22,6 @@ from hookrl.core.ops import devices
 from hookrl.core.parts.parts import HookRecord
 from hookrl.core.replay.sources import Source
 from hookrl.core.spaces.agents import Agents, has_spaces
-from hookrl.core.spaces.padding import padded_space
 from hookrl.core.spaces.reader import check_space
 from hookrl.core.xla.variables import variables_of
 
@@ -47,13 +46,10 @@ def check_algorithm(algorithm: type[Algorithm]) -> None:
 def check_spaces(
     algorithm: type[Algorithm], name: str, observation_space: Any, action_space: Any, resolver: Any
 ) -> None:
-    check_space(padded_space(observation_space), "observation_space")
+    check_space(observation_space, "observation_space")
     check_space(action_space, "action_space")
     accepted: tuple[type[spaces.Space[Any]], ...] = algorithm.action_spaces
-    is_composite = not isinstance(action_space, spaces.Box | spaces.Discrete)
-    if accepted and not (
-        isinstance(action_space, accepted) or (is_composite and algorithm.composite_actions)
-    ):
+    if accepted and not isinstance(action_space, accepted):
         fitting = ", ".join(resolver.algorithms_for(action_space)) or "none"
         raise SpaceError(
             f"{name} needs {' or '.join(kind.__name__ for kind in accepted)} actions, and the "

@@ -226,7 +226,7 @@ class NumpyLearner:
         """Another agent's batch, cut or padded to `rows`."""
         schema, codecs, agents = self._schema, self._parts.codecs, self._parts.agents
         if agents and agent in agents.ids and not has_spaces(agents, agent, *codecs.spaces):
-            codecs = Codecs.of(*spaces_of(agents, agent), self._parts.config)
+            codecs = Codecs.of(*spaces_of(agents, agent), self._parts.config.normalize_actions)
             schema = Schema(codecs.observations.specs, codecs.actions.specs)
         columns = read_columns(batch, schema, codecs)
         columns = {name: x for name, x in columns.items() if name not in PER_SEQUENCE}
@@ -242,7 +242,7 @@ class NumpyLearner:
             name
             for name in reads
             if (view := schema.view_of(schema.validity_of(name) or name))
-            and view.data_col in {*columns, "discounts"}
+            and view.data_col in columns
             and name not in columns
         }
         rows = tf.shape(columns["t"])[0] if columns["t"].shape[0] is None else len(columns["t"])

@@ -57,8 +57,6 @@ class ArrayRows:
 
 
 def _raw(steps: "_Steps", shift: int, name: str) -> Any:
-    if name == "discounts":
-        return steps.discounts(steps.at(shift).column("terminateds"))
     return steps.at(shift).column(name)
 
 
@@ -66,9 +64,9 @@ class _Steps:
     """Some stored steps, and their neighbours in time."""
 
     def __init__(
-        self, stored: RowSource, schema: Schema, gamma: float, times: tf.Tensor, envs: tf.Tensor
+        self, stored: RowSource, schema: Schema, times: tf.Tensor, envs: tf.Tensor
     ) -> None:
-        self._stored, self._schema, self._gamma, self._envs = stored, schema, gamma, envs
+        self._stored, self._schema, self._envs = stored, schema, envs
         self._ends = stored.ends(envs)
         self._times = times
         self.place = times, envs
@@ -83,10 +81,7 @@ class _Steps:
 
     def later(self, steps: Any) -> "_Steps":
         times = self._times + tf.cast(steps, tf.int64)
-        return _Steps(self._stored, self._schema, self._gamma, times, self._envs)
-
-    def discounts(self, terminateds: Any) -> tf.Tensor:
-        return tf.where(tf.cast(terminateds, tf.bool), 0.0, run_time_number(self._gamma))
+        return _Steps(self._stored, self._schema, times, self._envs)
 
     def in_episode(self, shift: int) -> tf.Tensor:
         t = self.at(0).column("t") + shift
@@ -143,10 +138,6 @@ class _Changes:
         self.relabelled = functools.cache(relabelled or (lambda steps, shift: {}))
 
     def value(self, steps: _Steps, shift: int, name: str) -> Any:
-        if name == "discounts" and (
-            name not in self.postprocessed or "terminateds" in self.relabelled(steps, shift)
-        ):
-            return steps.discounts(self.value(steps, shift, "terminateds"))
         if name in self.postprocessed:
             return steps.at(shift).postprocessed(name)
         is_relabelled = name in self.relabelled(steps, 0)
@@ -172,8 +163,9 @@ class BatchReader:
         is_logged: bool = False,
     ) -> None:
         """`in_team`, a return stops where an agent joins or leaves, as its teammates' do."""
-        self._steps = functools.partial(_Steps, stored, schema, gamma)
-        self._schema, self._in_team, self._is_logged = schema, in_team, is_logged
+        self._steps = functools.partial(_Steps, stored, schema)
+        self._schema, self._gamma, self._in_team = schema, gamma, in_team
+        self._is_logged = is_logged
 
     def fragment(
         self, names: Iterable[str], starts: tf.Tensor, length: Any, valid: tf.Tensor
@@ -330,7 +322,15 @@ class BatchReader:
     ) -> dict[str, Any]:
         changed = [changes.relabelled(steps, shift) for shift in range(n_step)]
         postprocessed, read = changes.postprocessed, functools.partial(changes.value, steps)
-        rewards, discounts = read(0, "rewards"), read(0, "discounts")
+
+        def discount(shift: int) -> tf.Tensor:
+            if "discounts" in postprocessed and "terminateds" not in changed[shift]:
+                return steps.at(shift).postprocessed("discounts")
+            return tf.where(
+                tf.cast(read(shift, "terminateds"), tf.bool), 0.0, run_time_number(self._gamma)
+            )
+
+        rewards, discounts = read(0, "rewards"), discount(0)
         taken = tf.ones_like(rewards, tf.int32)
         for shift in range(1, n_step):
             goes_on = steps.in_episode(shift)
@@ -339,7 +339,7 @@ class BatchReader:
             if "terminateds" in changed[0]:
                 goes_on &= (taken == shift) & ~tf.cast(changed[shift - 1]["terminateds"], tf.bool)
             rewards = tf.where(goes_on, rewards + discounts * read(shift, "rewards"), rewards)
-            discounts = tf.where(goes_on, discounts * read(shift, "discounts"), discounts)
+            discounts = tf.where(goes_on, discounts * discount(shift), discounts)
             taken += tf.cast(goes_on, tf.int32)
         last = steps if n_step == 1 else steps.later(taken - 1)
         columns = {"rewards": rewards, "discounts": discounts, "n_steps": taken}

@@ -12,8 +12,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from hookrl.core.base.errors import DataError
 from hookrl.core.ops.nests import path_name
 from hookrl.core.ops.transforms import index_counts, space_structure
-from hookrl.core.spaces.padding import Limits, ObservationReader
-from hookrl.core.spaces.reader import SpaceReader, leaf_spaces
+from hookrl.core.spaces.reader import SpaceReader, leaf_spaces, observation_spec
 
 
 class ActionCodec:
@@ -190,20 +189,18 @@ class Codecs(NamedTuple):
         statistics: those of the normalising wrappers that it was last trained under, by name.
     """
 
-    observations: ObservationReader
+    observations: SpaceReader
     actions: ActionCodec
     statistics: dict[str, RunningMeanStd]
 
     @classmethod
-    def of(cls, observation_space: Any, action_space: Any, config: Any = None) -> Self:
-        limits = config and Limits.of(config.model, action_space)
-        actions = ActionCodec(action_space, config is None or config.normalize_actions)
-        return cls(ObservationReader(observation_space, limits), actions, {})
+    def of(cls, observation_space: Any, action_space: Any, normalize_actions: bool = True) -> Self:
+        observations = SpaceReader(observation_space, "obs", observation_spec, checks_encoding=True)
+        return cls(observations, ActionCodec(action_space, normalize_actions), {})
 
     @property
     def observation_space(self) -> spaces.Space[Any]:
-        declared: spaces.Space[Any] = self.observations.declared
-        return declared
+        return self.observations.space
 
     @property
     def action_space(self) -> spaces.Space[Any]:
