@@ -88,9 +88,9 @@ class Dealer:
 
     def _seat(self) -> None:
         """Keeps the lanes level, as an iteration ends when any one has a fragment."""
-        for number in [n for n, x in self.piles.items() if n not in self.seated and _may_start(x)]:
-            free = [lane for lane, last in enumerate(self.seated) if last not in self.piles]
-            if not free:
+        while free := [lane for lane, last in enumerate(self.seated) if last not in self.piles]:
+            waiting = (n for n, x in self.piles.items() if n not in self.seated and _may_start(x))
+            if (number := next(waiting, -1)) < 0:
                 return
             self._follow(min(free, key=self._given.__getitem__), number)
 
