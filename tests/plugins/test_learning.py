@@ -148,10 +148,10 @@ def test_ppo_with_nested_actions():
 @pytest.mark.slow
 def test_recurrent_ppo_remembers():
     config = {**ROLLOUTS, "lr": 3e-3, "model.use_lstm": True, "model.lstm_cell_size": 16}
-    policy = make(config, algorithm="ppo", env=Recall())
-    reports = hookrl.train(policy, Recall, 4000, report_every=400).metrics
-    # Not the last one: once every episode is right, standardised advantages are noise alone.
-    assert max(each["episode_return_mean"] for each in reports) > 0.95
+    # Once every episode is right, standardised advantages are noise alone.
+    policy = make({**config, "normalize_advantages": False}, algorithm="ppo", env=Recall())
+    hookrl.train(policy, Recall, 4000)
+    assert hookrl.evaluate(policy, Recall, 50).mean_return == 1
 
 
 def test_the_kl_stop_ends_a_rollouts_updates():

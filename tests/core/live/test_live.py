@@ -244,12 +244,18 @@ def test_without_learning_it_is_greedy_and_remembers_each_episode():
     [
         slow("dqn", {"model.framestack": 4}),
         slow(
-            "ppo", {"model.use_lstm": True, "model.max_seq_len": 4, "rollout_fragment_length": 32}
+            "ppo",
+            {
+                "model.use_lstm": True,
+                "model.max_seq_len": 4,
+                "rollout_fragment_length": 32,
+                "normalize_advantages": False,  # They are noise alone once the task is solved.
+            },
         ),
     ],
 )
 def test_a_policy_with_memory_learns_from_episodes_that_take_turns(algorithm, keys):
-    envs, env, returns = [Recall() for _ in range(8)], Recall(), []
+    envs, env = [Recall() for _ in range(8)], Recall()
     policy = hookrl.get_policy(algorithm)(
         env.observation_space, env.action_space, {"seed": 0, **keys}
     )
@@ -262,7 +268,5 @@ def test_a_policy_with_memory_learns_from_episodes_that_take_turns(algorithm, ke
                 live.report(decision.id, reward)
                 if ended:
                     live.end(i, seen[i])
-                    returns.append(reward)
             wait_for(lambda number=number: live.status()["timestep"] > 32 * number - 500)
-    # Guessing gives 0.5. The last weights alone would depend on how the two threads took turns.
-    assert np.reshape(returns, [-1, 200]).mean(1).max() > 0.75
+    assert hookrl.evaluate(policy, Recall, 20).mean_return == 1
