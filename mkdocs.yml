@@ -21,11 +21,14 @@ nav:
   - tutorial.md
   - Guides:
       - guides/environments.md
+      - guides/choosing.md
       - guides/customise.md
       - guides/debugging.md
       - guides/plugins.md
       - guides/goals.md
       - guides/images.md
+      - guides/spaces.md
+      - guides/memory.md
       - guides/many-agents.md
       - guides/offline.md
       - guides/live.md
@@ -40,6 +43,7 @@ nav:
   - Coming from:
       - Stable-Baselines3: stable-baselines3.md
       - RLlib: rllib.md
+      - TF-Agents: tf-agents.md
   - How it works:
       - hooks.md
       - config.md
@@ -56,13 +60,25 @@ nav:
       - algorithms/sac.md
       - algorithms/tqc.md
       - algorithms/crossq.md
+      - algorithms/simba.md
+      - algorithms/tdmpc2.md
       - algorithms/td3.md
       - algorithms/ddpg.md
       - algorithms/bc.md
       - algorithms/iql.md
       - extensions.md
   - Reference:
-      - reference/python.md
+      - Python:
+          - reference/python.md
+          - reference/python-policies.md
+          - reference/python-training.md
+          - reference/python-experiments.md
+          - reference/python-logs.md
+          - reference/python-plugins.md
+          - reference/python-replay.md
+          - reference/python-ops.md
+          - reference/python-distributions.md
+          - reference/python-testing.md
       - reference/hooks.md
       - reference/config.md
       - reference/commands.md

@@ -12,6 +12,7 @@ from ._loading import load as load
 from ._loading import resume as resume
 from ._plots.drawing import plot as plot
 from ._presets import preset as preset
+from ._recommending import recommend as recommend
 from .core.base.errors import HookRLError as HookRLError
 from .core.base.errors import HookRLWarning as HookRLWarning
 from .core.base.redacting import without_secrets as without_secrets

@@ -38,7 +38,7 @@ class FittedQConfig(hookrl.ReplayConfig, hookrl.TargetConfig):
 
 
 class FittedQ(hookrl.Algorithm):
-    """The column `choice` is the evaluated policy's probabilities, or for a `Box` its action."""
+    """The column `choice` is the evaluated policy's probabilities, or its action as a vector."""
 
     Config, source = FittedQConfig, hookrl.Replay
     loss_powers: ClassVar = {"critic": 2}
@@ -47,8 +47,9 @@ class FittedQ(hookrl.Algorithm):
     def setup(self, policy: Policy) -> None:
         policy.model.trainable = False  # Only the critic is used.
         self.discrete = isinstance(policy.action_space, spaces.Discrete)
-        shape = (policy.num_outputs,) if self.discrete else policy.action_space.shape
-        policy.add_info_column("choice", shape or ())
+        self.specs = parts_of(policy).codecs.actions.specs
+        self.sizes = [spec.shape.num_elements() for spec in tree.flatten(self.specs)]
+        policy.add_info_column("choice", [policy.num_outputs if self.discrete else sum(self.sizes)])
         heads = {"q": policy.num_outputs if self.discrete else 1}
         critic = policy.build_model(heads, with_actions=not self.discrete, values=heads)
         target = policy.build_model(heads, with_actions=not self.discrete, values=heads)
@@ -59,7 +60,10 @@ class FittedQ(hookrl.Algorithm):
     def value(self, policy: Policy, rows: SampleBatch, critic: Any) -> tf.Tensor:
         if self.discrete:
             return tf.reduce_sum(rows["choice"] * policy.forward(rows, critic)["q"], -1)
-        return policy.forward(rows.replace(actions=rows["choice"]), critic)["q"][:, 0]
+        parts = zip(tf.split(rows["choice"], self.sizes, 1), tree.flatten(self.specs), strict=True)
+        leaves = [tf.cast(tf.reshape(x, [-1, *spec.shape]), spec.dtype) for x, spec in parts]
+        chosen = rows.replace(actions=tree.unflatten_as(self.specs, leaves))
+        return policy.forward(chosen, critic)["q"][:, 0]
 
     @hookimpl
     def loss(self, policy: Policy, train_batch: SampleBatch) -> tf.Tensor:
@@ -88,8 +92,8 @@ def fitted_q_evaluation(
     bootstrap, so no time limit applies. The policy doesn't change.
 
     Args:
-        policy: a policy without memory, with `Discrete` or `Box` actions; or a function from a
-            batch of observations to the `[rows, actions]` probabilities of discrete actions.
+        policy: a policy without memory; or a function from a batch of observations to
+            the `[rows, actions]` probabilities of discrete actions.
         dataset: as `train` takes it, with its rows in the order of their episodes.
         steps: how many updates to fit the values for.
         explore: whether to evaluate the policy as it explores, rather than as `evaluate` plays it.
@@ -102,6 +106,9 @@ def fitted_q_evaluation(
     if isinstance(policy, Policy):
         own = {"gamma": policy.config.gamma, "seed": policy.config.seed}
         own["normalize_actions"] = policy.config.normalize_actions
+        own["model"] = {key: policy.config.model[key] for key in ("max_items", "max_edges")}
+        if policy.config.model.points_at:
+            own["model"]["max_items"] = parts_of(policy).codecs.observations.limits.items
         both = policy.observation_space, policy.action_space
         choices = _policy_choices(policy, dataset, explore)
     else:
@@ -154,13 +161,13 @@ def _given_choices(function: Any, dataset: Dataset) -> list[Any]:
 
 
 def _policy_choices(policy: Policy, dataset: Dataset, explore: bool) -> list[Any]:
-    parts, space = parts_of(policy).idle(), policy.action_space
+    parts = parts_of(policy).idle()
     schema, acting = parts.schema, NumpyActor(parts)
     views = schema.acting_reads & set(schema.views)
-    if views or policy.get_initial_state() or not isinstance(space, spaces.Discrete | spaces.Box):
+    if views or policy.get_initial_state():
         raise HookRLError(
-            "Fitted Q evaluation needs Discrete or Box actions, and a policy that acts on one "
-            "observation alone: not on a recurrent state, stacked frames or earlier steps."
+            "Fitted Q evaluation needs a policy that acts on one observation alone: not on a "
+            "recurrent state, stacked frames or earlier steps."
         )
     names = list(schema.inputs)
     columns = read_steps(parts, dataset, {"terminateds", *names, *(NEXT + n for n in names)})
@@ -185,6 +192,6 @@ def _choose(
     with preserved(parts.state.variables()):
         drawn = [acting.act(columns, explore, tick + i)[0] for i in range(draws)]
     actions = [parts.codecs.actions.from_env(each) for each in drawn]
-    if isinstance(policy.action_space, spaces.Box):
-        return actions[0]
+    if not isinstance(policy.action_space, spaces.Discrete):
+        return np.concatenate([x.reshape(len(x), -1) for x in tree.flatten(actions[0])], 1)
     return np.mean([np.eye(policy.num_outputs, dtype=np.float32)[each] for each in actions], 0)

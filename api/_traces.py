@@ -19,6 +19,7 @@ from hookrl.core.policy.policy import Policy, parts_of
 from hookrl.core.replay.batch_reader import ArrayRows, BatchReader
 from hookrl.core.runs.play import Played
 from hookrl.core.spaces.agents import NAMELESS, Agents, spaces_of
+from hookrl.core.spaces.padding import padded_space
 from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.storage.archive import atomic_file, writing
 from hookrl.core.storage.metrics_file import heading, lines
@@ -30,7 +31,8 @@ _FIRST = ("obs", "actions", "rewards", "value", "terminateds", "truncateds")
 def check_traceable(agents: Agents) -> None:
     if agents.ids != NAMELESS:
         raise HookRLError("A trace is of one agent. For many, use hookrl collect.")
-    numbers = sum(math.prod(leaf.shape) for leaf in leaf_spaces(spaces_of(agents, None)[0]))
+    leaves = leaf_spaces(padded_space(spaces_of(agents, None)[0]))
+    numbers = sum(math.prod(leaf.shape) for leaf in leaves)
     if numbers > _MOST_NUMBERS:
         raise HookRLError(
             f"A trace holds observations of up to {_MOST_NUMBERS:,} numbers, and these have "
@@ -77,7 +79,8 @@ def _values(policy: Policy, steps: dict[str, Any]) -> Any:
     schema, config = parts.schema, parts.config
     names = {*schema.step_specs()} - schema.decided.keys() | {"actions", "state_in"}
     columns = tree.map_structure(tf.constant, read_steps(parts, Dataset(steps), names))
-    names = names - (set() if columns["state_in"] else {"state_in"}) | schema.acting_views().keys()
+    views = {name for name, view in schema.acting_views().items() if view.data_col in names}
+    names = names - (set() if columns["state_in"] else {"state_in"}) | views
     reader = BatchReader(ArrayRows(columns), schema, config.gamma)
     fragment = reader.fragment(names, tf.zeros([1], tf.int64), rows, tf.ones([rows, 1], tf.bool))
     if not (estimate := _estimator(policy)):
@@ -94,7 +97,7 @@ def _estimator(policy: Policy) -> Any:
         return tf.reduce_mean(select(q, rows["actions"][:, None]) if q.shape.rank == 3 else q, 1)
 
     if policy.algorithm.acts_on_q_values:
-        return lambda rows: select(policy.distribution(rows).inputs, rows["actions"])
+        return lambda rows: policy.distribution(rows).score(rows["actions"])
     if hasattr(policy.hook, "critic_values"):
         return of_critics
     critic = policy.model if "values" in policy.output_names else policy.tracked.get("critic")

@@ -7,6 +7,7 @@ from hookrl.core.models.distributions import (
     DiagGaussian,
     Distribution,
     MultiCategorical,
+    Nested,
     SquashedGaussian,
 )
 
@@ -17,5 +18,6 @@ __all__ = [
     "DiagGaussian",
     "Distribution",
     "MultiCategorical",
+    "Nested",
     "SquashedGaussian",
 ]

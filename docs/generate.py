@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from python_reference import python_page
+from python_reference import python_pages
 
 import hookrl
 from hookrl._cli.main import build_parser
@@ -152,17 +152,13 @@ def other_libraries_page() -> list[str]:
 
 def pages() -> dict[Path, str]:
     """The text that each page should have."""
-    makers = {
-        "python": python_page,
-        "hooks": hooks_page,
-        "config": config_page,
-        "commands": commands_page,
-        "other-libraries": other_libraries_page,
+    parts = python_pages() | {
+        "hooks": hooks_page(),
+        "config": config_page(),
+        "commands": commands_page(),
+        "other-libraries": other_libraries_page(),
     }
-    return {
-        FOLDER / f"{name}.md": "\n\n".join([_NOTICE, *make()]) + "\n"
-        for name, make in makers.items()
-    }
+    return {FOLDER / f"{name}.md": "\n\n".join([_NOTICE, *parts[name]]) + "\n" for name in parts}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The page of the Python API, from the signatures and docstrings of the public names."""
+"""The pages of the Python API, from the signatures and docstrings of the public names."""
 
 import ast
 import inspect
@@ -12,16 +12,27 @@ from hookrl.core.ops import nests
 from hookrl.core.policy.added_datasets import AddedDataset
 from hookrl.core.spaces.agents import Agents
 
-_SECTIONS = {
-    "Policies": "get_policy get_extension list_policies register_policy preset load Policy",
-    "Training and evaluation": "train resume evaluate plot TrainResult EvalResult Episode",
-    "Experiments": "sweep tune compare Comparison",
-    "Datasets": "collect read_dataset fitted_q_evaluation",
-    "Live systems": "Live Decision",
-    "Many agents": "Team describe_agents",
-    "Errors and warnings": "HookRLError HookRLWarning",
-    "Secrets": "without_secrets",
+# By the end of its file's name: each page's title and names. The page of plugins has the rest.
+_TOPICS = {
+    "policies": (
+        "Policies and teams",
+        "get_policy get_extension list_policies register_policy recommend preset load Policy "
+        "Team describe_agents",
+    ),
+    "training": (
+        "Training and evaluation",
+        "train resume evaluate TrainResult EvalResult Episode TensorEnv HookRLError HookRLWarning",
+    ),
+    "experiments": ("Experiments", "sweep tune compare Comparison plot without_secrets"),
+    "logs": (
+        "Datasets and live systems",
+        "collect read_dataset fitted_q_evaluation Live Decision",
+    ),
+    "replay": ("Sources of minibatches", "Source Replay Rollouts Selection Span Timeline"),
+    "plugins": ("Hooks and plugins", ""),
 }
+# The classes that users get from hookrl, and never import or construct.
+_GIVEN = {"policies": [Agents], "training": [TrainingEnvs], "plugins": [AddedDataset]}
 _WIDTH = 88
 
 
@@ -58,7 +69,7 @@ def signature(name: str, function: Any) -> str:
             text += f": {types[parameter.name]}"
         if parameter.default is not parameter.empty:
             text += f" = {parameter.default!r}"
-        if parameter.name != "self":
+        if parameter.name not in ("self", "cls"):
             parts.append(text)
     result = "" if function.__name__ == "__init__" else f" -> {types['return']}"
     line = f"{name}({', '.join(parts)}){result}"
@@ -81,10 +92,10 @@ def class_entry(path: str, cls: type) -> list[str]:
     if bases := [base.__name__ for base in cls.__mro__[1:] if base.__name__ in public]:
         parts.append(f"It inherits from `{bases[0]}`.")
     for name, member in vars(cls).items():
-        function = member.fget if isinstance(member, property) else member
+        function = getattr(member, "fget", None) or getattr(member, "__func__", member)
         if name.startswith("_") or not (inspect.isfunction(function) and function.__doc__):
             continue
-        parts.append(f"#### {cls.__name__}.{name}")
+        parts.append(f"### {cls.__name__}.{name}")
         if not isinstance(member, property):
             parts.append(signature(name, function))
         parts.append(docstring(function.__doc__))
@@ -98,7 +109,7 @@ def alias_docstring(name: str) -> str | None:
 
 
 def entry(path: str, thing: Any) -> list[str]:
-    heading = f"### {path}"
+    heading = f"## {path}"
     if text := alias_docstring(path.rpartition(".")[2]):
         return [heading, text]
     if inspect.isclass(thing):
@@ -106,28 +117,33 @@ def entry(path: str, thing: Any) -> list[str]:
     return [heading, signature(path, thing), docstring(thing.__doc__)]
 
 
-def python_page() -> list[str]:
+def python_pages() -> dict[str, list[str]]:
+    """The parts of each page, by its name."""
     things = {name: getattr(hookrl, name) for name in hookrl.__all__}
     modules = {name: thing for name, thing in things.items() if inspect.ismodule(thing)}
-    sections = {title: names.split() for title, names in _SECTIONS.items()}
-    listed = {name for names in sections.values() for name in names}
-    sections["Hooks and plugins"] = sorted(things.keys() - listed - modules.keys(), key=str.lower)
-
-    parts = [
-        "# Python API",
-        "This page lists every public name. The keys of the config classes are in "
-        "[Config keys](config.md), and the methods that you can write are in the "
-        "[hook reference](hooks.md).",
-    ]
-    for title, names in sections.items():
-        parts.append(f"## {title}")
+    listed = {name for _, names in _TOPICS.values() for name in names.split()}
+    others = sorted(things.keys() - listed - modules.keys(), key=str.lower)
+    pages, rows = {}, []
+    for topic, (title, own) in _TOPICS.items():
+        names, parts = own.split() or others, [f"# {title}"]
         for name in names:
             parts += entry(f"hookrl.{name}", things[name])
-    parts += ["## Objects that hookrl gives you", "You never import or construct these classes."]
-    for cls in (AddedDataset, Agents, TrainingEnvs):
-        parts += entry(cls.__name__, cls)
+        for cls in _GIVEN.get(topic, ()):
+            heading, *rest = entry(cls.__name__, cls)
+            parts += [heading, "hookrl gives you this, and you never construct it.", *rest]
+        pages[f"python-{topic}"] = parts
+        rows.append((title, topic, names))
     for name, module in modules.items():
-        parts += [f"## hookrl.{name}", docstring(module.__doc__ or "")]
+        parts = pages[f"python-{name}"] = [f"# hookrl.{name}", docstring(module.__doc__ or "")]
         for member in module.__all__:
             parts += entry(f"hookrl.{name}.{member}", getattr(module, member))
-    return parts
+        rows.append((f"`hookrl.{name}`", name, module.__all__))
+    lines = [f"| [{title}](python-{page}.md) | `{'`, `'.join(x)}` |" for title, page, x in rows]
+    pages["python"] = [
+        "# Python API",
+        "These pages have every public name. The keys of the config classes are in "
+        "[Config keys](config.md), and the methods that you can write are in the "
+        "[hook reference](hooks.md).",
+        "\n".join(["| page | names |", "|---|---|", *lines]),
+    ]
+    return pages

@@ -21,6 +21,8 @@ from hookrl import (
 )
 from hookrl.ops import explained_variance, gae
 
+LEAST_SPREAD = 0.1  # Of advantages that are standardised, in return scales.
+
 
 class A2CConfig(RolloutConfig):
     """The config of `a2c`."""
@@ -131,7 +133,10 @@ class A2C(Algorithm):
         if policy.config.normalize_advantages:
             centred = train_batch["advantages"] - train_batch.mean(train_batch["advantages"])
             centred /= policy.return_scale
-            train_batch["advantages"] = centred / (tf.sqrt(train_batch.mean(centred**2)) + 1e-8)
+            # Once a task is solved they are noise, which would undo the policy at full size.
+            least = LEAST_SPREAD if policy.config.normalize_rewards else 0.0
+            spread = tf.maximum(tf.sqrt(train_batch.mean(centred**2)), least)
+            train_batch["advantages"] = centred / (spread + 1e-8)
 
     def scaled_advantages(self, policy: Policy, batch: SampleBatch) -> tf.Tensor:
         unit = 1.0 if policy.config.normalize_advantages else policy.return_scale

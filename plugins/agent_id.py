@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+import tree
 
 from hookrl import Extension, HookRLError, Policy, hookimpl
 
@@ -36,13 +37,16 @@ class WithAgentColumns(keras.layers.Layer):
     def build(self, *shapes: Any) -> None:
         """Nothing of its own: the encoder is built by its first call."""
 
-    def call(self, columns: dict[str, Any], training: bool = False) -> tf.Tensor:
+    def call(self, columns: dict[str, Any], training: bool = False) -> Any:
         inputs = columns if hasattr(self.encoder, "column_specs") else columns["obs"]
         if self.standardize is not None:
             columns = {**columns, "global_state": self.standardize(columns["global_state"])}
         parts = [tf.one_hot(columns["agent_index"], self.agents)]
         parts += [tf.cast(columns[name], tf.float32) for name in self.names]
-        return tf.concat([tf.cast(self.encoder(inputs, training=training), tf.float32), *parts], -1)
+        # With model.points_at, the features of the elements come too.
+        vector, *elements = tree.flatten(self.encoder(inputs, training=training))
+        vector = tf.concat([tf.cast(vector, tf.float32), *parts], -1)
+        return (vector, *elements) if elements else vector
 
 
 class AgentId(Extension):

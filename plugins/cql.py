@@ -1,9 +1,10 @@
 """The penalty of conservative Q-learning (Kumar et al. 2020)."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
-from gymnasium import spaces
+import tree
 
 from hookrl import (
     Config,
@@ -16,8 +17,8 @@ from hookrl import (
     hookimpl,
     option,
 )
-from hookrl.distributions import Categorical
 from hookrl.ops import fold_seed, random_uniform
+from hookrl.plugins.mixed_actions import change_amounts
 
 
 class CQLConfig(Config):
@@ -25,8 +26,15 @@ class CQLConfig(Config):
 
     coef: float = option(1.0, "The weight of the penalty, in reward scales.", minimum=0)
     samples: int = option(
-        4, "For a Box: uniform actions, and as many of the policy's.", minimum=1, maximum=10_000
+        4,
+        "If the critics take actions: uniform actions, and as many of the policy's.",
+        minimum=1,
+        maximum=10_000,
     )
+
+
+def _uniform(amounts: tf.Tensor, seed: Seed) -> tf.Tensor:
+    return 2 * random_uniform(tf.shape(amounts), seed) - 1
 
 
 class CQL(Extension):
@@ -46,14 +54,19 @@ class CQL(Extension):
     ) -> Any:
         unit, taken = policy.reward_scale, train_batch["actions"]
         q, dist = outputs["q_values"] / unit, policy.distribution(train_batch)
-        if isinstance(policy.action_space, spaces.Discrete):
+        like = functools.partial(
+            policy.dist_class, **{} if dist.mask is None else {"mask": dist.mask}
+        )
+        if q.shape.rank == 3 or not hasattr(policy.hook, "critic_values"):
             critics = tf.unstack(q, axis=1) if q.shape.rank == 3 else [q]
-            gaps = tf.stack([-Categorical(each, mask=dist.mask).logp(taken) for each in critics], 1)
+            branches = sum(x.shape[1:].num_elements() for x in tree.flatten(taken))
+            gaps = tf.stack([-like(each / branches).logp(taken) for each in critics], 1)
         else:
             values = [q]
             for i in range(self.config.samples):
-                uniform = 2 * random_uniform(tf.shape(taken), fold_seed(seed, 2 * i)) - 1
-                own = tf.stop_gradient(dist.sample(fold_seed(seed, 2 * i + 1)))
+                choices = like(tf.zeros_like(dist.inputs)).sample(fold_seed(seed, -1 - i))
+                uniform = change_amounts(choices, _uniform, fold_seed(seed, 2 * i))
+                own = tree.map_structure(tf.stop_gradient, dist.sample(fold_seed(seed, 2 * i + 1)))
                 for batch in (train_batch.replace(actions=a) for a in (uniform, own)):
                     critic = policy.tracked["critic"]
                     other = policy.hook.critic_values(train_batch=batch, critic=critic)

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
+import tree
 from gymnasium import spaces
 
 from hookrl import (
@@ -22,6 +23,7 @@ from hookrl import (
     option,
 )
 from hookrl.ops import select
+from hookrl.plugins.mixed_actions import boxes_in, leaves_of
 from hookrl.plugins.simple_q import TDHooks, renamed
 
 
@@ -51,8 +53,9 @@ class CriticHooks(TDHooks):
     def make_critic(self) -> Any:
         """Return a new model, each of whose outputs is one critic. The target is a second one.
 
-        Make it with `policy.build_model(heads, with_actions=..., role="critic")`. It takes `Box`
-        actions, and a critic is then `[rows, 1]`. With discrete ones a critic is `[rows, actions]`.
+        Make it with `policy.build_model(heads, with_actions=..., role="critic")`. It takes the
+        actions, and a critic is then `[rows, 1]`. For `sac` and `iql` with `Discrete` actions, it
+        takes none, and a critic is `[rows, actions]`.
         A Keras model of your own gets a dict of `"obs"` and `"actions"` if its attribute
         `view_requirements` is `{"actions": hookrl.ViewRequirement("actions")}`.
         Default: `"q1"`, and with `twin_q` also `"q2"`.
@@ -67,18 +70,18 @@ class CriticHooks(TDHooks):
 
     @hookspec
     def critic_values(self, train_batch: SampleBatch, critic: Any) -> Any:
-        """Return `[rows, critics]` values of the batch's actions, or if those are discrete, the
-        `[rows, critics, actions]` values of all. `critic` is `policy.tracked["critic"]` or its
+        """Return `[rows, critics]` values of the batch's actions, or if the critic takes none,
+        the `[rows, critics, actions]` values of all. `critic` is `policy.tracked["critic"]` or its
         target."""
 
 
-def _is_recurrent(model: Any) -> bool:
+def is_recurrent(model: Any) -> bool:
     return hasattr(model, "get_initial_state") and len(model.get_initial_state()) > 0
 
 
 def _lacks_memory(policy: Policy, critic: Any) -> bool:
     """Of a critic from the catalog. One that sees the whole state needs none."""
-    if not _is_recurrent(policy.model) or _is_recurrent(critic) or policy.config.model.use_lstm:
+    if not is_recurrent(policy.model) or is_recurrent(critic) or policy.config.model.use_lstm:
         return False
     return hasattr(critic, "heads") and "global_state" not in getattr(critic, "column_specs", ())
 
@@ -87,6 +90,7 @@ class ActorCritic(Algorithm):
     """The primary objective is `"critic"`. A subclass adds the actor's, and `td_target`."""
 
     source = Replay
+    composite_actions = True
     hookspecs: ClassVar[type] = CriticHooks
     loss_powers: ClassVar = {"critic": 2, "actor": 1}
     has_checked_critic = False
@@ -97,16 +101,27 @@ class ActorCritic(Algorithm):
         "train_batch_size": [64, 128, 256],
     }
 
+    @classmethod
+    def defaults_for(cls, observation_space: Any, action_space: Any) -> dict[str, Any]:
+        """An old choice is not near today's, as an old amount is, so a longer return misleads."""
+        has_choices = len(boxes_in(action_space)) < len(leaves_of(action_space))
+        is_single = isinstance(action_space, spaces.Discrete)
+        return {"n_step": 1} if has_choices and not is_single else {}
+
     @hookimpl
     def validate_spaces(self, action_space: Any, config: CriticConfig) -> None:
         name = type(self).__name__.lower()
-        if isinstance(action_space, spaces.Box):
-            widest = max(abs(float(action_space.low.min())), abs(float(action_space.high.max())))
+        for box in boxes_in(action_space):
+            widest = max(abs(float(box.low.min())), abs(float(box.high.max())))
             if widest >= 1e18 or not config.normalize_actions:
                 raise HookRLError(
                     f"{name} squashes its actions, so it needs normalize_actions and a Box with "
                     f"finite bounds; the action space is {action_space}. ppo needs neither."
                 )
+
+    def values_all_actions(self, policy: Policy) -> bool:
+        """Whether a critic has an output for each action, in place of taking one."""
+        return isinstance(policy.action_space, spaces.Discrete)
 
     def add_critics(self, policy: Policy) -> None:
         critic, target = policy.hook.make_critic(), policy.hook.make_critic()
@@ -129,13 +144,14 @@ class ActorCritic(Algorithm):
                 "the states that it acts on. Set model.use_lstm=true, which gives each critic an "
                 "LSTM, or make them in a make_critic hook from Keras layers of your own."
             )
-        if isinstance(policy.action_space, spaces.Box):
-            actions = tf.identity(train_batch["actions"])
+        if boxes_in(policy.action_space):
+            actions = tree.map_structure(tf.identity, train_batch["actions"])
+            amounts = [x for x in tree.flatten(actions) if x.dtype.is_floating]
             with tf.GradientTape() as tape:
-                tape.watch(actions)
+                tape.watch(amounts)
                 own = train_batch.replace(actions=actions)
                 values = policy.hook.critic_values(train_batch=own, critic=critic)
-            if tape.gradient(values, actions) is None:
+            if all(each is None for each in tape.gradient(values, amounts)):
                 policy.refuse(
                     "The critic from make_critic does not depend on the actions, so the actor "
                     "would learn nothing from it. Make it with policy.build_model(heads, "
@@ -147,7 +163,7 @@ class ActorCritic(Algorithm):
 
     @hookimpl
     def make_critic(self, policy: Policy) -> Any:
-        discrete = isinstance(policy.action_space, spaces.Discrete)
+        discrete = self.values_all_actions(policy)
         names = ["q1", "q2"] if policy.config.twin_q else ["q1"]
         heads = dict.fromkeys(names, policy.num_outputs if discrete else 1)
         return policy.build_model(heads, with_actions=not discrete, role="critic")
@@ -156,7 +172,7 @@ class ActorCritic(Algorithm):
     def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
         outputs = policy.forward(train_batch, critic)
         values = [outputs[name] for name in outputs if name != "state_out"]
-        if isinstance(policy.action_space, spaces.Discrete):
+        if self.values_all_actions(policy):
             return tf.stack(values, 1)
         if values[0].shape[1:] != [1]:
             raise HookRLError(

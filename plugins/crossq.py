@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 import tree
-from gymnasium import spaces
 
 from hookrl import HookRLError, Outputs, Policy, SampleBatch, Seed, hookimpl, option
 from hookrl.plugins.layers import BatchRenorm
@@ -36,8 +35,8 @@ class CrossQConfig(SACConfig):
     def validate(self) -> None:
         if self.tau != _UNUSED_TAU or self.target_network_update_freq:
             raise HookRLError("crossq has no target network. Drop tau and its update frequency.")
-        if self.model.use_lstm or self.model.fcnet_use_layernorm:
-            raise HookRLError("crossq normalises over batches, and has no LSTM and no layer norm.")
+        if self.model.fcnet_use_layernorm:
+            raise HookRLError("crossq normalises over batches, and has no layer norm.")
 
 
 def network(config: CrossQConfig, hiddens: Sequence[int], outputs: int, gain: float = 1.0) -> Any:
@@ -49,7 +48,7 @@ def network(config: CrossQConfig, hiddens: Sequence[int], outputs: int, gain: fl
     return keras.Sequential(layers)
 
 
-def q_values(policy: Policy, batch: SampleBatch, critic: Any, training: bool) -> tf.Tensor:
+def q_values(policy: Policy, batch: Any, critic: Any, training: bool) -> tf.Tensor:
     outputs = policy.forward(batch, critic, training=training)
     return tf.concat([outputs[name] for name in outputs if name != "state_out"], 1)
 
@@ -58,7 +57,6 @@ class CrossQ(SAC):
     """`sac` without target networks, whose critics normalise both ends of a step together."""
 
     Config = CrossQConfig
-    action_spaces = (spaces.Box,)
     presets = Path(__file__).parent / "presets" / "crossq.toml"
     search_space: ClassVar = {
         "lr": "log:1e-4..3e-3",
@@ -66,9 +64,13 @@ class CrossQ(SAC):
         "train_batch_size": [64, 128, 256],
     }
 
+    def values_all_actions(self, policy: Policy) -> bool:
+        return False
+
     @hookimpl
     def make_model(self, policy: Policy, config: CrossQConfig) -> Any:
-        actor = network(config, config.model.fcnet_hiddens, policy.num_outputs)
+        outputs = 1 if config.model.points_at else policy.num_outputs
+        actor = network(config, config.model.fcnet_hiddens, outputs)
         return policy.build_model(actor, {"fcnet_hiddens": []})
 
     @hookimpl
@@ -110,13 +112,9 @@ class CrossQ(SAC):
         self, policy: Policy, train_batch: SampleBatch, outputs: Outputs, seed: Seed
     ) -> tf.Tensor:
         a_t, logp_t = policy.distribution(train_batch, next=True).sample_with_logp(seed)
-        ends = train_batch, train_batch.next().replace(actions=tf.stop_gradient(a_t))
-        critic = policy.tracked["critic"]
-        views, columns = (getattr(critic, x, ()) for x in ("view_requirements", "column_specs"))
-        names = ("obs", "actions", *views, *columns)
-        inputs = [{name: end[name] for name in names} for end in ends]
-        both = SampleBatch(tree.map_structure(lambda *x: tf.concat(x, 0), *inputs))
-        q_tm1, q_t = tf.split(q_values(policy, both, critic, training=True), 2)
+        following = train_batch.next().replace(actions=tree.map_structure(tf.stop_gradient, a_t))
+        both = q_values(policy, [train_batch, following], policy.tracked["critic"], training=True)
+        q_tm1, q_t = tf.split(both, 2)
         alpha = tf.exp(policy.tracked["log_alpha"]) * policy.reward_scale
         v_t = tf.reduce_min(q_t, 1) - alpha * logp_t
         target = policy.hook.td_target(train_batch=train_batch.replace(next_values=v_t))

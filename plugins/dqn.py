@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from gymnasium import spaces
 
 from hookrl import HookRLError, ModelConfig, Policy, SampleBatch, hookimpl, option
-from hookrl.distributions import Categorical
 from hookrl.ops import select, two_hot
 from hookrl.plugins.q_heads import QHead
 from hookrl.plugins.simple_q import SimpleQ, SimpleQConfig
@@ -50,9 +50,19 @@ class DQN(SimpleQ):
     presets = Path(__file__).parent / "presets" / "dqn.toml"
 
     @hookimpl
+    def validate_spaces(self, action_space: Any, config: DQNConfig) -> None:
+        if config.num_atoms > 1 and not isinstance(action_space, spaces.Discrete):
+            raise HookRLError(
+                "num_atoms needs Discrete actions, as the branches of others have no distribution "
+                f"of returns each: {action_space}."
+            )
+
+    @hookimpl
     def make_model(self, policy: Policy, config: DQNConfig) -> Any:
         sigma0 = config.sigma0 if config.noisy else None
-        head = QHead(policy.num_outputs, atoms(config), config.dueling, sigma0)
+        # A pointer values each element alone, and sees the whole state as it does.
+        actions = 1 if config.model.points_at else policy.num_outputs
+        head = QHead(actions, atoms(config), config.dueling and not config.model.points_at, sigma0)
         return policy.build_model(head, values=["action_dist_inputs"])
 
     @hookimpl(specname="setup")
@@ -74,7 +84,7 @@ class DQN(SimpleQ):
         if not (explore and policy.config.noisy):
             return None
         noisy = policy.forward(input_dict, model, training=True)
-        return noisy["action_dist_inputs"], Categorical, noisy["state_out"]
+        return noisy["action_dist_inputs"], policy.dist_class, noisy["state_out"]
 
     def next_action(self, policy: Policy, batch: SampleBatch) -> tf.Tensor:
         chooser = policy.model if policy.config.double_q else policy.target_model

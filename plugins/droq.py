@@ -21,11 +21,6 @@ class DroQ(Extension):
     name = "droq"
     Config = DroQConfig
 
-    @hookimpl
-    def validate_spaces(self, config: Any) -> None:
-        if config.model.use_lstm:
-            raise HookRLError("droq has no recurrent critics. Drop model.use_lstm.")
-
     def network(self, policy: Policy, outputs: int) -> Any:
         model, layers = policy.config.model, []
         for width in model.fcnet_hiddens:

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from hookrl import Config, Extension, HookRLError, Policy, Seed, hookimpl, option
 from hookrl.ops import fold_seed, random_uniform
+from hookrl.plugins.mixed_actions import leaves_of
 
 
 class DrQConfig(Config):
@@ -31,12 +32,13 @@ def image_axes(space: Any) -> tuple[int, ...]:
     return axes if min(shape[axis - 1] for axis in axes) >= 5 else ()
 
 
-def leaves_of(space: Any) -> list[Any]:
+def axes_in(space: Any, obs: Any) -> Any:
+    """`image_axes` in the structure of `obs`. A part of varying size is left as it is."""
     if isinstance(space, spaces.Dict):
-        return [leaf for key in sorted(space) for leaf in leaves_of(space[key])]
+        return [axes for key in sorted(space) for axes in axes_in(space[key], obs[key])]
     if isinstance(space, spaces.Tuple):
-        return [leaf for part in space for leaf in leaves_of(part)]
-    return [space]
+        return [axes for pair in zip(space, obs, strict=True) for axes in axes_in(*pair)]
+    return [image_axes(space)] * len(tree.flatten(obs))
 
 
 class DrQ(Extension):
@@ -47,8 +49,7 @@ class DrQ(Extension):
 
     @hookimpl
     def setup(self, policy: Policy) -> None:
-        self.axes = [image_axes(leaf) for leaf in leaves_of(policy.observation_space)]
-        if not any(self.axes):
+        if not any(map(image_axes, leaves_of(policy.observation_space))):
             raise HookRLError(f"drq needs an image among {policy.observation_space}.")
         if hasattr(policy.hook, "advantages"):
             raise HookRLError(
@@ -64,9 +65,9 @@ class DrQ(Extension):
         return tf.gather(images, places, axis=axis, batch_dims=1)
 
     @hookimpl
-    def transform_observation(self, obs: Any, seed: Seed) -> Any:
+    def transform_observation(self, policy: Policy, obs: Any, seed: Seed) -> Any:
         leaves = tree.flatten(obs)
-        for place, axes in enumerate(self.axes):
+        for place, axes in enumerate(axes_in(policy.observation_space, obs)):
             for axis in axes:
                 leaves[place] = self.shifted(
                     leaves[place], axis, fold_seed(fold_seed(seed, place), axis)

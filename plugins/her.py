@@ -51,7 +51,8 @@ class HER(Extension):
     """Replays steps as if a goal that their episode achieved had been the desired one."""
 
     name = "her"
-    algorithm_defaults: ClassVar = {"n_step": 1}  # The later actions were aimed at another goal.
+    # The later actions were aimed at another goal, and a stored memory would hold that one.
+    algorithm_defaults: ClassVar = {"n_step": 1, "model.after_memory": ["desired_goal"]}
     Config = HERConfig
 
     @hookimpl
@@ -67,8 +68,10 @@ class HER(Extension):
             )
         if not issubclass(policy.algorithm.source, Replay) or policy.algorithm.needs_dataset:
             raise HookRLError("her needs an algorithm that replays an environment's steps.")
-        if config.model.use_lstm:
-            raise HookRLError("her cannot relabel a stored recurrent state. Use model.framestack.")
+        if config.model.use_lstm and "desired_goal" not in config.model.after_memory:
+            raise HookRLError(
+                "her cannot relabel a memory. Put desired_goal in model.after_memory."
+            )
 
     @hookimpl
     def setup(self, policy: Policy) -> None:

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl import HookRLError, Outputs, Policy, SampleBatch, hookimpl, option
+from hookrl import Outputs, Policy, SampleBatch, hookimpl, option
 from hookrl.ops import select
 from hookrl.plugins.a2c import GaussianHead
-from hookrl.plugins.critics import ActorCritic, CriticConfig
+from hookrl.plugins.critics import ActorCritic, CriticConfig, is_recurrent
 
 
 class IQLConfig(CriticConfig):
@@ -20,10 +20,6 @@ class IQLConfig(CriticConfig):
     expectile: float = option(0.7, "The expectile of Q that V learns.", above=0, maximum=1)
     beta: float = option(3.0, "The actor's inverse temperature, per reward scale.", minimum=0)
     max_weight: float = option(100.0, "The limit of a step's weight in the actor's loss.", above=0)
-
-    def validate(self) -> None:
-        if self.model.use_lstm:
-            raise HookRLError("iql has no recurrent value function. Use model.framestack.")
 
 
 class IQL(ActorCritic):
@@ -47,7 +43,11 @@ class IQL(ActorCritic):
     @hookimpl
     def setup(self, policy: Policy) -> None:
         self.add_critics(policy)
-        self.value = policy.track("value", policy.build_model({"values": 1}))
+        # Only a critic can have a memory of its own.
+        value = policy.build_model(
+            {"values": 1}, role="critic" if is_recurrent(policy.model) else None
+        )
+        self.value = policy.track("value", value)
         policy.add_objective("value", self.value, lr=policy.config.critic_lr)
         policy.add_objective("actor", policy.model, lr=policy.config.actor_lr)
 

@@ -27,7 +27,9 @@ class Munchausen(Extension):
     @hookimpl
     def setup(self, policy: Policy) -> None:
         if policy.target_model is None or not isinstance(policy.action_space, spaces.Discrete):
-            raise HookRLError("munchausen needs a discrete Q-learner with a target network.")
+            raise HookRLError(
+                "munchausen needs Discrete actions, and a target network of Q-values."
+            )
 
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch) -> Any:

@@ -14,7 +14,7 @@ from hookrl import (
     hookimpl,
     option,
 )
-from hookrl.ops import gae, select
+from hookrl.ops import gae
 from hookrl.plugins.simple_q import SimpleQ
 
 
@@ -54,7 +54,7 @@ class PQN(SimpleQ):
     def postprocess_trajectory(self, policy: Policy, sample_batch: SampleBatch) -> SampleBatch:
         def best_value(rows: SampleBatch) -> tf.Tensor:
             dist = policy.distribution(rows)
-            return select(dist.inputs, dist.deterministic_sample())
+            return dist.score(dist.deterministic_sample())
 
         v_t = sample_batch.map_rows(lambda rows: best_value(rows.next()))
         # No return depends on the value of a fragment's or an episode's first observation.

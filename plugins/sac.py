@@ -17,8 +17,9 @@ from hookrl import (
     hookspec,
     option,
 )
-from hookrl.distributions import Categorical, SquashedGaussian
+from hookrl.distributions import SquashedGaussian
 from hookrl.plugins.critics import ActorCritic, CriticConfig, CriticHooks
+from hookrl.plugins.mixed_actions import boxes_in, choices_of, most_entropy, value_and_entropy
 
 
 class SACConfig(CriticConfig):
@@ -31,7 +32,7 @@ class SACConfig(CriticConfig):
     alpha_lr: Schedule | None = option(None, "The temperature's own learning rate. None: lr.")
     policy_delay: int = option(1, "Critic updates for each of the actor and targets.", minimum=1)
     target_entropy: float | None = option(
-        None, "The entropy to hold. None: by element_entropy; half the most if discrete."
+        None, "The entropy to hold. None: by element_entropy, and half the most of choices."
     )
     element_entropy: float = option(
         -0.5, "The entropy to hold for each element of a Box.", formerly=-1.0
@@ -71,15 +72,16 @@ class SAC(ActorCritic):
 
     @hookimpl
     def soft_value(self, policy: Policy, train_batch: SampleBatch, critic: Any, seed: Seed) -> Any:
+        def lowest(rows: SampleBatch) -> tf.Tensor:
+            return tf.reduce_min(policy.hook.critic_values(train_batch=rows, critic=critic), 1)
+
         dist: Any = policy.distribution(train_batch)
-        if isinstance(policy.action_space, spaces.Discrete):
-            q = tf.reduce_min(policy.hook.critic_values(train_batch=train_batch, critic=critic), 1)
-            value, entropy = tf.reduce_sum(dist.probs * q, -1), dist.entropy()
+        if self.values_all_actions(policy):
+            value, entropy = tf.reduce_sum(dist.probs * lowest(train_batch), -1), dist.entropy()
         else:
-            actions, logp = dist.sample_with_logp(seed)
-            own = train_batch.replace(actions=actions)
-            q = policy.hook.critic_values(train_batch=own, critic=critic)
-            value, entropy = tf.reduce_min(q, 1), -logp
+            value, entropy = value_and_entropy(
+                dist, lambda actions: lowest(train_batch.replace(actions=actions)), seed
+            )
         return value + self.alpha(policy) * entropy, entropy
 
     @hookimpl
@@ -108,7 +110,7 @@ class SAC(ActorCritic):
     def wanted_entropy(self, policy: Policy, batch: SampleBatch) -> Any:
         if policy.config.target_entropy is not None:
             return policy.config.target_entropy
-        if not isinstance(policy.action_space, spaces.Discrete):
-            return policy.config.element_entropy * policy.num_outputs / 2
-        dist = policy.distribution(batch)
-        return 0.5 * Categorical(tf.zeros_like(dist.inputs), mask=dist.mask).entropy()
+        elements = sum(box.low.size for box in boxes_in(policy.action_space))
+        choices = choices_of(policy.distribution(batch), batch["actions"])
+        most = sum(most_entropy(part) for part, _ in choices)
+        return policy.config.element_entropy * elements + 0.5 * most

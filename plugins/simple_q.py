@@ -9,6 +9,7 @@ from gymnasium import spaces
 from hookrl import (
     Algorithm,
     ExplorationConfig,
+    HookRLError,
     Outputs,
     Policy,
     Replay,
@@ -18,7 +19,8 @@ from hookrl import (
     hookimpl,
     hookspec,
 )
-from hookrl.ops import huber_loss, select
+from hookrl.ops import huber_loss
+from hookrl.plugins.mixed_actions import boxes_in
 
 
 class SimpleQConfig(ReplayConfig, TargetConfig):
@@ -51,6 +53,7 @@ class SimpleQ(Algorithm):
     target_network = acts_on_q_values = True
     loss_powers: ClassVar = {"main": 2}
     action_spaces = (spaces.Discrete,)
+    composite_actions = True
     hookspecs = TDHooks
     presets = Path(__file__).parent / "presets" / "simple_q.toml"
     search_space: ClassVar = {
@@ -61,18 +64,26 @@ class SimpleQ(Algorithm):
         "target_network_update_freq": "log:100..5000",
     }
 
+    @hookimpl(specname="validate_spaces")
+    def refuse_boxes(self, action_space: Any) -> None:
+        if boxes_in(action_space):
+            raise HookRLError(
+                "Q-learning compares all actions, so none of their parts can be a Box, and these "
+                f"are {action_space}. Use sac or ppo."
+            )
+
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch) -> tf.Tensor:
-        q_t = policy.distribution(train_batch, policy.target_model, next=True).inputs
-        v_t = select(q_t, self.next_action(policy, train_batch))
+        q_t = policy.distribution(train_batch, policy.target_model, next=True)
+        v_t = q_t.score(self.next_action(policy, train_batch))
         return train_batch["rewards"] + train_batch["discounts"] * v_t
 
     @hookimpl
     def loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
-        q_values = policy.distribution(train_batch).inputs
-        q_tm1 = select(q_values, train_batch["actions"])
+        q = policy.distribution(train_batch)
+        q_tm1 = q.score(train_batch["actions"])
         target = tf.stop_gradient(policy.hook.td_target(train_batch=train_batch))
-        outputs.update(q_values=q_values, td_error=q_tm1 - target)
+        outputs.update(q_values=q.inputs, td_error=q_tm1 - target)
         costs = self.cost(policy, train_batch, q_tm1, target)
         return train_batch.mean(train_batch["weights"] * costs)
 

@@ -1,12 +1,30 @@
 """TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2016) as TD3 without its three ideas."""
 
+from typing import Any
+
 import tensorflow as tf
 from gymnasium import spaces
 
-from hookrl import ExplorationConfig, Outputs, Policy, SampleBatch, Seed, hookimpl, option
+from hookrl import (
+    ExplorationConfig,
+    HookRLError,
+    Outputs,
+    Policy,
+    SampleBatch,
+    Seed,
+    hookimpl,
+    option,
+)
 from hookrl.distributions import Deterministic
-from hookrl.ops import random_normal
+from hookrl.ops import huber_loss, random_normal
 from hookrl.plugins.critics import ActorCritic, CriticConfig
+from hookrl.plugins.mixed_actions import (
+    boxes_in,
+    change_amounts,
+    choice_logp,
+    choices_of,
+    nearby_choices,
+)
 
 
 class TD3Config(CriticConfig):
@@ -47,6 +65,14 @@ class TD3(ActorCritic):
     action_spaces = (spaces.Box,)
     continuous_distribution = TanhAction
 
+    @hookimpl(specname="validate_spaces")
+    def need_a_box(self, action_space: Any) -> None:
+        if not boxes_in(action_space):
+            raise HookRLError(
+                f"A deterministic actor follows a gradient, so it needs a Box among its actions, "
+                f"and these are {action_space}. Use sac or dqn."
+            )
+
     @hookimpl
     def setup(self, policy: Policy) -> None:
         self.add_critics(policy)
@@ -57,13 +83,14 @@ class TD3(ActorCritic):
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Seed) -> tf.Tensor:
         config, limit = policy.config, policy.config.target_noise_clip
-        a_t = policy.distribution(
-            train_batch, policy.target_model, next=True
-        ).deterministic_sample()
-        noise = tf.clip_by_value(
-            config.target_noise * random_normal(tf.shape(a_t), seed), -limit, limit
-        )
-        following = train_batch.next().replace(actions=tf.clip_by_value(a_t + noise, -1.0, 1.0))
+
+        def smoothed(amounts: tf.Tensor, seed: Seed) -> tf.Tensor:
+            noise = config.target_noise * random_normal(tf.shape(amounts), seed)
+            return tf.clip_by_value(amounts + tf.clip_by_value(noise, -limit, limit), -1.0, 1.0)
+
+        dist = policy.distribution(train_batch, policy.target_model, next=True)
+        a_t = change_amounts(dist.deterministic_sample(), smoothed, seed)
+        following = train_batch.next().replace(actions=a_t)
         q_t = policy.hook.critic_values(train_batch=following, critic=self.target_critic)
         return train_batch["rewards"] + train_batch["discounts"] * tf.reduce_min(q_t, 1)
 
@@ -74,12 +101,28 @@ class TD3(ActorCritic):
         if objective == "critic":
             return policy.hook.critic_loss(train_batch=train_batch, outputs=outputs)
         if objective == "actor":
-            own = train_batch.replace(
-                actions=policy.distribution(train_batch).deterministic_sample()
-            )
-            q = policy.hook.critic_values(train_batch=own, critic=self.critic)
-            return -train_batch.mean(first_column(q))
+            actions = policy.distribution(train_batch).deterministic_sample()
+            return -train_batch.mean(self.value(policy, train_batch, actions))
         return None
+
+    def value(self, policy: Policy, batch: SampleBatch, actions: Any) -> tf.Tensor:
+        own = batch.replace(actions=actions)
+        return first_column(policy.hook.critic_values(train_batch=own, critic=self.critic))
+
+    @hookimpl
+    def extra_loss(
+        self, policy: Policy, train_batch: SampleBatch, dist_class: Any, objective: str, seed: Seed
+    ) -> tf.Tensor | None:
+        """The logits of discrete parts learn the differences between their choices' values."""
+        if objective != "actor":
+            return None
+        dist, unit = policy.distribution(train_batch), policy.reward_scale
+        if not choices_of(dist, best := dist.deterministic_sample()):
+            return None
+        other = nearby_choices(best, dist_class(tf.zeros_like(dist.inputs)), seed)
+        lead = self.value(policy, train_batch, best) - self.value(policy, train_batch, other)
+        error = choice_logp(dist, best) - choice_logp(dist, other) - tf.stop_gradient(lead / unit)
+        return unit * train_batch.mean(huber_loss(error))
 
 
 class DDPG(TD3):

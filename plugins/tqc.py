@@ -3,10 +3,10 @@
 from typing import Any
 
 import tensorflow as tf
-from gymnasium import spaces
 
 from hookrl import HookRLError, Outputs, Policy, SampleBatch, Seed, hookimpl, option
 from hookrl.ops import huber_loss
+from hookrl.plugins.mixed_actions import value_and_entropy
 from hookrl.plugins.sac import SAC, SACConfig
 
 
@@ -38,7 +38,9 @@ class TQC(SAC):
     """`sac` whose critics learn quantiles of the return, and whose targets drop the highest."""
 
     Config = TQCConfig
-    action_spaces = (spaces.Box,)
+
+    def values_all_actions(self, policy: Policy) -> bool:
+        return False
 
     @hookimpl
     def make_critic(self, policy: Policy) -> Any:
@@ -52,10 +54,12 @@ class TQC(SAC):
 
     @hookimpl
     def soft_value(self, policy: Policy, train_batch: SampleBatch, critic: Any, seed: Seed) -> Any:
-        actions, logp = policy.distribution(train_batch).sample_with_logp(seed)
-        own = train_batch.replace(actions=actions)
-        q = tf.reduce_mean(policy.hook.critic_values(train_batch=own, critic=critic), 1)
-        return q - alpha_of(policy) * logp, -logp
+        def mean_q(actions: Any) -> tf.Tensor:
+            own = train_batch.replace(actions=actions)
+            return tf.reduce_mean(policy.hook.critic_values(train_batch=own, critic=critic), 1)
+
+        q, entropy = value_and_entropy(policy.distribution(train_batch), mean_q, seed)
+        return q + alpha_of(policy) * entropy, entropy
 
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Seed) -> tf.Tensor:

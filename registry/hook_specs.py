@@ -67,7 +67,22 @@ class EngineHooks:
         one-hots for indices.
 
         A layer with `column_specs`, a dict of `tf.TensorSpec`s by column name, gets a dict of those
-        columns and `"obs"`.
+        columns and `"obs"`. With `model.points_at` it gives a pair: the vector, and the `[rows,
+        elements, features]` of the part that is pointed at.
+        """
+
+    @spec_with("first", traced=False)
+    def make_memory(
+        self, role: Role, config: AlgorithmConfig, policy: Policy
+    ) -> keras.Layer | None:
+        """Return a new recurrent cell, to follow the `fcnet_hiddens` layers of one tower.
+
+        Like Keras's cells, it has a `state_size`, and `call(inputs, states)` gives `(outputs,
+        states)` for one step. An episode starts from zeros. It may also have a method
+        `unroll(inputs, states, starts)`, which gives the same for each `[time, sequence]` step at
+        once. Each of the two gets a `seed` if it has that argument. With `keeps_windows = True`,
+        each state holds the latest steps along its first axis, and only its last entry is stored.
+        Default: an LSTM with `model.use_lstm`, and else no memory.
         """
 
     @spec_with("first", traced=False)

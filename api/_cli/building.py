@@ -107,6 +107,9 @@ def build(
     import_tensorflow()
     from hookrl.core.parts.build import excusing
 
+    advice = None
+    if arguments.algorithm == hook_files.AUTO:
+        arguments, advice = _as_recommended(arguments, steps or DEFAULT_STEPS)
     dataset, demonstrations = (
         common.open_dataset(arguments, x) for x in ("dataset", "demonstrations")
     )
@@ -129,12 +132,15 @@ def build(
     if foreign:
         notes.append(f"config: {foreign.origin}")
     config = preset.stretched(steps, algorithm.Config) if preset else {}
+    if advice:
+        notes[0] = "\n".join(f"auto: {reason}" for reason in advice.reasons)
+        config = laid_over(config, advice.config)
     if source := _source(arguments):
         config = laid_over(config, warm_starts.keys_of(source))
     inherited = laid_over(config, foreign.file.values) if foreign else config
     given = laid_over(file.values if file else {}, flags)
     config = laid_over(config, given)
-    with _located(file, flags), excusing(inherited if source or foreign else None):
+    with _located(file, flags), excusing(inherited if source or foreign or advice else None):
         if isinstance(spaces, teams.Lineup):
             policy = teams.build(policy_class, spaces, config, hooks, arguments.policies == "each")
         else:
@@ -144,6 +150,19 @@ def build(
     start_tensorflow()
     steps = steps or (preset and preset.steps) or DEFAULT_STEPS
     return Built(policy, env, dataset, preset, steps, given, notes, demonstrations)
+
+
+def _as_recommended(arguments: argparse.Namespace, steps: int) -> tuple[argparse.Namespace, Any]:
+    """The flags with what `auto` stands for, and the advice that it comes from."""
+    from hookrl._recommending import advise
+
+    if arguments.dataset:
+        raise ConfigError("auto is for environments. On a dataset use iql, or bc without rewards.")
+    advice = advise(_environment(arguments, None, None)[0], steps, bool(arguments.demonstrations))
+    hooks = [*(name for name in advice.hooks if name not in arguments.hook), *arguments.hook]
+    chosen = {"algorithm": advice.algorithm, "hook": hooks, "no_preset": True}
+    chosen |= {"policies": "each"} if advice.has_unlike_agents else {}
+    return argparse.Namespace(**vars(arguments) | chosen), advice
 
 
 def _source(arguments: argparse.Namespace) -> Any:

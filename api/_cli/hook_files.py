@@ -11,10 +11,12 @@ from hookrl.core.base.user_code import Call, import_file, import_named, names_fi
 from hookrl.registry.discovery import find, installed
 from hookrl.registry.policies import algorithms
 
+AUTO = "auto"
+
 
 def check_names(algorithm: str, hooks: Sequence[Any]) -> None:
     """Find typos before the wait for TensorFlow."""
-    if not names_file(algorithm):
+    if not names_file(algorithm) and algorithm != AUTO:
         find("algorithm", algorithm, algorithms())
     for hook in hooks:
         if isinstance(hook, str) and ".py" not in hook:

@@ -8,6 +8,7 @@ from typing import Any
 
 import hookrl
 from hookrl._cli import common, environments, hook_files
+from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.startup import start_tensorflow
 from hookrl.core.base.user_code import Call, import_named
 
@@ -26,6 +27,8 @@ def add_folder(
     )
     if best:
         parser.add_argument("--best", action="store_true", help="its best policy, not its latest")
+        help = "a config key to change, such as model.max_items=100"
+        common.add_repeatable(parser, "--set", "KEY=VALUE", help)
     common.add_hook_flag(parser)
 
 
@@ -84,6 +87,10 @@ def _is_rule(path: Path) -> bool:
 def load_policy(arguments: argparse.Namespace) -> Any:
     start_tensorflow()
     if _is_rule(arguments.folder):
+        if arguments.set:
+            raise ConfigError("--set changes the config of a policy, and a rule has none.")
         return load_rule(str(arguments.folder))
     import_algorithm(arguments)
-    return hookrl.load(arguments.folder, hook_files.load_hooks(arguments.hook), best=arguments.best)
+    keys = common.parse_settings(arguments.set, parse=common.parse_setting)
+    hooks = hook_files.load_hooks(arguments.hook)
+    return hookrl.load(arguments.folder, hooks, best=arguments.best, config=keys)

@@ -6,9 +6,8 @@ import signal
 import socket
 
 import hookrl
-from hookrl._cli import common, hook_files, reopening
+from hookrl._cli import common, reopening
 from hookrl.core.base.errors import ConfigError, HookRLError, import_extra
-from hookrl.core.base.startup import start_tensorflow
 
 _TOKEN = "HOOKRL_TOKEN"
 # A body may have this many bytes, and so many more for each number of an observation.
@@ -37,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="seconds after which a decision without its reward is dropped (default: a week)",
     )
-    common.add_repeatable(parser, "--set", "KEY=VALUE", "a config key to change, such as lr=1e-4")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -50,13 +48,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--learn goes on from the latest policy. Copy best/, and serve the copy.")
     reopening.description(arguments.folder)
     with _bound(arguments.host, arguments.port) as listener:
-        start_tensorflow()
+        policy = reopening.load_policy(arguments)
         from gymnasium.spaces import flatdim
 
-        reopening.import_algorithm(arguments)
-        keys = common.parse_settings(arguments.set, parse=common.parse_setting)
-        hooks = hook_files.load_hooks(arguments.hook)
-        policy = hookrl.load(arguments.folder, hooks, best=arguments.best, config=keys)
+        from hookrl.core.policy.policy import parts_of
+
         if isinstance(policy, hookrl.Team):
             raise HookRLError("hookrl serve takes one policy. Save the team's policies one by one.")
         settings = {"learn": arguments.learn, "explore": arguments.explore}
@@ -65,7 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
         live = hookrl.Live(policy, arguments.folder if arguments.learn else None, **settings)
         try:
             spaces = policy.observation_space, policy.action_space
-            app = make_app(live, spaces, token, _BYTES + _BYTES_A_NUMBER * flatdim(spaces[0]))
+            numbers = flatdim(parts_of(policy).codecs.observations.space)  # As they are padded.
+            app = make_app(live, spaces, token, _BYTES + _BYTES_A_NUMBER * numbers)
             config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none")
             # uvicorn raises the signal again once it has stopped, which is before the save.
             signal.signal(signal.SIGTERM, lambda *_: None)

@@ -17,16 +17,9 @@ class Lineup:
 
 
 def line_up(env: Any) -> Lineup:
-    from hookrl.core.envs.agent_games import action_mask
+    from hookrl.core.envs.agent_games import gives_masks
 
-    agents, result = hookrl.describe_agents(env), env.reset(seed=0)
-    if agents.turn_based:
-        obs, *_, info = env.last()
-        masks = [action_mask(obs, info)]
-    else:
-        observations, infos = result
-        masks = [action_mask(obs, infos.get(agent)) for agent, obs in observations.items()]
-    return Lineup(agents, any(mask is not None for mask in masks))
+    return Lineup(hookrl.describe_agents(env), gives_masks(env))
 
 
 def lineup_of_dataset(dataset: Any) -> Lineup:

@@ -13,7 +13,7 @@ from hookrl.core.config.limits import SEEDS
 from hookrl.core.config.presets import DEFAULT_STEPS
 from hookrl.registry.policies import register_policy, registered
 
-ALGORITHM_HELP = "a name from hookrl list, or file.py:Class"
+ALGORITHM_HELP = "a name from hookrl list, file.py:Class, or auto to have one chosen"
 
 
 def add_subject(parser: argparse.ArgumentParser) -> None:

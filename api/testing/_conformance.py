@@ -61,7 +61,7 @@ class Conformance:
         algorithm: the algorithm's name.
         hooks: names of installed extensions, or classes, which are called with no arguments.
         config: keys to lay over the kit's own.
-        action_spaces: the space classes to try, if fewer than the algorithm declares.
+        action_spaces: the space classes to try, in place of the algorithm's `action_spaces`.
         observation_type: what the task's observations hold: a `"vector"`, an `"image"`, or a
             `"goal"` in gymnasium's convention.
         agents: for a plugin that needs a PettingZoo environment, how many agents share the policy.

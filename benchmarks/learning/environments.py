@@ -1,6 +1,5 @@
 """The environments of the learning table that have no id, and what is measured in them."""
 
-import os
 import runpy
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ TALK = "mpe/simple_speaker_listener-v4"
 TWO_STEPS = "two-step game"
 TIC_TAC_TOE = "classic/tictactoe-v3"
 CONNECT_FOUR = "classic/connect_four-v3"
-CONTROL = "dm_control/"
+CONTROL, POPGYM = "dm_control/", "popgym-"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -83,27 +82,13 @@ def showing(env_id: str, shown: list[int]) -> gym.Env[Any, Any]:
     return gym.wrappers.TransformObservation(gym.make(env_id), lambda obs: obs[shown], space)
 
 
-def control_task(env_id: str) -> gym.Env[Any, Any]:
-    """From states, with each action repeated twice, as in the papers."""
-    os.environ.setdefault("MUJOCO_GL", "disable")
-    env = gym.wrappers.FlattenObservation(gym.make(f"shimmy:{env_id}", disable_env_checker=True))
-    return Repeated(env)
-
-
-class Repeated(gym.Wrapper[Any, Any, Any, Any]):
-    """Takes each action twice. Episodes must have an even length."""
-
-    def step(self, action: Any) -> Any:
-        first = float(self.env.step(action)[1])
-        obs, second, *rest = self.env.step(action)
-        return obs, first + float(second), *rest
-
-
 def make(name: str) -> Any:
     from hookrl.core.envs.ids import EnvId
 
     if name.startswith(CONTROL):
-        return control_task(name)
+        return EnvId(name, {})()
+    if name.startswith(POPGYM):
+        return gym.make(f"popgym:{name}", disable_env_checker=True)
     makers = {
         BLIND_CARTPOLE: lambda: showing("CartPole-v1", [0, 2]),
         BLIND_PENDULUM: lambda: showing("Pendulum-v1", [0, 1]),

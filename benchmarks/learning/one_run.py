@@ -2,7 +2,6 @@
 
 import functools
 import re
-import runpy
 import time
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from tasks import NARROW, Task
 from hookrl._experiments.runs import Run, Setup
 from hookrl.core.storage.metrics_file import read_metrics
 
-DYNA = EXAMPLES / "dyna/hookrl_dyna.py"
 RUNS = EXAMPLES.parent / "runs/learning"
 _started = [0.0]  # The processor time at which this process began its present run.
 _FIRST_UNITS = 1000
@@ -37,11 +35,14 @@ def build(task: Task, seed: int) -> Any:
     from hookrl.core.config.options import merge, nest_dotted
     from hookrl.core.config.presets import find_preset
 
-    policy_class = hookrl.get_policy(task.algorithm)
-    preset = find_preset(policy_class.algorithm.presets, task.env)
-    config = merge(preset.config if preset else {}, nest_dotted({**task.config, "seed": seed}))
-    hooks = [runpy.run_path(str(DYNA))["Dyna"]() if x == "dyna" else x for x in task.hooks]
-    env = environment(task, seed)
+    env, algorithm, hooks = environment(task, seed), task.algorithm, list(task.hooks)
+    if algorithm == "auto":
+        algorithm, config, hooks = hookrl.recommend(environment(task, seed), task.steps)
+    else:
+        preset = find_preset(hookrl.get_policy(algorithm).algorithm.presets, task.env)
+        config = preset.config if preset else {}
+    policy_class = hookrl.get_policy(algorithm)
+    config = merge(config, nest_dotted({**task.config, "seed": seed}))
     if not hasattr(env, "possible_agents"):
         return policy_class(env.observation_space, env.action_space, config, hooks=hooks)
     agents = hookrl.describe_agents(env)

@@ -18,7 +18,6 @@ from hookrl._experiments.workers import Failure, Workers
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[2] / "docs"
-SEEDS = range(3)
 REMARKS = {
     "return": "",
     "success": ": % of goals",
@@ -50,7 +49,11 @@ def verdict(task: Task, mean: float, results: dict[str, Any]) -> str:
 
     least = task.target(mean_of) if callable(task.target) else task.target
     most = task.ceiling
-    limits = [f"{sign} {round(x, 1):g}" for sign, x in (("≥", least), ("≤", most)) if x is not None]
+    limits = [
+        f"{sign} {round(x, 2 if abs(x) < 1 else 1):g}"
+        for sign, x in (("≥", least), ("≤", most))
+        if x is not None
+    ]
     missed = (least is not None and mean < least) or (most is not None and mean > most)
     return ", ".join(limits) + (" (missed)" if missed else "")
 
@@ -135,7 +138,7 @@ def main() -> None:
     runs = [
         run_of(task, seed)
         for task in chosen.values()
-        for seed in SEEDS
+        for seed in range(task.seeds)
         if seed not in [each["seed"] for each in current_runs(results, task)]
     ]
     with Workers(arguments.jobs) as workers:

@@ -13,6 +13,7 @@ from environments import (
     CONTROL,
     DOOR_KEY,
     MAZE,
+    POPGYM,
     SPEEDING_CHEETAH,
     SPREAD,
     TALK,
@@ -54,6 +55,7 @@ class Task:
     learners: tuple[str, ...] = ()
     is_offline: bool = False
     in_other_units: bool = False
+    seeds: int = 3
 
     @property
     def label(self) -> str:
@@ -82,7 +84,7 @@ def two_thirds_of_the_cost_with_a_frozen_speaker(mean_of: MeanOf) -> float:
     return 2 / 3 * mean_of(f"ppo + central_critic, speaker untrained {TALK}")
 
 
-PENDULUM = "Pendulum-v1"
+PENDULUM, CHEETAH_RUN = "Pendulum-v1", f"{CONTROL}cheetah-run-v0"
 _BLIND = {
     "gamma": 0.99,
     "clip_param": [[0, 0.2], [200_000, 0.05]],
@@ -93,10 +95,8 @@ _BLIND = {
 }
 _LSTM = {"model.use_lstm": True, "model.lstm_cell_size": 32, "model.max_seq_len": 8}
 NARROW = {"model.fcnet_hiddens": [128, 128]}
-_FORGETFUL = {**NARROW, "gamma": 0.95, "n_step": 1}
-_MEMORY = {**_FORGETFUL, "model.use_lstm": True}
-_SINGLE_STEPS = {**NARROW, "n_step": 1}
-_OFTEN = {**_SINGLE_STEPS, "updates_per_iteration": 10}
+_MEMORY = {"model.use_lstm": True}
+_NO_PLANS = {"iterations": 0}
 _FEW_UPDATES = {"target_network_update_freq": 100}
 _BITS = {"gamma": 0.9, "n_step": 1, "model.fcnet_hiddens": [256]}
 _MAZE = {
@@ -125,11 +125,12 @@ _TWO_STEPS = {
 _VDN = {**_TWO_STEPS, "extensions.qmix.mixer": "vdn"}
 _MIXED = ("agent_id", "qmix")
 _SELF_PLAY = ("action_mask", "self_play")
-_SAC_ON_CONTROL = {
-    "cheetah-run": "310",
-    "walker-run": "340",
-    "reacher-hard": "161",
-    "quadruped-walk": "55",
+# Published for SAC, and for SimbaV2.
+_ON_CONTROL = {
+    "cheetah-run": ("310", "642"),
+    "walker-run": ("340", "680"),
+    "reacher-hard": ("161", "919"),
+    "quadruped-walk": ("55", "804"),
 }
 
 # Each has a table in docs/learning.md, in this order.
@@ -155,8 +156,9 @@ SECTIONS = {
         Task("crossq", "Walker2d-v5", 100_000, twice_sac, "about 3,900 (on v4)"),
     ],
     "DeepMind Control": [
-        Task("sac", f"{CONTROL}{name}-v0", 50_000, published=published, episodes=10)
-        for name, published in _SAC_ON_CONTROL.items()
+        Task(algorithm, f"{CONTROL}{name}-v0", 50_000, published=published[place], episodes=10)
+        for place, algorithm in enumerate(["sac", "simba"])
+        for name, published in _ON_CONTROL.items()
     ],
     "Other units": [],  # Filled in below.
     "Images": [
@@ -167,7 +169,12 @@ SECTIONS = {
         Task("ppo", BLIND_CARTPOLE, 200_000, 450, "", _BLIND | _LSTM, " with an LSTM"),
         Task("ppo", BLIND_CARTPOLE, 200_000, config=_BLIND),
         Task("sac", BLIND_PENDULUM, 50_000, -200, "", _MEMORY, " with an LSTM"),
-        Task("sac", BLIND_PENDULUM, 50_000, config=_FORGETFUL, ceiling=-400),
+        Task("sac", BLIND_PENDULUM, 50_000, ceiling=-400),
+        Task("ppo", f"{POPGYM}RepeatPreviousEasy-v0", 400_000, 0.95, hooks=("gru",)),
+        Task("ppo", f"{POPGYM}RepeatPreviousEasy-v0", 400_000, 0.95, hooks=("transformer",)),
+        Task("ppo", f"{POPGYM}RepeatFirstEasy-v0", 1_000_000, 0.95, hooks=("gru",)),
+        Task("ppo", f"{POPGYM}RepeatFirstEasy-v0", 400_000, 0.95, hooks=("transformer",)),
+        Task("ppo", f"{POPGYM}RepeatPreviousMedium-v0", 400_000, 0.5, hooks=("transformer",)),
     ],
     "Goals": [
         Task("dqn", BITS, 50_000, 90, config=_BITS, hooks=("her",), measure="success"),
@@ -200,9 +207,20 @@ SECTIONS = {
         ),
     ],
     "A learnt model": [
-        Task("sac", PENDULUM, 2250, -200, config=_SINGLE_STEPS, hooks=("dyna",)),
-        Task("sac", PENDULUM, 4500, config=_SINGLE_STEPS, note=", stopped early"),
-        Task("sac", PENDULUM, 2250, config=_OFTEN, note=", 10 updates a step"),
+        Task("tdmpc2", PENDULUM, 3000, -200),
+        Task("tdmpc2", PENDULUM, 3000, config=_NO_PLANS, note=", planner off"),
+        Task("tdmpc2", CHEETAH_RUN, 50_000, 400, "519", episodes=10, seeds=2),
+        Task(
+            "tdmpc2",
+            CHEETAH_RUN,
+            50_000,
+            None,
+            "",
+            _NO_PLANS,
+            ", planner off",
+            episodes=10,
+            seeds=2,
+        ),
     ],
     "Many agents": [
         Task(

@@ -103,11 +103,16 @@ class Schema:
     def __init__(self, observation_specs: Any, action_specs: Any) -> None:
         self.inputs: dict[str, Any] = {"obs": observation_specs}
         self.info: dict[str, InfoColumn] = {}
+        self.subsequence_length = 1  # From `use_subsequences`.
         self.decided: dict[str, Any] = {"actions": action_specs}
         self.views = {
             "prev_actions": ViewRequirement("actions", -1),
             "prev_rewards": ViewRequirement("rewards", -1),
         }
+        # The first values of what `add_state` has added.
+        self.carried: dict[str, tf.Tensor] = {}
+        # For each part of `state_in` that is a window of the latest steps, how many those are.
+        self.state_windows: dict[int, int] = {}
         self.postprocessed: dict[str, Any] = {}
         # The columns that `relabel` adds.
         self.relabelled: dict[str, Any] = {}
@@ -160,8 +165,13 @@ class Schema:
             self._refuse_taken(name)
             self.views[name] = view
 
+    def add_state(self, name: str, initial: tf.Tensor) -> None:
+        self._refuse_taken(name)
+        self.carried[name] = initial
+
     def _refuse_taken(self, name: str) -> None:
-        if name in {*self.step_specs(), *self.views, *DERIVED} or name.startswith(NEXT):
+        taken = {*self.step_specs(), *self.views, *self.carried, *DERIVED}
+        if name in taken or name.startswith(NEXT):
             raise HookError(f"The column name {name!r} is taken or reserved. Choose another.")
 
     def step_specs(self) -> dict[str, Any]:
@@ -171,7 +181,8 @@ class Schema:
 
     def acting_views(self) -> dict[str, ViewRequirement]:
         """The views whose values are known before the action is chosen."""
-        latest = {**dict.fromkeys(self.inputs, 0), "actions": -1, "rewards": -1}
+        earlier = (self.decided.keys() | {"rewards"}) - {"state_in"}
+        latest = dict.fromkeys(self.inputs, 0) | dict.fromkeys(earlier, -1)
         return {
             name: view
             for name, view in self.views.items()
@@ -179,7 +190,7 @@ class Schema:
         }
 
     def view_spec(self, name: str) -> Any:
-        view, specs = self.views[name], self.step_specs()
+        view, specs = self.views[name], {**self.step_specs(), "discounts": FLOAT}
         if view.data_col not in specs:
             raise HookError(
                 f"The view {name!r} is of {view.data_col!r}, which is not a column."
@@ -260,11 +271,20 @@ class Schema:
             if view is not None and name.startswith(NEXT):
                 needed.add(NEXT + view.data_col)
         specs = {**self.step_specs(), CLOCK: INT}
+        if self.state_windows:
+            specs["state_in"] = [
+                tf.TensorSpec(x.shape[place in self.state_windows :], x.dtype)
+                for place, x in enumerate(specs["state_in"])
+            ]
         return {name: spec for name, spec in specs.items() if name in needed}
+
+    def stored_state(self, state: list[Any]) -> list[Any]:
+        """Of rows of `state_in`. A window's earlier entries are found with the earlier steps."""
+        return [x[:, -1] if place in self.state_windows else x for place, x in enumerate(state)]
 
     def reach(self, lent: Collection[str] = ()) -> tuple[int, int]:
         """How many steps back and ahead the views of learning look."""
-        shifts = [0]
+        shifts = [0, *(1 - length for length in self.state_windows.values())]
         names = {*self.fragment_reads, *self.relabel_reads, *self.train_reads, *lent}
         for view in self._read_views(names):
             shifts += shifts_of(view)
@@ -277,7 +297,7 @@ class Schema:
     def requirements(self) -> dict[str, ViewRequirement]:
         """Every column that is stored or read."""
         read = self.acting_reads | self.fragment_reads | self.relabel_reads | self.train_reads
-        names = {*self.stored_specs(), *self.postprocessed, *read} - set(DERIVED)
+        names = {*self.stored_specs(), *self.postprocessed, *read} - {*DERIVED, *self.carried}
         names = {name for name in names if self.validity_of(name) is None}
         plain = {name: ViewRequirement(name) for name in names if self.view_of(name) is None}
         views = {name: view for name, view in self.views.items() if {name, NEXT + name} & read}

@@ -36,10 +36,29 @@ class ModelConfig(Config):
         False, "One encoder for the actor and the critics, which train it."
     )
     framestack: int = option(1, "Observations that the model sees at once.", minimum=1)
-    use_lstm: bool = option(False, "Put an LSTM after the dense layers.")
-    lstm_cell_size: int = option(64, "Width of the LSTM.", minimum=1, needs="use_lstm")
+    max_items: int | None = option(
+        None,
+        "The most elements of a Sequence, or nodes of a Graph. None: 32, or with points_at the "
+        "number of actions.",
+        minimum=1,
+    )
+    max_edges: int | None = option(
+        None, "The most edges of a Graph. None: four times max_items.", minimum=1
+    )
+    element_size: int = option(32, "Features of each element, node or character.", minimum=1)
+    element_layers: int | None = option(
+        None, "Layers of attention, or hops in a Graph. None: 1 layer, or 4 hops.", minimum=0
+    )
+    points_at: str | None = option(
+        None, "The key of the Sequence or Graph among whose elements the action chooses."
+    )
+    use_lstm: bool = option(False, "Put a memory after the dense layers, by default an LSTM.")
+    lstm_cell_size: int = option(64, "Width of the memory.", minimum=1, needs="use_lstm")
     lstm_use_prev_action: bool = option(False, "Feed the previous action to the model.")
     lstm_use_prev_reward: bool = option(False, "Feed the previous reward to the model.")
+    after_memory: tuple[str, ...] = option(
+        (), "The keys of a Dict observation that join only after any memory."
+    )
     max_seq_len: int = option(16, "Steps in a recurrent model's training sequence.", minimum=1)
 
 

@@ -63,6 +63,8 @@ def read_steps(
     needed = (wanted - _MADE - set(constants)) | (reads & {"rewards"})
     if reads & {"discounts", "terminateds"} and not dataset.spelling("dones"):
         needed.add("terminateds")
+    if parts.codecs.observations.varies:
+        dataset.check_holds_varying()
     dataset = dataset.completed(needed)
     helpful = {name for name in (*ENDS, "new_obs", "eps_id") if dataset.spelling(name)}
     columns, flags, rows = _checked(parts, dataset, needed | helpful)

@@ -113,6 +113,9 @@ class Dataset:
             raise DataError(f"The dataset has no column {name}{others}. Its columns: {has}.")
         return self.columns[spelt]
 
+    def check_holds_varying(self) -> None:
+        """Raise if it cannot have observations of varying size."""
+
     def shaped(self, name: str, specs: Any) -> Any:
         """`column`, in the shapes of some specs if the dataset's format has none of its own."""
         return self.column(name)

@@ -144,13 +144,17 @@ def _of_columns(columns: Mapping[Any, Any], agents: Agents | None = None, **more
     return dataclasses.replace(whole, of_agents=of_agents)
 
 
-def check_destination(path: Path, keys: Iterable[Any] = (), ids: Any = NAMELESS) -> None:
+def check_destination(
+    path: Path, keys: Iterable[Any] = (), ids: Any = NAMELESS, is_padded: bool = False
+) -> None:
     """Fail before any episode is played. `keys` are those of the spaces and of `info`."""
     if path.exists():
         raise DataError(f"{path} exists already. Choose another name for the dataset.")
     if not _is_npz(path):
         if ids != NAMELESS:
             raise DataError("Minari holds the steps of one agent. Write an .npz file instead.")
+        if is_padded:
+            raise DataError("Minari holds no padded observations. Write an .npz file instead.")
         minari_format.import_minari()
         minari_format.check_keys(keys)
     with writing(path):

@@ -20,6 +20,7 @@ from hookrl.core.envs.games import (
     is_mapping,
     read_ends,
 )
+from hookrl.core.envs.ids import has_agents, is_turn_based
 from hookrl.core.envs.wrappers import Attributes
 from hookrl.core.spaces.agents import AGENT_INDEX, ENV_EPS_ID, GLOBAL_STATE, NAMELESS, Agents
 
@@ -35,6 +36,17 @@ def action_mask(obs: Any, info: Any) -> Any:
         if is_mapping(place) and place.get(_MASK) is not None:
             return place[_MASK]
     return None
+
+
+def gives_masks(env: Any) -> bool:
+    """Whether an environment of any kind has them in those places. It is reset to find out."""
+    result = env.reset(seed=0)
+    if not has_agents(env):
+        return action_mask(*result) is not None
+    if is_turn_based(env):
+        obs, *_, info = env.last()
+        return action_mask(obs, info) is not None
+    return any(action_mask(obs, result[1].get(x)) is not None for x, obs in result[0].items())
 
 
 def _parts(space: Any, obs: Any, info: Any) -> list[Any]:
@@ -184,6 +196,11 @@ class _AgentsGame(games.Game):
     def _global_state(self, has_ended: bool) -> Any:
         if self._state is not None:
             return self._state
+        if not self._agents.state_space.shape[0]:
+            raise DataError(
+                "A hook reads global_state, which is a vector, and a Sequence or a Graph cannot be "
+                "made into one. Give the environment a method state() that returns an array."
+            )
         try:
             if self._gives_state:
                 self._state = _flat_state(self.env, self._agents)

@@ -7,6 +7,7 @@ import inspect
 import json
 import re
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -17,6 +18,7 @@ from gymnasium import spaces
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, shell_word
 from hookrl.core.base.redacting import HIDDEN, hidden_keys, is_plain, is_secret, without_secrets
 from hookrl.core.base.user_code import Call, names_file, with_absolute_path
+from hookrl.core.config.options import whole_number
 from hookrl.core.envs.pools import POOL_PREFIX, PooledEnv
 
 # The packages of the extra `pettingzoo`. Only these are imported on a run folder's word.
@@ -28,7 +30,7 @@ _HIGHEST = 10
 TENSOR_PREFIX = "tensor/"
 ATARI = re.compile(r"ALE/.*|\w+NoFrameskip-v\d")
 _ATARI_FRAME = (84, 84)
-_MINATAR = "MinAtar/"
+_MINATAR, _CONTROL = "MinAtar/", "dm_control/"
 
 
 def has_agents(env: Any) -> bool:
@@ -223,7 +225,7 @@ def make_env(
     """`gym.make`, also for `module:Env-v0`, and for the ids of PettingZoo and EnvPool.
 
     Atari games get the standard preprocessing, unless a policy's `observation_space` has other
-    frames than that gives.
+    frames than that gives. DeepMind Control takes each action `action_repeat` times.
     """
     env_id, keywords = env_id.removeprefix(TENSOR_PREFIX), dict(keywords or {})
     if env_id.startswith(POOL_PREFIX):
@@ -236,6 +238,8 @@ def make_env(
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     if name.startswith(_MINATAR) and name not in gym.registry:
         _register_minatar(env_id)
+    if env_id.startswith(_CONTROL):
+        return _make_control_task(env_id, keywords)
     if name.startswith(MINIGRID) and name not in gym.registry and not module:
         import_extra("minigrid", "minigrid", env_id)
     if module in PETTINGZOO_MODULES:
@@ -277,6 +281,18 @@ def make_env(
     return gym.wrappers.AtariPreprocessing(
         env, frame_skip=4 if keywords.get("frameskip", 1) == 1 else 1
     )
+
+
+def _make_control_task(env_id: str, keywords: dict[str, Any]) -> gym.Env[Any, Any]:
+    with warnings.catch_warnings(action="ignore"):  # That there is no display to render on.
+        for module in ("dm_control.suite", "shimmy"):
+            import_extra(module, "control", env_id)
+    repeat = whole_number(keywords.pop("action_repeat", 2), "action_repeat", 1)
+    name = env_id if env_id in gym.registry else f"{env_id}-v0"
+    if name not in gym.registry:
+        hint = did_you_mean(env_id, [x for x in gym.registry if x.startswith(_CONTROL)])
+        raise HookRLError(f"There is no environment {env_id!r}.{hint}")
+    return gym.wrappers.RepeatAction(make_env(f"shimmy:{name}", keywords), repeat)
 
 
 def _register_minatar(env_id: str) -> None:

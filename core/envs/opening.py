@@ -19,6 +19,7 @@ from hookrl.core.envs.pools import PooledEnv
 from hookrl.core.envs.tensor_env import TensorEnv, gymnasium_factory
 from hookrl.core.envs.wrappers import refuse_statistics_elsewhere, share_statistics
 from hookrl.core.spaces.agents import Agents, id_to_json, nameless_agent
+from hookrl.core.spaces.padding import padded_space
 from hookrl.core.spaces.reader import check_space
 
 
@@ -199,7 +200,7 @@ def _agents_of(env: Any) -> Agents:
     actions = {agent: env.action_space(agent) for agent in ids}
     for agent in ids:
         id_to_json(agent)
-        check_space(observations[agent], f"The observation space of {agent!r}")
+        check_space(padded_space(observations[agent]), f"The observation space of {agent!r}")
         check_space(actions[agent], f"The action space of {agent!r}")
     return Agents(ids, observations, actions, _state_space(env, observations), is_turn_based(env))
 
@@ -214,10 +215,14 @@ def _state_space(env: Any, observations: Mapping[Any, Any]) -> spaces.Box:
                 f"{env} has a state_space, but no state() method. All observations joined will "
                 "stand for its state."
             )
+        if not all(space.is_np_flattenable for space in observations.values()):
+            return spaces.Box(0, 0, (0,))
         flat: Any = spaces.flatten_space(spaces.Tuple(observations.values()))
         # An agent that is not there has zeros.
         low, high = np.minimum(flat.low, 0), np.maximum(flat.high, 0)
     elif declared is not None:
+        if not declared.is_np_flattenable:
+            return spaces.Box(0, 0, (0,))
         flat = spaces.flatten_space(declared)
         low, high = flat.low, flat.high
     else:

@@ -19,6 +19,7 @@ from hookrl.core.envs.games import STARTS, TERMINATED, TRUNCATED, MethodCaller, 
 from hookrl.core.ops.nests import path_name
 from hookrl.core.spaces.agents import AGENT_INDEX, ENV_EPS_ID, GLOBAL_STATE, NAMELESS
 from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.spaces.padding import ObservationReader
 from hookrl.core.spaces.reader import SpaceReader, check_cast
 
 OBSERVATION = "The observation from step()"
@@ -76,7 +77,7 @@ class StepCheck:
     `is_scaled` says whether the model divides bytes by their space's upper bound.
     """
 
-    def __init__(self, reader: SpaceReader, info_keys: list[str], is_scaled: bool) -> None:
+    def __init__(self, reader: ObservationReader, info_keys: list[str], is_scaled: bool) -> None:
         self._reader = reader
         self.leaves = [LeafCheck(reader, path, is_scaled) for path in reader.paths]
         self._warn_once = WarnOnce()
@@ -121,7 +122,7 @@ class StepCheck:
         for check, leaf in zip(self.leaves, leaves, strict=True):
             if leaf.dtype not in check.trusted:
                 check.look(leaf)
-        space = self._reader.space
+        space = self._reader.declared
         if isinstance(space, spaces.Dict) and isinstance(obs, Mapping) and len(obs) > len(space):
             spare = ", ".join(repr(key) for key in obs if key not in space.spaces)
             self._warn_once(
@@ -189,6 +190,7 @@ class StepArrays:
 
     def __init__(self, spec: LaneSpec, check: StepCheck) -> None:
         self.spec, self.check = spec, check
+        self._pad = spec.codecs.observations.padded if spec.codecs.observations.varies else None
         self._inputs, self.info_columns = spec.schema.inputs, spec.schema.info
         actions = spec.codecs.actions.reader.specs
         # In the same matrix as the actions, to save a copy.
@@ -225,6 +227,8 @@ class StepArrays:
     ) -> None:
         """Check and write the transition that a lane has completed."""
         terminated, truncated = ends
+        if self._pad:
+            obs = self._pad(obs, False, OBSERVATION)
         try:
             for path, view, shape, check in self._leaves:
                 leaf = obs

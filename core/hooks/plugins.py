@@ -79,6 +79,8 @@ def hookspec(function: _Function) -> _Function:
 class Algorithm:
     """A class of `@hookimpl` methods that makes an algorithm. Each policy has its own instance.
 
+    Its class method `defaults_for` may change the defaults of its config by the spaces.
+
     Attributes:
         Config: its config class.
         source: where its data comes from: `Replay`, `Rollouts`, or another `Source` class.
@@ -88,6 +90,8 @@ class Algorithm:
         loss_powers: by objective, the power of the reward's unit in its loss, such as 2 for a
             squared error of values. Gradients are of the loss over that power of `return_scale`.
         action_spaces: the space classes that it can act in; empty for all.
+        composite_actions: whether it also takes actions of several parts, which are those of a
+            `MultiDiscrete`, `MultiBinary`, `Dict` or `Tuple`.
         continuous_distribution: the distribution of `Box` actions; `None` for `DiagGaussian`.
         hookspecs: a class of `@hookspec` methods: the hooks that it adds.
         presets: a TOML file with a table of `steps` and `config` for each environment id.
@@ -103,6 +107,7 @@ class Algorithm:
     acts_on_q_values: ClassVar[bool] = False
     loss_powers: ClassVar[Mapping[str, int]] = MappingProxyType({})
     action_spaces: ClassVar[tuple[type, ...]] = ()
+    composite_actions: ClassVar[bool] = False
     continuous_distribution: ClassVar[Any] = None
     hookspecs: ClassVar[type | None] = None
     presets: ClassVar[Path | None] = None
@@ -112,6 +117,11 @@ class Algorithm:
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         _refuse_lower_case_config(cls)
+
+    @classmethod
+    def defaults_for(cls, observation_space: Any, action_space: Any) -> Mapping[str, Any]:
+        """Other defaults for these spaces. Those of extensions and the user's keys win."""
+        return {}
 
 
 class Extension:

@@ -66,6 +66,7 @@ class Desk:
         views = [schema.views[name] for name in schema.acting_reads & schema.views.keys()]
         self._reads_rewards = any(view.data_col == "rewards" for view in views)
         self._recurrent = len(parts.networks.initial_state())
+        self._stored_state = schema.stored_state
         self.divisible = is_divisible(parts) or not learns
         self.journal: Journal | None = None
         self.ledger = Ledger(self.inputs.dtype.itemsize, self.divisible, self._write)
@@ -96,7 +97,7 @@ class Desk:
             columns = self._read(given)
             action, state, extra = self.actor.decide(columns, self.ledger.next_id)
             row = {**extra, **columns, "actions": extra["policy_actions"]}
-            row["state_in"] = columns["state_in"][: self._recurrent]
+            row["state_in"] = self._stored_state(columns["state_in"][: self._recurrent])
             packed = self.decided.pack(row), self.memory.pack({"state": state})
             return Decision(self.ledger.act(name, time.time(), *packed), action)
 

@@ -138,11 +138,12 @@ class Collector:
         decided = read_nest(self._held[0]) if self._held else decided
         self._check_finite(outcome.columns)
         live = outcome.live & self._faults.are_none()
+        memory = self._actor.history.memory_of(carried["state"])
         step = {
             **outcome.columns,
             **{name: carried["inputs"][name] for name in self._schema.inputs},
             **decided["columns"],
-            "state_in": self._actor.history.memory_of(carried["state"]).recurrent,
+            "state_in": self._schema.stored_state(memory.recurrent),
             "t": carried["t"],
             "eps_id": carried["eps_id"],
         }

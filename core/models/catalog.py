@@ -14,12 +14,14 @@ from hookrl.core.base.errors import ConfigError, HookError, did_you_mean
 from hookrl.core.batch.schema import ViewRequirement
 from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.config.limits import WEIGHTS
+from hookrl.core.models import memory
+from hookrl.core.models.elements import Pointer
 from hookrl.core.models.encoder import LeafEncoder, dense_layers, initialised
 from hookrl.core.models.statistics import ReturnScale
-from hookrl.core.models.units import ColumnStatistics
-from hookrl.core.ops.nests import reshape_head
-from hookrl.core.ops.transforms import dimensions, flatten_inputs_to_1d_tensor
-from hookrl.core.xla.recurrence import State, unrolled
+from hookrl.core.models.units import ColumnStatistics, Standardizer
+from hookrl.core.ops.transforms import flatten_inputs_to_1d_tensor
+from hookrl.core.spaces.reader import leaf_spaces
+from hookrl.core.xla.recurrence import State
 
 DIST_INPUTS = "action_dist_inputs"
 Role = Literal["policy", "value", "critic"]
@@ -52,13 +54,16 @@ class Tower(keras.layers.Layer):
     def build(self, *shapes: Any) -> None:
         """Nothing of its own: its layers are built by its first call."""
 
+    def passed_on(self, encoded: tf.Tensor) -> tf.Tensor:
+        return encoded if self.trains_encoder else tf.stop_gradient(encoded)
+
     def call(self, encoded: tf.Tensor, others: list[tf.Tensor]) -> tf.Tensor:
         """`encoded` is what `encoder` gave, which several towers may share."""
         if encoded.shape.rank != 2:
             raise HookError(
                 f"The layer from make_encoder must give [rows, features], not {encoded.shape}."
             )
-        features = encoded if self.trains_encoder else tf.stop_gradient(encoded)
+        features = self.passed_on(encoded)
         if others:
             features = flatten_inputs_to_1d_tensor([features, self.others(others)])
         for layer in self.dense:
@@ -73,6 +78,9 @@ class Recipe:
     Attributes:
         values: the names of the outputs that are multiplied by `return_scale`, if there is one.
         prev_rewards: the statistics of that input.
+        pointing: the heads that score each element of the part of `obs` at `pointed_path`.
+        after_memory: by key, the spaces of the parts of `obs` that no memory sees.
+        observations: gives the statistics for those.
     """
 
     actions: list[Any]
@@ -84,6 +92,10 @@ class Recipe:
     values: frozenset[str]
     return_scale: ReturnScale | None
     prev_rewards: ColumnStatistics
+    pointing: frozenset[str]
+    pointed_path: tuple[Any, ...]
+    after_memory: Mapping[str, Any]
+    observations: Callable[[], ColumnStatistics]
 
     def views(self) -> dict[str, tuple[ViewRequirement, list[Any]]]:
         """What the model reads beside `obs`, with the spaces of the leaves of all but frames."""
@@ -105,20 +117,35 @@ def column_specs(layer: Any) -> dict[str, tf.TensorSpec]:
     return dict(getattr(layer, "column_specs", {}))
 
 
-def _lstm_step(inputs: tf.Tensor, recurrent: tf.Tensor, state: State) -> State:
-    """Keras's `LSTMCell`, after its two products."""
-    write, keep, new, read = tf.split(inputs + recurrent, 4, 1)
-    memory = tf.sigmoid(keep) * state[1] + tf.sigmoid(write) * tf.tanh(new)
-    return [tf.sigmoid(read) * tf.tanh(memory), memory]
+def mask_at(obs: Any, path: tuple[Any, ...]) -> tf.Tensor:
+    return functools.reduce(lambda part, key: part[key], path, obs)["mask"]
+
+
+def _standardized(leaf: Any) -> Any:
+    """The space of a part of `obs` once it has been standardised."""
+    return spaces.Box(-1, 1, leaf.shape) if isinstance(leaf, spaces.Box) else leaf
+
+
+def _for_one_action(head: Any, actions: int) -> Any:
+    """A width or a dense layer for all actions, as one for a single action."""
+    if isinstance(head, int):
+        return 1 if head == actions else head
+    if type(head) is keras.layers.Dense and head.units == actions:
+        return keras.layers.Dense.from_config({**head.get_config(), "units": 1})
+    return head
 
 
 class CatalogModel(keras.Model):
-    """Encoders, an optional LSTM after each, and heads. One head alone gives a plain tensor."""
+    """Encoders, any memory after each, and heads. One head alone gives a plain tensor."""
 
     def __init__(
-        self, recipe: Recipe, heads: Mapping[str, Any], encoders: Sequence[Callable[[], Any]]
+        self,
+        recipe: Recipe,
+        heads: Mapping[str, Any],
+        encoders: Sequence[Callable[[], Any]],
+        memories: Sequence[Callable[[], Any]],
     ) -> None:
-        """`encoders` makes that of each tower."""
+        """`encoders` and `memories` make those of each tower. A memory may be `None`."""
         super().__init__(autocast=False)
         self._recipe, config, views = recipe, recipe.config, recipe.views()
         self.return_scale, self.column_statistics = recipe.return_scale, recipe.prev_rewards
@@ -126,22 +153,36 @@ class CatalogModel(keras.Model):
         self._observed = "frames" if "frames" in views else "obs"
         # No state is stored for a critic, so it reads each sequence from its initial state.
         self.starts_afresh = recipe.is_critic
-        # Its memory is of what happened, so the action that it values joins only after the LSTM.
-        late = ["actions"] if recipe.with_actions and recipe.is_critic and config.use_lstm else []
-        self._early = tuple(name for name in views if name not in ("frames", *late))
+        cells = [make() for make in memories]
+        if len({cell is None for cell in cells}) > 1:
+            raise HookError("make_memory must give a layer for all roles of a model, or for none.")
+        cells = [cell for cell in cells if cell is not None]
+        # Its memory is of what happened, so the action that it values joins only afterwards.
+        self._late = ("actions",) if recipe.with_actions and recipe.is_critic and cells else ()
+        self._late_keys = tuple(recipe.after_memory) if cells else ()
+        self.standardizer = Standardizer(recipe.observations()) if self._late_keys else None
+        self._early = tuple(name for name in views if name not in ("frames", *self._late))
         others = [leaf for name in self._early for leaf in views[name][1]]
         self.towers = [Tower(make(), others, config, recipe.edition) for make in encoders]
         self.column_specs = {
             name: spec for each in self.towers for name, spec in column_specs(each.encoder).items()
         }
-        self.cells = [
-            keras.layers.LSTMCell(config.lstm_cell_size) for _ in encoders if config.use_lstm
+        self.cells = cells
+        late = [*recipe.actions * len(self._late)]
+        late += [
+            _standardized(leaf)
+            for key in self._late_keys
+            for leaf in leaf_spaces(recipe.after_memory[key])
         ]
-        self.action_towers = [
-            Tower(keras.layers.Identity(), recipe.actions, config, recipe.edition)
-            for _ in encoders
-            if late
+        self.late_towers = [
+            Tower(keras.layers.Identity(), late, config, recipe.edition) for _ in encoders if late
         ]
+        actions = int(recipe.actions[0].n) if recipe.pointing else 0
+        self.pointers = [Pointer(config, actions) if x in recipe.pointing else None for x in heads]
+        heads = {
+            name: _for_one_action(head, actions) if name in recipe.pointing else head
+            for name, head in heads.items()
+        }
         self._head_names = tuple(heads)
         self._head_sizes = tuple(head if isinstance(head, int) else 0 for head in heads.values())
         plain = config
@@ -157,7 +198,7 @@ class CatalogModel(keras.Model):
 
     def check_size(self, num_outputs: int) -> None:
         """Call before it is built. A layer for the distribution's inputs gives `num_outputs`."""
-        features = self.cells[0].units if self.cells else self.towers[0].width
+        features = getattr(self.cells[0], "units", 1) if self.cells else self.towers[0].width
         for name, size in zip(self._head_names, self._head_sizes, strict=True):
             outputs = size or (num_outputs if name == DIST_INPUTS else 1)
             WEIGHTS.check(features * outputs, f"The output {name}, on {features:,} features,")
@@ -173,7 +214,8 @@ class CatalogModel(keras.Model):
         named = zip(self._head_names, self._head_sizes, self.heads, strict=True)
         heads = {name: size or copy_of(layer) for name, size, layer in named}
         encoders = [functools.partial(copy_of, tower.encoder) for tower in self.towers]
-        return CatalogModel(self._recipe, heads, encoders)
+        memories = [functools.partial(copy_of, cell) for cell in self.cells]
+        return CatalogModel(self._recipe, heads, encoders, memories)
 
     def layers_by_head(self) -> dict[str, list[Any]]:
         """The layers from the inputs to each head, in order."""
@@ -182,9 +224,9 @@ class CatalogModel(keras.Model):
             place = 0 if self._recipe.shared else i
             tower = self.towers[place]
             layers = [tower.encoder, tower.others, *tower.dense, *self.cells[place : place + 1]]
-            for late in self.action_towers[place : place + 1]:
+            for late in self.late_towers[place : place + 1]:
                 layers += [late.others, *late.dense]
-            ways[name] = [*layers, head]
+            ways[name] = [*layers, *filter(None, [self.pointers[i]]), head]
         return ways
 
     def value_heads(self) -> list[Any]:
@@ -193,64 +235,97 @@ class CatalogModel(keras.Model):
         return [head for name, head in named if name in self._recipe.values]
 
     def get_initial_state(self) -> list[tf.Tensor]:
-        """Each LSTM's output, and its cell."""
-        return [tf.zeros([size]) for cell in self.cells for size in cell.state_size]
+        """That of each memory, in turn."""
+        return [part for cell in self.cells for part in memory.first_state(cell)]
+
+    def state_windows(self) -> list[bool]:
+        """For each part of the state, whether it holds the latest steps along its first axis."""
+        return [
+            getattr(cell, "keeps_windows", False)
+            for cell in self.cells
+            for _ in memory.first_state(cell)
+        ]
+
+    def _by_cell(self, state: State) -> list[tuple[Any, State]]:
+        parts = iter(state)
+        return [(cell, [next(parts) for _ in memory.first_state(cell)]) for cell in self.cells]
 
     def features(self, inputs: Any, training: bool = False) -> tf.Tensor:
         """What the first tower's encoder gives."""
-        return self._encoded(self.towers[0].encoder, self._columns(inputs), training)
+        return self._encoded(self.towers[0].encoder, self._columns(inputs), training)[0]
 
     def _columns(self, inputs: Any) -> Any:
         return inputs if self.view_requirements or self.column_specs else {"obs": inputs}
 
-    def _encoded(self, encoder: Any, columns: Any, training: bool) -> tf.Tensor:
+    def _encoded(self, encoder: Any, columns: Any, training: bool) -> tuple[tf.Tensor, Any]:
+        """The vector, and any features of the elements that are pointed at."""
         inputs = columns[self._observed]
         if names := column_specs(encoder):
             inputs = {"obs": inputs, **{name: columns[name] for name in names}}
-        return encoder(inputs, training=training)
+        encoded = encoder(inputs, training=training)
+        if isinstance(encoded, tuple):
+            return encoded[0], encoded[1]
+        if self._recipe.pointing:
+            raise HookError(
+                "With model.points_at, the layer from make_encoder must give a pair: its vector, "
+                "and the [rows, elements, features] of the part that is pointed at."
+            )
+        return encoded, None
 
-    def encode(self, inputs: Any, training: bool = False) -> list[Any]:
-        """Each tower's features, followed by any actions that join later."""
+    def encode(self, inputs: Any, training: bool = False) -> dict[str, list[Any]]:
+        """Each tower's `features`, and what joins them after any memory."""
         columns = dict(self._columns(inputs))
+        late = [leaf for name in self._late for leaf in tree.flatten(columns[name])]
+        if self.standardizer:
+            obs, seen = self.standardizer(columns["obs"]), columns[self._observed]
+            late += tree.flatten([obs[key] for key in self._late_keys])
+            hidden = {key: tree.map_structure(tf.zeros_like, seen[key]) for key in self._late_keys}
+            columns[self._observed] = {**seen, **hidden}
         if "prev_rewards" in self._early:
             columns["prev_rewards"] = self.column_statistics.standardized(columns["prev_rewards"])
         others = [leaf for name in self._early for leaf in tree.flatten(columns[name])]
         encoders = {id(tower.encoder): tower.encoder for tower in self.towers}
         encoded = {key: self._encoded(each, columns, training) for key, each in encoders.items()}
-        features = [tower(encoded[id(tower.encoder)], others) for tower in self.towers]
-        return features + (tree.flatten(columns["actions"]) if self.action_towers else [])
+        features = [tower(encoded[id(tower.encoder)][0], others) for tower in self.towers]
+        if not self._recipe.pointing:
+            return {"features": features, "late": late}
+        elements = [tower.passed_on(encoded[id(tower.encoder)][1]) for tower in self.towers]
+        mask = mask_at(columns["obs"], self._recipe.pointed_path)
+        return {"features": features, "late": late, "elements": elements, "mask": [mask]}
 
-    def unroll(self, features: Any, state: State, starts: tf.Tensor) -> tuple[State, State]:
-        """The states before and after each `[time, sequence]` step of what `encode` gave."""
-        before, after = State(), State()
-        for i, cell in enumerate(self.cells):
-            rows = tf.matmul(reshape_head(features[i], 2, [-1]), cell.kernel) + cell.bias
-            inputs = reshape_head(rows, 1, dimensions(starts))
-            kernel = tf.convert_to_tensor(cell.recurrent_kernel)
-            states = unrolled(_lstm_step, inputs, kernel, state[2 * i : 2 * i + 2], starts)
-            before, after = before + states[0], after + states[1]
-        return before, after
+    def unroll(self, encoded: Any, state: State, starts: tf.Tensor) -> tuple[list[Any], State]:
+        """What the memories give, and the state, after each `[time, sequence]` step of `encode`."""
+        outputs: list[Any] = []
+        after = State()
+        for features, (cell, own) in zip(encoded["features"], self._by_cell(state), strict=True):
+            output, states = memory.unroll(cell, features, own, starts)
+            outputs, after = [*outputs, output], after + states
+        return outputs, after
 
     def call(
         self, inputs: Any, state: Any = None, training: bool = False, is_encoded: bool = False
     ) -> Any:
-        """Without an LSTM `inputs` is the model's input; with one it is what `encode` gave.
+        """Without memory `inputs` is the model's input; with it, it is what `encode` gave.
 
-        Where it `is_encoded`, it is what `encode` gave, and any `state` is already that after it.
+        Where it `is_encoded`, its `features` have been through any memory, and `state` is the one
+        after that.
         """
-        features = list(inputs) if self.cells or is_encoded else self.encode(inputs, training)
-        features, actions = features[: len(self.towers)], features[len(self.towers) :]
-        state_out = []
-        for i, cell in enumerate(self.cells):
-            own = state[2 * i : 2 * i + 2]
-            features[i], own = (own[0], own) if is_encoded else cell(features[i], own)
-            state_out += own
-        for i, tower in enumerate(self.action_towers):
-            features[i] = tower(features[i], actions)
+        encoded = inputs if self.cells or is_encoded else self.encode(inputs, training)
+        features, state_out = list(encoded["features"]), state
+        if self.cells and not is_encoded:
+            state_out = []
+            for i, (cell, own) in enumerate(self._by_cell(state)):
+                features[i], own = memory.step(cell, features[i], own)
+                state_out += own
+        for i, tower in enumerate(self.late_towers):
+            features[i] = tower(features[i], encoded["late"])
         outputs: Any = {}
         for i, (name, head) in enumerate(zip(self._head_names, self.heads, strict=True)):
-            result = head(features[0 if self._recipe.shared else i])
-            outputs.update(result if isinstance(result, Mapping) else {name: result})
+            place, pointer = 0 if self._recipe.shared else i, self.pointers[i]
+            given = features[place]
+            result = head(pointer(given, encoded["elements"][place]) if pointer else given)
+            for key, output in result.items() if isinstance(result, Mapping) else [(name, result)]:
+                outputs[key] = pointer.by_action(output, *encoded["mask"]) if pointer else output
         for name in sorted(self._recipe.values):
             if name not in outputs:
                 hint = did_you_mean(name, outputs)

@@ -60,6 +60,10 @@ class Distribution:
         actions = self.sample(seed)
         return actions, self.logp(actions)
 
+    def score(self, actions: Any) -> tf.Tensor:
+        """Where the inputs are Q-values: that of each row's action, or its mean over branches."""
+        return select(self.inputs, actions)
+
     def _lacks(self, method: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} needs a method {method}.")
 
@@ -105,8 +109,11 @@ class Categorical(Distribution):
 class Nested(Distribution):
     """Independent distributions over the leaves of `structure`, whose inputs lie side by side.
 
-    `parts` has each leaf's distribution class and number of inputs, in dm-tree's order.
+    `parts` has each leaf's distribution class and number of inputs, in dm-tree's order. The
+    attribute `parts` has their distributions. The mask covers the discrete ones alone.
     """
+
+    parts: list[Distribution]
 
     def __init__(
         self,
@@ -120,8 +127,11 @@ class Nested(Distribution):
         self._structure = structure
         sizes = [size for _, size in parts]
         # LiteRT cannot split booleans.
-        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        masks = [None if self.mask is None else self.mask[..., a:b] for a, b in bounds]
+        widths = [
+            _mask_width(*pair) for pair in itertools.zip_longest(tree.flatten(structure), sizes)
+        ]
+        bounds = itertools.pairwise(itertools.accumulate(widths, initial=0))
+        masks = [None if self.mask is None or a == b else self.mask[..., a:b] for a, b in bounds]
         pieces = zip(parts, tf.split(self.inputs, sizes, -1), masks, strict=True)
         self.parts = [make(x) if m is None else make(x, mask=m) for (make, _), x, m in pieces]
 
@@ -149,6 +159,17 @@ class Nested(Distribution):
 
     def kl(self, other: "Nested") -> tf.Tensor:
         return tf.add_n([p.kl(q) for p, q in zip(self.parts, other.parts, strict=True)])
+
+    def score(self, actions: Any) -> tf.Tensor:
+        branches = [len(getattr(part, "parts", [part])) for part in self.parts]
+        given = zip(self.parts, self._split(actions), branches, strict=True)
+        return tf.add_n([part.score(x) * count for part, x, count in given]) / sum(branches)
+
+
+def _mask_width(space: Any, inputs: int) -> int:
+    if isinstance(space, spaces.MultiBinary):
+        return 2 * math.prod(space.shape)
+    return 0 if isinstance(space, spaces.Box) else inputs
 
 
 class MultiCategorical(Nested):
@@ -183,23 +204,33 @@ class Elementwise(Distribution):
 
 
 class Bernoulli(Elementwise):
-    """Independent bits; the inputs are their logits."""
+    """Independent bits; the inputs are their logits. A mask has each bit's 0 and then its 1."""
+
+    def __init__(
+        self, inputs: Any, *, shape: Sequence[int] | None = None, mask: Any = None
+    ) -> None:
+        super().__init__(inputs, shape=shape)
+        self.logits = self.inputs
+        if mask is not None:
+            self.mask, legal = tf.cast(mask, tf.bool), tf.cast(mask, tf.float32)
+            forced = legal[..., 0::2] - legal[..., 1::2]
+            self.logits = tf.where(forced == 0, self.inputs, forced * _MASKED)
 
     def sample(self, seed: tf.Tensor) -> tf.Tensor:
-        bits = random_uniform(dimensions(self.inputs), seed) < tf.sigmoid(self.inputs)
+        bits = random_uniform(dimensions(self.inputs), seed) < tf.sigmoid(self.logits)
         return self._shaped(tf.cast(bits, tf.int32))
 
     def deterministic_sample(self) -> tf.Tensor:
-        return self._shaped(tf.cast(self.inputs > 0, tf.int32))
+        return self._shaped(tf.cast(self.logits > 0, tf.int32))
 
     def logp(self, actions: Any) -> tf.Tensor:
-        return -_cross_entropy(self.inputs, self._flat(actions))
+        return -_cross_entropy(self.logits, self._flat(actions))
 
     def entropy(self) -> tf.Tensor:
-        return _cross_entropy(self.inputs, tf.sigmoid(self.inputs))
+        return _cross_entropy(self.logits, tf.sigmoid(self.logits))
 
     def kl(self, other: "Bernoulli") -> tf.Tensor:
-        return _cross_entropy(other.inputs, tf.sigmoid(self.inputs)) - self.entropy()
+        return _cross_entropy(other.logits, tf.sigmoid(self.logits)) - self.entropy()
 
 
 def _cross_entropy(logits: tf.Tensor, ones: tf.Tensor) -> tf.Tensor:
@@ -309,8 +340,16 @@ class Deterministic(Elementwise):
 DistributionClass = Callable[..., Distribution]
 
 
-def distribution_for(structure: Any, continuous: Any) -> tuple[DistributionClass, int]:
-    """The distribution class for a nest of spaces, and how many inputs it takes."""
+def distribution_for(structure: Any, algorithm: Any) -> tuple[DistributionClass, int]:
+    """An algorithm's distribution class for a nest of spaces, and how many inputs it takes."""
+
+    def with_two_values(leaf: Any) -> Any:
+        is_bits = isinstance(leaf, spaces.MultiBinary)
+        return spaces.MultiDiscrete(np.full(leaf.shape, 2)) if is_bits else leaf
+
+    if algorithm.acts_on_q_values:
+        structure = tree.map_structure(with_two_values, structure)
+    continuous = algorithm.continuous_distribution or DiagGaussian
     size = getattr(continuous, "inputs_per_element", 1)
     return _build(structure, lambda box: (functools.partial(continuous, shape=box.shape), size))
 

@@ -16,13 +16,16 @@ from gymnasium import spaces
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.engine_keys import ModelConfig
 from hookrl.core.config.limits import WEIGHTS
+from hookrl.core.models.elements import ENCODERS
 from hookrl.core.models.units import ColumnStatistics
+from hookrl.core.ops.nests import reshape_head
 from hookrl.core.ops.transforms import (
     flatten_inputs_to_1d_tensor,
     index_counts,
     one_hot,
     reshape_tail,
 )
+from hookrl.core.spaces.padding import VARYING, slots_of
 from hookrl.core.spaces.reader import leaf_spaces
 
 _NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -102,8 +105,9 @@ def _image(space: Any, config: ModelConfig, edition: int) -> _Image | None:
 
 
 def image_places(space: spaces.Space[Any], config: ModelConfig, edition: int) -> set[int]:
-    """Which of a space's leaves go through convolutions."""
-    return {i for i, leaf in enumerate(leaf_spaces(space)) if _image(leaf, config, edition)}
+    """Which of an observation's arrays go through convolutions."""
+    slots = tree.flatten(slots_of(space))
+    return {i for i, slot in enumerate(slots) if _image(slot.element, config, edition)}
 
 
 def _filters(image: _Image, config: ModelConfig) -> Filters:
@@ -169,11 +173,12 @@ def _flat_size(space: Any) -> int:
 
 
 class LeafEncoder(keras.layers.Layer):
-    """A CNN for each image and a one-hot for each discrete part, side by side in one vector.
+    """The features of each part of a nest, side by side in one vector.
 
-    It takes a nest whose leaves have the given spaces, and an axis of `frames` if that is above 1.
-    It standardises the leaves that have `statistics`, and divides any other uint8 `Box` by its
-    upper bound.
+    That is a CNN for an image, a one-hot for indices, and an encoder of `elements.py` for what
+    varies in size. It takes a nest whose parts have the given spaces, and an axis of `frames` if
+    that is above 1. It standardises the arrays that have `statistics`, and divides any other uint8
+    `Box` by its upper bound. If it `points_at` a part's place, it also gives that one's elements.
     """
 
     def __init__(
@@ -183,42 +188,78 @@ class LeafEncoder(keras.layers.Layer):
         config: ModelConfig,
         edition: int,
         statistics: ColumnStatistics,
+        points_at: int | None = None,
     ) -> None:
         super().__init__(autocast=False)
         self._spaces, self._frames, self.column_statistics = leaves, frames, statistics
-        self._config, self._edition = config, edition
+        self._config, self._edition, self._points_at = config, edition, points_at
         self._images = [_image(leaf, config, edition) for leaf in leaves]
         self.cnns = [_convolutions(each, config, edition) if each else [] for each in self._images]
-        self.has_images = any(self._images)
+        counts = [len(tree.flatten(slots_of(leaf))) for leaf in leaves]
+        self._firsts = tuple(itertools.accumulate(counts, initial=0))
+        self.varying = [self._encoder_of(place) for place in range(len(leaves))]
+        self.has_images = any(self._images) or any(x.has_images for x in self.varying if x)
         self.width = sum(
-            _output_size(image, config) if image else frames * _flat_size(space)
-            for space, image in zip(leaves, self._images, strict=True)
+            _output_size(image, config)
+            if image
+            else frames * (own.width if own else _flat_size(space))
+            for space, image, own in zip(leaves, self._images, self.varying, strict=True)
         )
+
+    def _encoder_of(self, place: int) -> Any:
+        if not isinstance(space := self._spaces[place], VARYING):
+            return None
+        paths = [path for path, _ in tree.flatten_with_path(slots_of(space))]
+
+        def inner(part: Any, *prefix: Any) -> LeafEncoder:
+            own = [i for i, path in enumerate(paths) if path[: len(prefix)] == prefix]
+            statistics = self.column_statistics.part(self._firsts[place] + own[0], len(own))
+            return LeafEncoder(leaf_spaces(part), 1, self._config, self._edition, statistics)
+
+        kind = next(kind for kind in ENCODERS if isinstance(space, kind))
+        return ENCODERS[kind](space, inner, self._config)
 
     def build(self, *shapes: Any) -> None:
         """Nothing of its own: its layers are built by its first call."""
 
     def clone(self) -> "LeafEncoder":
-        leaves, statistics = list(self._spaces), self.column_statistics
-        return LeafEncoder(leaves, self._frames, self._config, self._edition, statistics)
+        settings = self._config, self._edition, self.column_statistics, self._points_at
+        return LeafEncoder(list(self._spaces), self._frames, *settings)
 
-    def call(self, inputs: Any) -> tf.Tensor:
-        parts, statistics = [], self.column_statistics
-        values = statistics.standardized(tree.flatten(inputs))
-        leaves = zip(values, self._spaces, self._images, self.cnns, strict=True)
-        for place, (x, space, image, cnn) in enumerate(leaves):
-            if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-                x = one_hot(x, space)
-            x = tf.cast(x, tf.float32)
-            if cnn and image:
-                x = image.channels_last(x, self._frames)
-            is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
-            if is_bytes and place not in statistics.in_effect().leaves:
-                x *= 1 / max(1, int(space.high.max()))
-            for layer in cnn:
-                x = layer(x)
-            parts.append(x)
-        return flatten_inputs_to_1d_tensor(parts)
+    def call(self, inputs: Any) -> Any:
+        raw, parts, elements = tree.flatten(inputs), [], {}
+        standardized = self.column_statistics.standardized(raw)
+        for place, (first, end) in enumerate(itertools.pairwise(self._firsts)):
+            if self.varying[place]:
+                vector, elements[place] = self._of_varying(place, raw[first:end])
+            else:
+                vector = self._of_fixed(place, standardized[first])
+            parts.append(vector)
+        features = flatten_inputs_to_1d_tensor(parts)
+        return features if self._points_at is None else (features, elements[self._points_at])
+
+    def _of_fixed(self, place: int, x: tf.Tensor) -> tf.Tensor:
+        space, image, cnn = self._spaces[place], self._images[place], self.cnns[place]
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            x = one_hot(x, space)
+        x = tf.cast(x, tf.float32)
+        if cnn and image:
+            x = image.channels_last(x, self._frames)
+        is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
+        if is_bytes and self._firsts[place] not in self.column_statistics.in_effect().leaves:
+            x *= 1 / max(1, int(space.high.max()))
+        for layer in cnn:
+            x = layer(x)
+        return x
+
+    def _of_varying(self, place: int, arrays: list[tf.Tensor]) -> tuple[tf.Tensor, Any]:
+        """Each frame is encoded alone, and the elements are those of the latest."""
+        padded = tree.unflatten_as(slots_of(self._spaces[place]), arrays)
+        if self._frames == 1:
+            return tuple(self.varying[place](padded))
+        vector, elements = self.varying[place](reshape_head(padded, 2, [-1]))
+        vector = reshape_head(vector, 1, [-1, self._frames])
+        return vector, None if elements is None else elements[self._frames - 1 :: self._frames]
 
 
 def dense_layers(inputs: int, config: ModelConfig) -> list[Any]:

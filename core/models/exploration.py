@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 import tree
@@ -11,7 +11,7 @@ from gymnasium import spaces
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.engine_keys import ExplorationConfig
 from hookrl.core.config.options import Schedule
-from hookrl.core.models.distributions import Distribution, DistributionClass, uniform_for
+from hookrl.core.models.distributions import Distribution, DistributionClass, Nested, uniform_for
 from hookrl.core.ops.nests import where_rows
 from hookrl.core.ops.random import fold_seed, random_normal, random_uniform
 from hookrl.core.ops.run_time import run_time_number
@@ -49,7 +49,7 @@ class Exploration:
         boxes = [isinstance(leaf, spaces.Box) for leaf in self._leaves]
         if self._config.type in ("EpsilonGreedy", "SoftQ") and any(boxes):
             raise self._misfit("discrete", "GaussianNoise")
-        if self._config.type in _NOISES and not all(boxes):
+        if self._config.type in _NOISES and not any(boxes):
             raise self._misfit("Box", "EpsilonGreedy")
 
     def _misfit(self, needed: str, other: str) -> ConfigError:
@@ -71,7 +71,8 @@ class Exploration:
         config, self.is_used = self._config, True
         match config.type:
             case "EpsilonGreedy":
-                return *self._epsilon_greedy(dist, timestep, seed), state
+                greedy, epsilon = dist.deterministic_sample(), self._epsilon(timestep)
+                return *self._mixed_in(self._uniform(dist), greedy, epsilon, seed), state
             case "Random":
                 return *self._uniform(dist).sample_with_logp(seed), state
             case "SoftQ":
@@ -122,14 +123,13 @@ class Exploration:
             epsilon = tf.where(self._warms_up(timestep), 1.0, epsilon)
         return epsilon
 
-    def _epsilon_greedy(
-        self, dist: Distribution, timestep: tf.Tensor, seed: tf.Tensor
+    def _mixed_in(
+        self, uniform: Distribution, greedy: Any, epsilon: tf.Tensor, seed: tf.Tensor
     ) -> tuple[Any, tf.Tensor]:
-        epsilon = self._epsilon(timestep)
-        uniform = self._uniform(dist)
+        """The greedy actions, of which a share `epsilon` is drawn from `uniform` instead."""
         random = uniform.sample(fold_seed(seed, -1))
-        greedy = self._like(random, dist.deterministic_sample())
-        explores = random_uniform(dimensions(dist.inputs)[:1], seed) < epsilon
+        greedy = self._like(random, greedy)
+        explores = random_uniform(dimensions(uniform.inputs)[:1], seed) < epsilon
         actions = where_rows(explores, random, greedy)
         probability = 1.0 - epsilon
         for taken, best in zip(tree.flatten(actions), tree.flatten(greedy), strict=True):
@@ -140,11 +140,21 @@ class Exploration:
     def _add_noise(
         self, dist: Distribution, timestep: tf.Tensor, seed: tf.Tensor, state: list[tf.Tensor]
     ) -> tuple[Any, tf.Tensor, list[tf.Tensor]]:
-        """The log-probability is the noise's density before the action is clipped."""
+        """The log-probability is the noise's density before the action is clipped.
+
+        A discrete part is drawn anew, with the noise's standard deviation as the probability.
+        """
         stddev = self._value(self._config.stddev, timestep)
-        actions, noises, logp = [], [], 0.0
+        noises: list[tf.Tensor] = []
+        actions, logp = [], 0.0
         for i, mean in enumerate(tree.flatten(dist.deterministic_sample())):
-            box, normal = self._leaves[i], random_normal(dimensions(mean), fold_seed(seed, i))
+            if not isinstance(box := self._leaves[i], spaces.Box):
+                uniform = cast(Nested, self._uniform(dist)).parts[i]
+                chosen = self._mixed_in(uniform, mean, tf.minimum(stddev, 1.0), fold_seed(seed, i))
+                actions.append(chosen[0])
+                noises, logp = noises + state[i : i + 1], logp + chosen[1]
+                continue
+            normal = random_normal(dimensions(mean), fold_seed(seed, i))
             noise = stddev * normal
             if state:
                 noise += (1.0 - self._config.ou_theta) * state[i]

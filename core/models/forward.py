@@ -3,8 +3,8 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -20,6 +20,7 @@ from hookrl.core.ops.nests import reshape_head, swap_head, where_rows
 from hookrl.core.ops.transforms import dimensions
 from hookrl.core.xla.compiling import is_tracing_for_xla
 from hookrl.core.xla.passes import SharedPasses
+from hookrl.core.xla.recurrence import states_before
 
 # The models that start from whole numbers or bools, as in `[0, 0]`, and go on with floats.
 _WITH_FLOAT_STATE: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -92,9 +93,10 @@ def run_model(
     if initial_state(model):
         features = features or _one_call()(run=lambda: _encode(model, inputs, training))
         after_encode()
-        before, after = _states_around(model, batch, earlier if previous else features, training)
-        if after and _unrolls_itself(model):
-            outputs, state = model(features, after, training=training, is_encoded=True)
+        before, unrolled = _states_of(model, batch, earlier if previous else features, training)
+        if unrolled and unrolled.outputs:
+            remembered = {**features, "features": unrolled.outputs}
+            outputs, state = model(remembered, unrolled.after, training=training, is_encoded=True)
         else:
             outputs, state = model(features, before, training=training)
         _check_dtypes(model, before, _full_precision(list(state)))
@@ -102,6 +104,27 @@ def run_model(
         outputs = model(features, training=training, is_encoded=True)
     else:
         outputs = model(inputs, training=training)
+    return _named(model, outputs, state)
+
+
+def run_together(
+    model: Any, batches: Sequence[SampleBatch], training: bool, after_encode: Callable[[], None]
+) -> dict[str, Any]:
+    """`run_model` for the rows of several batches, one after another, in one pass."""
+
+    def joined(parts: Iterable[Any]) -> Any:
+        return tree.map_structure(lambda *leaves: tf.concat(leaves, 0), *parts)
+
+    inputs = joined(_inputs_of(model, contents_of(each)) for each in batches)
+    if not initial_state(model):
+        return _named(model, model(inputs, training=training), [])
+    features = _one_call()(run=lambda: _encode(model, inputs, training))
+    after_encode()
+    before = joined(_states_of(model, each, None, False)[0] for each in batches)
+    return _named(model, *model(features, before, training=training))
+
+
+def _named(model: Any, outputs: Any, state: Any) -> dict[str, Any]:
     if not (isinstance(outputs, Mapping) or tf.is_tensor(outputs)):
         raise HookError(
             f"The model {type(model).__name__} must return a tensor or a dict of them, not "
@@ -167,7 +190,7 @@ def _encodes_images(model: Any) -> bool:
     return bool(encoders) and all(isinstance(x, LeafEncoder) and x.has_images for x in encoders)
 
 
-def _encode_next(model: CatalogModel, inputs: Any, earlier: Any, encoded: Any) -> list[Any]:
+def _encode_next(model: CatalogModel, inputs: Any, earlier: Any, encoded: Any) -> Any:
     """`model.encode(inputs)`. A row that equals the next of `earlier` is `encoded` already."""
     rows = tree.flatten(inputs)[0].shape[0]
     if rows is None:
@@ -180,43 +203,55 @@ def _encode_next(model: CatalogModel, inputs: Any, earlier: Any, encoded: Any) -
 
     def mend(done: tf.Tensor, *features: tf.Tensor) -> list[tf.Tensor]:
         chosen = tf.gather(order, done + tf.range(size))
-        new = model.encode(tree.map_structure(lambda x: tf.gather(x, chosen), inputs))
+        new = tree.flatten(model.encode(tree.map_structure(lambda x: tf.gather(x, chosen), inputs)))
         put = functools.partial(tf.tensor_scatter_nd_update, indices=chosen[:, None])
         return [done + size, *(put(x, updates=y) for x, y in zip(features, new, strict=True))]
 
-    known, count = [tf.roll(x, -1, 0) for x in encoded], tf.reduce_sum(is_new)
-    return list(tf.while_loop(lambda done, *_: done < count, mend, [0, *known])[1:])
+    known, count = [tf.roll(x, -1, 0) for x in tree.flatten(encoded)], tf.reduce_sum(is_new)
+    mended = tf.while_loop(lambda done, *_: done < count, mend, [0, *known])[1:]
+    return tree.unflatten_as(encoded, mended)
 
 
-def _states_around(model: Any, batch: SampleBatch, features: Any, training: bool) -> Any:
-    """The recurrent state that goes into each row, and that which comes out if it is known.
+class _Unrolled(NamedTuple):
+    """The states around each step, and what the memories of a catalog model give at it."""
+
+    before: list[Any]
+    after: list[Any]
+    outputs: list[Any]
+
+
+def _states_of(model: Any, batch: SampleBatch, features: Any, training: bool) -> Any:
+    """The recurrent state that goes into each row, and the rows' `_Unrolled` if it is known.
 
     For next observations, `features` are those of the steps that led to them, or `None`.
     """
     previous = contents_of(batch).previous
     steps = previous or contents_of(batch)
     length = steps.sequence_length
-    if getattr(model, "starts_afresh", False):
+    if is_afresh := getattr(model, "starts_afresh", False):
         count = contents_of(batch).rows() // length
         state = [tf.repeat(part[None], count, 0) for part in initial_state(model)]
     else:
         state = list(steps.read("state_in"))
     if "t" not in steps.columns:
         return state, None
-    sequences = dimensions(state[0])[0]
+    sequences, first, earlier = dimensions(state[0])[0], state, []
     if "burn_in" in steps.columns:
-        burnt = _unroll(model, _context(model, steps.columns["burn_in"]), state, False)[1]
-        state = [tf.stop_gradient(part[:, -1]) for part in burnt]
+        earlier = [_context(model, steps.columns["burn_in"])]
+        state = [tf.stop_gradient(x[:, -1]) for x in _unroll(model, earlier[0], state, False).after]
     if features is None:
         features = _encode(model, _inputs_of(model, steps), False)
     timeline = reshape_head((features, steps.read("t")), 1, [sequences, length])
     if previous is None:
-        return reshape_head(_unroll(model, timeline, state, training), 2, [sequences * length])
+        rows = reshape_head(_unroll(model, timeline, state, training), 2, [sequences * length])
+        return rows.before, rows
     # A next observation follows the last of its n steps, which may lie beyond the sequence.
     if "lookahead" in steps.columns:
-        ahead = _context(model, steps.columns["lookahead"])
-        timeline = tree.map_structure(lambda *x: tf.concat(x, 1), timeline, ahead)
-    after = _unroll(model, timeline, state, False)[1]
+        timeline = _in_turn(timeline, _context(model, steps.columns["lookahead"]))
+    after = _unroll(model, timeline, state, False).after
+    if is_afresh and isinstance(length, int):
+        beyond = timeline[1].shape[1] + 1 - length
+        after = _with_known_lengths(model, _in_turn(*earlier, timeline), first, after, beyond)
     if "lookahead" in steps.columns:
         last = tf.range(length) + tf.reshape(steps.read("n_steps"), [sequences, length]) - 1
         after = [tf.gather(part, tf.maximum(last, 0), batch_dims=1) for part in after]
@@ -228,25 +263,40 @@ def _states_around(model: Any, batch: SampleBatch, features: Any, training: bool
     return list(where_rows(steps.columns["n_steps"] == 0, fresh, after)), None
 
 
+def _in_turn(*timelines: Any) -> Any:
+    return tree.map_structure(lambda *parts: tf.concat(parts, 1), *timelines)
+
+
+def _with_known_lengths(model: Any, timeline: Any, first: Any, after: Any, beyond: int) -> Any:
+    """`after`, whose last `beyond` states are from a memory that began as many steps later.
+
+    A critic never learns from a memory as long as theirs. Its targets would all rest on those
+    untaught values, so that it would look no further ahead than to the end of a sequence.
+    """
+    if not (count := min(beyond, timeline[1].shape[1] - beyond)):
+        return after
+    later = tree.map_structure(lambda x: x[:, beyond:], timeline)
+    pairs = zip(after, _unroll(model, later, first, False).after, strict=True)
+    return [tf.concat([own[:, :-count], shorter[:, -count:]], 1) for own, shorter in pairs]
+
+
 def _context(model: Any, columns: dict[str, Any]) -> tuple[Any, tf.Tensor]:
     sequences, length = dimensions(columns["t"])
     rows = reshape_head(_inputs_of(model, Contents(columns)), 2, [sequences * length])
     return reshape_head(_encode(model, rows, False), 1, [sequences, length]), columns["t"]
 
 
-def _unrolls_itself(model: Any) -> bool:
-    return isinstance(model, CatalogModel) and model.compute_dtype == "float32"
-
-
-def _unroll(model: Any, timeline: Any, state: list[Any], training: bool) -> Any:
-    """The states before and after each step of a `[sequence, time]` pair of features and `t`."""
-    if _unrolls_itself(model):
+def _unroll(model: Any, timeline: Any, state: list[Any], training: bool) -> _Unrolled:
+    """Over a `[sequence, time]` pair of features and `t`."""
+    if isinstance(model, CatalogModel) and model.compute_dtype == "float32":
         features, t = swap_head(timeline)
-        return swap_head(model.unroll(features, state, t == 0))
+        outputs, after = model.unroll(features, state, t == 0)
+        return _Unrolled(*swap_head((states_before(state, after, t == 0), after, outputs)))
     fresh = [part[None] for part in initial_state(model)]
 
     def step(carried: Any, now: Any) -> Any:
         before = where_rows(now[1] == 0, fresh, list(carried[1]))
         return before, _full_precision(list(model(now[0], before, training=training)[1]))
 
-    return swap_head(tf.scan(step, swap_head(timeline), initializer=(state, state)))
+    before, after = swap_head(tf.scan(step, swap_head(timeline), initializer=(state, state)))
+    return _Unrolled(before, after, [])

@@ -16,10 +16,11 @@ from hookrl.core.config.engine_keys import AlgorithmConfig, Edition
 from hookrl.core.models.statistics import InputStatistics, ReturnScale
 from hookrl.core.ops.context import holding
 from hookrl.core.ops.losses import weighted_mean
-from hookrl.core.ops.nests import where_rows
+from hookrl.core.ops.nests import reshape_head, where_rows
 from hookrl.core.ops.returns import discounted_sum
 from hookrl.core.ops.variables import preserved
-from hookrl.core.spaces.reader import leaf_spaces, observation_spec
+from hookrl.core.spaces.padding import slots_of
+from hookrl.core.spaces.reader import observation_spec
 from hookrl.core.xla.control_flow import when
 from hookrl.core.xla.variables import inner_layers
 
@@ -60,6 +61,11 @@ class ColumnStatistics:
         column = self.in_effect()
         places = column.for_own_models if for_own_model else column.leaves
         return {i: x for i, x in column.leaves.items() if i in places and x not in _LEFT_OUT.get()}
+
+    def part(self, first: int, count: int) -> "ColumnStatistics":
+        """Those of some leaves in a row, by their places among these."""
+        own = {place - first: x for place, x in self.leaves.items() if 0 <= place - first < count}
+        return ColumnStatistics("", own)
 
     def standardized(self, values: Any, for_own_model: bool = False) -> Any:
         leaves = tree.flatten(values)
@@ -130,7 +136,8 @@ class Units:
     def __init__(
         self, space: spaces.Space[Any], images: set[int], config: AlgorithmConfig, edition: Edition
     ) -> None:
-        self._leaves, self._images, self.edition = leaf_spaces(space), images, edition
+        self._slots, self._images, self.edition = tree.flatten(slots_of(space)), images, edition
+        self._leaves = [slot.element for slot in self._slots]
         self._standardizes = config.observation_filter != "NoFilter"
         self.columns: dict[str, ColumnStatistics] = {}
         self.returns = (
@@ -202,7 +209,8 @@ class Units:
         """Share the statistics that a model from another policy applies."""
         for layer in () if self.edition.is_old else standardizing_layers(model):
             self.serves_own_models |= hasattr(layer, "is_own_model")
-            self.columns.setdefault(layer.column_statistics.name, layer.column_statistics)
+            if layer.column_statistics.name:  # Else they are a part of others.
+                self.columns.setdefault(layer.column_statistics.name, layer.column_statistics)
         if not self._has_lent_scale:
             self.returns = next(iter(scales_in(model)), self.returns)
 
@@ -251,7 +259,14 @@ class Units:
             for column in own:
                 leaves = tree.flatten(columns[column.name])
                 for place, statistics in column.leaves.items():
-                    statistics.observe(leaves[place][rows], valid[rows])
+                    values, live = leaves[place][rows], valid[rows]
+                    if column.name == "obs" and (slot := self._slots[place]).mask:
+                        mask = leaves[self._slots.index(slot.mask)][rows]
+                        mask = where_rows(
+                            live, mask if slot.choice is None else mask[..., slot.choice]
+                        )
+                        values, live = reshape_head((values, mask > 0), mask.shape.rank, [-1])
+                    statistics.observe(values, live)
             if self.returns and "discounts" in columns:
                 steps = tf.cast(tf.maximum(columns.get("n_steps", 1), 1), tf.float32)
                 rate = weighted_mean((1 - columns["discounts"]) / steps, valid)

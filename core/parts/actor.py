@@ -10,9 +10,9 @@ from hookrl.core.base.errors import HookError
 from hookrl.core.batch.sample_batch import INSIDE, SampleBatch, contents_of
 from hookrl.core.batch.schema import Schema, ViewRequirement, join_steps, shifts_of
 from hookrl.core.hooks.manager import HookManager
-from hookrl.core.models.catalog import DIST_INPUTS
+from hookrl.core.models.catalog import DIST_INPUTS, mask_at
 from hookrl.core.ops.nests import zeros
-from hookrl.core.ops.transforms import dimensions
+from hookrl.core.ops.transforms import dimensions, select
 from hookrl.core.parts.networks import Networks
 from hookrl.core.parts.scopes import Scope, Scopes
 from hookrl.core.spaces.codecs import ActionCodec
@@ -27,6 +27,7 @@ class Memory(NamedTuple):
 
     recurrent: list[Any]
     windows: dict[str, Any]
+    carried: dict[str, Any]
     noise: list[Any]
 
 
@@ -66,7 +67,9 @@ class History:
         windows = {name: zeros(specs[name], depth) for name, depth in depths.items() if depth}
         if "obs" in windows and self._pads_views():
             windows[_SEEN] = tf.zeros([depths["obs"]])
-        return Memory(self._recurrent_state(), windows, zeros(self.noise_specs))
+        return Memory(
+            self._recurrent_state(), windows, dict(self._schema.carried), zeros(self.noise_specs)
+        )
 
     def initial_state(self) -> list[tf.Tensor]:
         return list(tree.flatten(self.initial_memory()))
@@ -89,7 +92,7 @@ class History:
             columns[name] = join_steps(view, _at(windows[view.data_col], places))
             if view.data_col == "obs" and _SEEN in windows:
                 columns[name + INSIDE] = join_steps(view, _at(windows[_SEEN], places)) > 0
-        return self.as_batch(columns, memory.recurrent), windows
+        return self.as_batch(columns | memory.carried, memory.recurrent), windows
 
     def _with_inputs(self, earlier: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
         windows = dict(earlier)
@@ -98,7 +101,7 @@ class History:
             windows["actions"] = _append(older, inputs["prev_actions"])
         latest = {name: inputs[name] for name in self._schema.inputs}
         latest["rewards"] = inputs["prev_rewards"]
-        for name in {view.data_col for view in self._views().values()} - {"actions"}:
+        for name in {view.data_col for view in self._views().values()} & latest.keys():
             windows[name] = _append(windows.get(name), latest[name])
         if _SEEN in windows:
             windows[_SEEN] = _append(windows[_SEEN], tf.ones_like(inputs["prev_rewards"]))
@@ -112,10 +115,9 @@ class History:
         return batch
 
 
-def moved_on(memory: Memory, windows: dict[str, Any], actions: Any) -> dict[str, Any]:
-    """The windows for the next step, from those of `input_dict` and the actions that followed."""
-    if "actions" in windows:
-        windows = {**windows, "actions": _append(windows["actions"], actions)}
+def moved_on(memory: Memory, windows: dict[str, Any], decided: dict[str, Any]) -> dict[str, Any]:
+    """The windows for the next step, from those of `input_dict` and the columns that followed."""
+    windows = {n: _append(x, decided[n]) if n in decided else x for n, x in windows.items()}
     return {name: tree.map_structure(lambda x: x[:, 1:], windows[name]) for name in memory.windows}
 
 
@@ -158,8 +160,9 @@ class Actor:
         memory = self.history.memory_of(state)
         input_dict, windows = self.history.input_dict(inputs, memory)
         decision, outputs = self.decide(input_dict, memory.noise, scope)
-        windows = moved_on(memory, windows, decision.actions)
-        following = Memory(decision.state, windows, outputs["noise"])
+        windows = moved_on(memory, windows, {**decision.extra, "actions": decision.actions})
+        carried = {name: outputs[name] for name in memory.carried}
+        following = Memory(decision.state, windows, carried, outputs["noise"])
         return decision._replace(state=tree.flatten(following))
 
     def distribution(self, inputs: dict[str, Any], state: list[tf.Tensor], scope: Scope) -> Any:
@@ -189,6 +192,11 @@ class Actor:
             extra |= self._hooks.call("extra_action_out_fn", **given)
         env_actions = self._checked_env_actions(actions, outputs)
         contents = contents_of(input_dict)
+        if self._networks.pointed:
+            self._check_pointer(mask_at(input_dict["obs"], self._networks.pointed[1]), actions)
+        for name in self._networks.schema.carried:
+            old = contents.columns[name]
+            outputs[name] = _like(name, extra.pop(name, outputs.get(name, old)), old)
         state_in = contents.columns.get("state_in", [])
         if len(state_out) != len(state_in):
             raise HookError(
@@ -213,6 +221,16 @@ class Actor:
             logp = tf.cast(logp, tf.float32)
             extra.update(action_logp=logp, action_prob=tf.exp(logp))
         return actions, extra, list(state_out or [])
+
+    def _check_pointer(self, mask: tf.Tensor, actions: tf.Tensor) -> None:
+        self._faults.check(
+            select(mask, actions) > 0,
+            "The action points at no element. The part that model.points_at names must have one "
+            "that may be chosen, at each step before the last: add one that stands for waiting.",
+        )
+        if mask.shape[1] > (count := self._networks.num_outputs):
+            message = f"model.points_at has more elements to choose from than the {count} actions."
+            self._faults.check(mask[:, count:] == 0, message)
 
     def _checked_env_actions(self, actions: Any, outputs: dict[str, Any]) -> Any:
         if len(self._hooks.implementations("action_sampler_fn")) > 1:
@@ -240,3 +258,14 @@ def _per_row(name: str, value: Any, rows: Any) -> Any:
         return x
 
     return tree.map_structure(spread, value)
+
+
+def _like(name: str, value: Any, old: tf.Tensor) -> tf.Tensor:
+    """The next value of what `add_state` has added."""
+    value = tf.convert_to_tensor(value, dtype_hint=old.dtype)
+    if value.dtype != old.dtype or not (value.shape.rank == 0 or value.shape[1:] == old.shape[1:]):
+        raise HookError(
+            f"The state {name!r} is {old.dtype.name} of the shape {old.shape[1:]} in each row, and "
+            f"a hook has set it to {value.dtype.name} of the shape {value.shape} for all rows."
+        )
+    return tf.broadcast_to(value, dimensions(old))

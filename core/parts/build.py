@@ -35,7 +35,7 @@ from hookrl.core.parts.parts import Parts, Provenance
 from hookrl.core.parts.scopes import Scopes, Teammates
 from hookrl.core.parts.shards import Shards
 from hookrl.core.parts.state import Counters, RandomStreams, State
-from hookrl.core.spaces.agents import Agents
+from hookrl.core.spaces.agents import GLOBAL_STATE, Agents
 from hookrl.core.spaces.codecs import Codecs
 from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.xla.callback import PythonCalls
@@ -90,7 +90,8 @@ def build(
     edition, space = _EDITION.get() or Edition(), codecs.observation_space
     _EDITION.set(None)
     units = Units(space, image_places(space, config.model, edition.number), config, edition)
-    networks = Networks(hooks, scopes, schema, codecs, units, algorithm, observer.made_models)
+    given = algorithm, observer.made_models, caller.seed, config.model.points_at
+    networks = Networks(hooks, scopes, schema, codecs, units, *given)
     unit = units.reward_scale if algorithm.acts_on_q_values else lambda: 1.0
     exploration = Exploration(
         config.exploration_config, codecs.actions.policy_space, counters.planned, unit
@@ -144,6 +145,14 @@ def set_up(parts: Parts, existing_model: Any = None) -> None:
     parts.schema.train_reads |= parts.networks.units.columns.keys() - {"obs"}
     parts.schema.drop_unread_agent_columns()
     findings = parts.findings
+    if (
+        GLOBAL_STATE in parts.schema.agent_columns
+        and not parts.schema.inputs[GLOBAL_STATE].shape[0]
+    ):
+        raise HookError(
+            "A hook reads global_state, and observations of varying size cannot stand for that. "
+            "Give the environment a method state()."
+        )
     for sentence in list(needless_keys(parts)):
         findings.note(sentence, is_certain=False)
     inherited, only_warns = _INHERITED.get(), _ONLY_WARNS.get()
@@ -186,17 +195,25 @@ def _fill(parts: Parts, existing_model: Any, given: dict[str, Any]) -> None:
     state.optional.add("exploration")
     parts.caller.primary_objective = objectives.primary.name
     parts.learner.divisibility = hooks.call("get_batch_divisibility_req")
+    networks.sequence_length = parts.schema.subsequence_length
     if networks.initial_state():
+        if networks.sequence_length > 1:
+            raise HookError(
+                "A hook calls policy.use_subsequences, which is for models without memory. This "
+                "one has memory, and so learns from sequences of model.max_seq_len steps already."
+            )
         networks.sequence_length = parts.config.model.max_seq_len
 
 
-def add_target(parts: Parts, online: Any, target: Any, tau: float | None = None) -> None:
+def add_target(
+    parts: Parts, online: Any, target: Any, tau: float | None = None, every: int = 1
+) -> None:
     if tau is None and not isinstance(parts.config, TargetConfig):
         raise HookError(
             f"{plugin_label(parts.algorithm)} has a target network, so its Config must "
             "inherit from hookrl.TargetConfig. Or give policy.track a tau."
         )
-    parts.networks.targets.add(online, target, tau)
+    parts.networks.targets.add(online, target, tau, every)
 
 
 def _make_models(parts: Parts, existing: Any, given: dict[str, Any]) -> None:
@@ -252,8 +269,13 @@ class Defaults:
     @hookimpl
     def make_encoder(self, observation_space: Any, config: Any) -> Any:
         leaves, model, units = leaf_spaces(observation_space), config.model, self._networks.units
-        edition = units.edition.number
-        return LeafEncoder(leaves, model.framestack, model, edition, units.observations())
+        edition, pointed = units.edition.number, self._networks.pointed
+        place = pointed[0] if pointed else None
+        return LeafEncoder(leaves, model.framestack, model, edition, units.observations(), place)
+
+    @hookimpl
+    def make_memory(self, config: Any) -> Any:
+        return keras.layers.LSTMCell(config.model.lstm_cell_size) if config.model.use_lstm else None
 
     @hookimpl
     def make_source(self, policy: Any, config: Any, num_envs: int, sequence_length: int) -> Any:

@@ -265,7 +265,7 @@ class Learner:
 
     def _finish(self, outputs: dict[str, Any]) -> None:
         self._counters.num_grad_updates.assign_add(1)
-        self._networks.targets.update_averages()
+        self._networks.targets.update_averages(self._counters.num_grad_updates)
         self._hooks.call("after_update", outputs=outputs)
 
     def _on_own_batch(

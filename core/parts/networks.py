@@ -17,8 +17,17 @@ from hookrl.core.config.engine_keys import AlgorithmConfig, with_model
 from hookrl.core.config.options import KeyReads
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.hooks.plugins import Algorithm
-from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel, Recipe, Role, column_specs
-from hookrl.core.models.distributions import DiagGaussian, Distribution, distribution_for
+from hookrl.core.models import memory
+from hookrl.core.models.catalog import (
+    DIST_INPUTS,
+    CatalogModel,
+    Recipe,
+    Role,
+    column_specs,
+    mask_at,
+)
+from hookrl.core.models.distributions import Distribution, distribution_for
+from hookrl.core.models.elements import for_each_action
 from hookrl.core.models.encoder import LeafEncoder
 from hookrl.core.models.forward import (
     first_pass,
@@ -26,6 +35,7 @@ from hookrl.core.models.forward import (
     model_inputs,
     run_encoder,
     run_model,
+    run_together,
 )
 from hookrl.core.models.own_models import IsValue, serve
 from hookrl.core.models.units import ColumnStatistics, Standardizer, Units, scales_in
@@ -33,6 +43,8 @@ from hookrl.core.ops.nests import row_specs, zeros
 from hookrl.core.ops.weights import update_target_network
 from hookrl.core.parts.scopes import Scopes
 from hookrl.core.spaces.codecs import Codecs
+from hookrl.core.spaces.padding import is_varying, pointed_part
+from hookrl.core.xla.control_flow import when
 from hookrl.core.xla.variables import variables_of
 
 ENCODER_KEYS = ("model.conv_filters", "model.conv_padding")
@@ -50,21 +62,21 @@ class Targets:
 
     Attributes:
         pairs: the target networks, which move as the config says.
-        averages: the moving averages, each with its own `tau`, which move after every update.
+        averages: those that move by a `tau` of their own, once in so many updates.
     """
 
     def __init__(self) -> None:
         self.pairs: list[tuple[Any, Any]] = []
-        self.averages: list[tuple[Any, Any, float]] = []
+        self.averages: list[tuple[Any, Any, float, int]] = []
 
-    def add(self, online: Any, target: Any, tau: float | None = None) -> None:
+    def add(self, online: Any, target: Any, tau: float | None = None, every: int = 1) -> None:
         if [each.shape for each in online.weights] != [each.shape for each in target.weights]:
             raise HookError("A target must be built, and have weights like those of its model.")
         update_target_network(online, target)
         if tau is None:
             self.pairs.append((online, target))
         else:
-            self.averages.append((online, target, tau))
+            self.averages.append((online, target, tau, every))
 
     def _all(self) -> list[tuple[Any, ...]]:
         return [*self.pairs, *self.averages]
@@ -84,9 +96,10 @@ class Targets:
         for online, target in _followers_first(self.pairs):
             update_target_network(online, target, tau)
 
-    def update_averages(self) -> None:
-        for online, target, tau in _followers_first(self.averages):
-            update_target_network(online, target, tau)
+    def update_averages(self, updates: tf.Variable) -> None:
+        for online, target, tau, every in _followers_first(self.averages):
+            move = functools.partial(update_target_network, online, target, tau)
+            move() if every == 1 else when(updates % every == 0, move)
 
 
 def _followers_first(links: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
@@ -109,11 +122,12 @@ class Networks:
         dist_class: the distribution of the action space, which takes `num_outputs` inputs.
         shared_encoder: with `model.share_encoder`, the encoder that critics have taken on.
         output_names: the names of the outputs of `model`.
-        sequence_length: the steps in a training sequence; 1 unless `model` is recurrent.
+        sequence_length: the steps in a training sequence, or in a sub-sequence; else 1.
         asks_for_other_models: whether a hook has wanted the distribution of another than `model`.
         actors: `model`, and those that are made as it is.
         unprepared: tracked models, of which only a pass can show that they take observations.
         key_reads: the config keys that have had an effect while the policy was built.
+        pointed: the place and the path in `obs` of the part whose elements the actions choose.
     """
 
     def __init__(
@@ -125,12 +139,14 @@ class Networks:
         units: Units,
         algorithm: Algorithm,
         actors: MutableSet[Any],
+        seed_for: Callable[[str], tf.Tensor],
+        points_at: str | None = None,
     ) -> None:
         self._hooks, self._scopes, self.schema, self._codecs = hooks, scopes, schema, codecs
         self.units, self._learns_q_values = units, algorithm.acts_on_q_values
-        self.dist_class, self.num_outputs = distribution_for(
-            codecs.actions.policy_space, algorithm.continuous_distribution or DiagGaussian
-        )
+        self.dist_class, self.num_outputs = distribution_for(codecs.actions.policy_space, algorithm)
+        self._memory_seed = lambda: seed_for("make_memory")
+        self.pointed = None if points_at is None else _pointed_at(codecs, points_at)
         self.actors, self.unprepared = actors, set[Any]()
         self.model: Any = None
         self.target_model: Any = None
@@ -216,6 +232,7 @@ class Networks:
         with_actions: bool,
         role: Role | None,
         values: Collection[str] | None,
+        recurrent: bool,
     ) -> Any:
         """A new, built model, as the `model` keys of that config say."""
         if not isinstance(heads, Mapping):
@@ -230,12 +247,47 @@ class Networks:
             rewards = units.column("prev_rewards", FLOAT)
         scaling = frozenset(values), units.lend_scale() if values else None, rewards
         edition, is_critic = units.edition.number, role == "critic"
-        recipe = Recipe(actions, config.model, shared, with_actions, edition, is_critic, *scaling)
+        given = actions, config.model, shared, with_actions, edition, is_critic, *scaling
+        pointing = self._pointing(heads, is_critic and not with_actions)
+        late = self._after_memory(config.model.after_memory)
+        recipe = Recipe(*given, *pointing, late, units.observations)
+        roles = roles[:1] if shared else roles
         encoders = [functools.partial(self._encoder, each, config) for each in roles]
-        model = CatalogModel(recipe, heads, encoders[:1] if shared else encoders)
+        memories = [functools.partial(self._memory, each, config) for each in roles if recurrent]
+        model = CatalogModel(recipe, heads, encoders, memories)
         model.check_size(self.num_outputs)
         self.prepare(model)
         return model
+
+    def _pointing(self, heads: Any, values_actions: bool) -> tuple[frozenset[str], tuple[Any, ...]]:
+        """The heads that have an output for each action, and the path of what those choose from."""
+        if self.pointed is None:
+            return frozenset(), ()
+        wide = {
+            name for name, x in heads.items() if not isinstance(x, int) or x == self.num_outputs
+        }
+        return frozenset(wide if values_actions else wide & {DIST_INPUTS}), self.pointed[1]
+
+    def _after_memory(self, keys: Sequence[str]) -> dict[str, Any]:
+        space = self._codecs.observation_space
+        parts = space.spaces if isinstance(space, spaces.Dict) else {}
+        for key in keys:
+            if key not in parts or is_varying(parts[key]):
+                raise ConfigError(
+                    f"model.after_memory has {key!r}, which is no part of fixed size in a Dict "
+                    f"observation: {space}.",
+                    "model.after_memory",
+                )
+        return {key: parts[key] for key in keys}
+
+    def _memory(self, role: Role, config: AlgorithmConfig) -> Any:
+        layer = self._hooks.call("make_memory", role=role, config=config)
+        if not (layer is None or (isinstance(layer, keras.Layer) and hasattr(layer, "state_size"))):
+            raise HookError(
+                f"{self._hooks.blame('make_memory')} must return a Keras layer with a state_size, "
+                f"such as keras.layers.GRUCell(64), not {layer!r}."
+            )
+        return layer
 
     def _encoder(self, role: Role, config: AlgorithmConfig) -> Any:
         if role == "critic" and config.model.share_encoder:
@@ -287,17 +339,14 @@ class Networks:
     def forward(self, batch: SampleBatch, model: Any, training: bool | None) -> dict[str, Any]:
         """`run_model`. Hooks share a pass, unless they ask for one in training mode by name."""
         contents = contents_of(batch)
-        contents.refuse_fragment("A model")
-        if model in self.unprepared:
-            self.unprepared.remove(model)
-            self._serve(model)
+        self._ready(model, batch)
         scope = self._scopes.current
         in_training = self._is_training(batch, model) if training is None else training
         in_order = scope.name == "postprocess" and not scope.passes.under_another_tape()
 
         def run() -> dict[str, Any]:
             gather = self._loss_gatherer(in_training)
-            with self.units.running():
+            with self.units.running(), memory.drawing_from(self._memory_seed):
                 outputs = run_model(
                     model, batch, in_training, gather, scope.passes if in_order else None
                 )
@@ -308,6 +357,24 @@ class Networks:
             return run()
         inputs = [model_inputs(model, contents.read), contents.columns.get("state_in")]
         return dict(scope.passes.get(model, tree.flatten(inputs), in_training, run))
+
+    def forward_together(
+        self, batches: Sequence[SampleBatch], model: Any, training: bool | None
+    ) -> dict[str, Any]:
+        for batch in batches:
+            self._ready(model, batch)
+        training = self._is_training(batches[0], model) if training is None else training
+        gather = self._loss_gatherer(training)
+        with self.units.running(), memory.drawing_from(self._memory_seed):
+            outputs = run_together(model, batches, training, gather)
+        gather()
+        return outputs
+
+    def _ready(self, model: Any, batch: SampleBatch) -> None:
+        contents_of(batch).refuse_fragment("A model")
+        if model in self.unprepared:
+            self.unprepared.remove(model)
+            self._serve(model)
 
     def _is_training(self, batch: SampleBatch, model: Any) -> bool:
         is_next = contents_of(batch).previous is not None
@@ -337,7 +404,10 @@ class Networks:
                 f"{self._hooks.blame('action_distribution_fn')} must return "
                 "(dist_inputs, dist_class, state_out)."
             )
-        return answer
+        if self.pointed is None:
+            return answer
+        present = for_each_action(mask_at(batch["obs"], self.pointed[1]), self.num_outputs) > 0
+        return answer[0], functools.partial(_among, answer[1], present), answer[2]
 
     def dist_class_for(self, batch: SampleBatch) -> Any:
         """What a loss gets as `dist_class`. The hooks are asked, as it may hold the rows' mask."""
@@ -360,3 +430,19 @@ def _usual_role(head: str, with_actions: bool) -> Role:
     if with_actions:
         return "critic"
     return "value" if head == "values" else "policy"
+
+
+def _pointed_at(codecs: Codecs, key: str) -> tuple[int, tuple[Any, ...]]:
+    if not isinstance(codecs.action_space, spaces.Discrete):
+        raise ConfigError(
+            f"model.points_at needs Discrete actions, and these are {codecs.action_space}.",
+            "model.points_at",
+        )
+    return pointed_part(codecs.observation_space, key)
+
+
+def _among(dist_class: Any, present: tf.Tensor, inputs: Any) -> Distribution:
+    """Over the elements that are there, and that any mask of the hooks allows."""
+    own = dist_class(inputs).mask
+    dist: Distribution = dist_class(inputs, mask=present if own is None else present & own)
+    return dist

@@ -22,6 +22,7 @@ from hookrl.core.ops import devices
 from hookrl.core.parts.parts import HookRecord
 from hookrl.core.replay.sources import Source
 from hookrl.core.spaces.agents import Agents, has_spaces
+from hookrl.core.spaces.padding import padded_space
 from hookrl.core.spaces.reader import check_space
 from hookrl.core.xla.variables import variables_of
 
@@ -46,10 +47,13 @@ def check_algorithm(algorithm: type[Algorithm]) -> None:
 def check_spaces(
     algorithm: type[Algorithm], name: str, observation_space: Any, action_space: Any, resolver: Any
 ) -> None:
-    check_space(observation_space, "observation_space")
+    check_space(padded_space(observation_space), "observation_space")
     check_space(action_space, "action_space")
     accepted: tuple[type[spaces.Space[Any]], ...] = algorithm.action_spaces
-    if accepted and not isinstance(action_space, accepted):
+    is_composite = not isinstance(action_space, spaces.Box | spaces.Discrete)
+    if accepted and not (
+        isinstance(action_space, accepted) or (is_composite and algorithm.composite_actions)
+    ):
         fitting = ", ".join(resolver.algorithms_for(action_space)) or "none"
         raise SpaceError(
             f"{name} needs {' or '.join(kind.__name__ for kind in accepted)} actions, and the "
@@ -103,12 +107,13 @@ def extension_key(plugin: object) -> str:
     return str(getattr(plugin, "name", plugin_label(plugin)))
 
 
-def _over_defaults(algorithm: type[Algorithm], given: Any, plugins: list[object]) -> Any:
-    """With those defaults that depend on the extensions, or on which keys are given."""
+def _over_defaults(algorithm: type[Algorithm], given: Any, plugins: list[object], both: Any) -> Any:
+    """With those defaults that depend on the spaces, the extensions, or which keys are given."""
     if not isinstance(given, Mapping | None):
         return given
     usual = algorithm.Config()
     defaults = {key: usual[key] for key in usual.keys() & {"dataset_n_step"}}
+    defaults = merge(defaults, nest_dotted(algorithm.defaults_for(*both)))
     for extension in (each for each in plugins if isinstance(each, Extension)):
         own = nest_dotted(extension.algorithm_defaults)
         defaults = merge(defaults, {key: own[key] for key in own if key in usual})
@@ -116,10 +121,10 @@ def _over_defaults(algorithm: type[Algorithm], given: Any, plugins: list[object]
 
 
 def resolve_config(
-    algorithm: type[Algorithm], given: Any, plugins: list[object]
+    algorithm: type[Algorithm], given: Any, plugins: list[object], both_spaces: tuple[Any, Any]
 ) -> AlgorithmConfig:
     """The config with a seed, and with every key of every extension, which also gets its own."""
-    config = algorithm.Config(_over_defaults(algorithm, given, plugins))
+    config = algorithm.Config(_over_defaults(algorithm, given, plugins, both_spaces))
     limits.check_config(config)
     extensions: dict[str, Extension] = {}
     for plugin in plugins:

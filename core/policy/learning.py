@@ -226,7 +226,7 @@ class NumpyLearner:
         """Another agent's batch, cut or padded to `rows`."""
         schema, codecs, agents = self._schema, self._parts.codecs, self._parts.agents
         if agents and agent in agents.ids and not has_spaces(agents, agent, *codecs.spaces):
-            codecs = Codecs.of(*spaces_of(agents, agent), self._parts.config.normalize_actions)
+            codecs = Codecs.of(*spaces_of(agents, agent), self._parts.config)
             schema = Schema(codecs.observations.specs, codecs.actions.specs)
         columns = read_columns(batch, schema, codecs)
         columns = {name: x for name, x in columns.items() if name not in PER_SEQUENCE}
@@ -242,7 +242,7 @@ class NumpyLearner:
             name
             for name in reads
             if (view := schema.view_of(schema.validity_of(name) or name))
-            and view.data_col in columns
+            and view.data_col in {*columns, "discounts"}
             and name not in columns
         }
         rows = tf.shape(columns["t"])[0] if columns["t"].shape[0] is None else len(columns["t"])
@@ -314,13 +314,14 @@ def _in_sequences(
     `batch` is what the user gave. Returns the columns, and the length of their sequences.
     """
     rows = len(columns["valid"])
-    if not initial_state:
+    if not initial_state and length == 1:
         return {**columns, "seq_lens": np.ones(rows, np.int32)}, 1
     state = columns.pop("state_in", None)
     seq_lens = batch.get("seq_lens")
     t = columns.setdefault("t", np.arange(rows, dtype=np.int32))
-    if seq_lens is None:
-        episodes = np.split(np.arange(rows), np.flatnonzero(t[1:] == 0) + 1)
+    if seq_lens is None or (not initial_state and max(seq_lens) > length):
+        is_last = t[1:] == 0 if initial_state else _is_last_of_a_run(batch, t)
+        episodes = np.split(np.arange(rows), np.flatnonzero(is_last) + 1)
         starts = np.concatenate([episode[::length] for episode in episodes])
         seq_lens = np.diff(np.r_[starts, rows])
     else:
@@ -337,6 +338,9 @@ def _in_sequences(
     index = (starts[:, None] + np.minimum(np.arange(length), seq_lens[:, None] - 1)).ravel()
     columns = tree.map_structure(lambda x: x[index], columns)
     columns["valid"] &= (np.arange(length) < seq_lens[:, None]).ravel()
+    columns["seq_lens"] = seq_lens.astype(np.int32)
+    if not initial_state:
+        return columns, length
     if state is None:
         state = [np.repeat(np.array(x)[None], len(starts), 0) for x in initial_state]
     elif len(state[0]) == rows:
@@ -349,4 +353,10 @@ def _in_sequences(
     if "t" not in batch:
         # A sequence may begin in mid-episode, so its state_in must not be reset.
         columns["t"][::length] = np.maximum(columns["t"][::length], 1)
-    return {**columns, "state_in": state, "seq_lens": seq_lens.astype(np.int32)}, length
+    return {**columns, "state_in": state}, length
+
+
+def _is_last_of_a_run(batch: Mapping[str, Any], t: Any) -> Any:
+    """For all rows but the last. Without `t`, nothing says that a row follows the one before."""
+    ends = [batch.get(name, np.zeros(len(t))) for name in ("terminateds", "truncateds")]
+    return (np.diff(t) != 1) | np.logical_or(*ends)[:-1] | ("t" not in batch)

@@ -20,6 +20,7 @@ from hookrl.core.base.errors import (
     warn,
 )
 from hookrl.core.base.redacting import hidden_keys, without_secrets
+from hookrl.core.base.text import parse_number
 from hookrl.core.config.engine_keys import Edition
 from hookrl.core.config.options import dotted, former_values, laid_over, merge, nest_dotted
 from hookrl.core.hooks.plugins import Extension
@@ -65,6 +66,10 @@ def restore_policy(
         config = laid_over(saved_config, keys) if keys else saved_config
         with excusing(saved_config, faults=has_own_hooks):
             changed = {**description, "config": config}
+            if config["model"].get("points_at") and "model.max_items" in dotted(keys):
+                # There is an action for each element.
+                space, most = description["action_space"], config["model"]["max_items"]
+                changed["action_space"] = {**space, "n": max(space["n"], parse_number(most) or 0)}
             return rebuild(changed, edition, hooks, resolver, existing_model)
 
     changed = ChangedKeys(changes, build) if changes else None

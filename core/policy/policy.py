@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import keras
 import numpy as np
@@ -103,10 +103,12 @@ class Policy:
             self.agents = agents
         plugins, records = assembly.resolve_hooks(hooks, resolver)
         tenancies = {id(plugin): Tenancy(plugin) for plugin in plugins}
-        resolved = assembly.resolve_config(algorithm, config, plugins)
+        resolved = assembly.resolve_config(
+            algorithm, config, plugins, (observation_space, action_space)
+        )
         to_send = assembly.pack_hooks(plugins, records, resolved)
         provenance = Provenance(*self._origin, records, to_send, existing_model is not None)
-        codecs = Codecs.of(observation_space, action_space, resolved.normalize_actions)
+        codecs = Codecs.of(observation_space, action_space, resolved)
         given = algorithm(), plugins, codecs, resolved, provenance, resolver, tenancies
         with placed_on(device_for(resolved, codecs.observations.specs, existing_model)):
             self._parts = build(*given, weakref.ref(self), agents)
@@ -155,6 +157,11 @@ class Policy:
         return self._parts.networks.num_outputs
 
     @property
+    def dist_class(self) -> Any:
+        """Makes the action space's own distribution of `num_outputs` inputs, and of any `mask=`."""
+        return self._parts.networks.dist_class
+
+    @property
     def output_names(self) -> tuple[str, ...]:
         """The names of the model's outputs, as `forward` gives them."""
         return self._parts.networks.output_names
@@ -197,10 +204,10 @@ class Policy:
             config: changes to the policy's `model` config.
             shared: whether the heads share the encoder and the hidden layers, or each has its own.
             with_actions: whether the batch's `actions` are an input too, as for a critic.
-            recurrent: false leaves out the LSTM, which only `model` and critics can have.
+            recurrent: false leaves out the memory, which only `model` and critics can have.
             role: what `make_encoder` is told. By default it is `"value"` for a head `"values"`,
                 `"critic"` with actions, and else `"policy"`. A model that is given `"critic"` can
-                have an LSTM of its own, which starts each sequence from its initial state.
+                have a memory of its own, which starts each sequence from its initial state.
             values: the outputs that are values, which it multiplies by `return_scale`. By default
                 those are the heads that are given as a width and are named `"values"`, or give a
                 Q-value for each action in a `"critic"` or in the model of a Q-learner.
@@ -208,7 +215,8 @@ class Policy:
         networks = self._in_setup("build_model").networks
         own = networks.model_config(self.config, config, recurrent)
         role = coerce(role, Role | None, "role")
-        return networks.from_catalog(heads, own, shared, with_actions, role, values)
+        recurrent = recurrent and (config or {}).get("use_lstm", True)
+        return networks.from_catalog(heads, own, shared, with_actions, role, values, recurrent)
 
     def standardizer(self, column: str = "obs") -> keras.Layer:
         """A layer without weights, which standardises a column as the built-in encoder would.
@@ -225,6 +233,7 @@ class Policy:
         *,
         target_of: Any = None,
         tau: float | None = None,
+        every: int | None = None,
         optional: bool = False,
     ) -> _Thing:
         """Save and restore a variable, a built model, or a list or dict of them; return it.
@@ -232,6 +241,7 @@ class Policy:
         A model with `target_of` becomes a target network of that model: it starts as its copy,
         and follows it by `tau` and `target_network_update_freq`. With a `tau` of its own it
         is a moving average instead, which moves by that share after every update of any algorithm.
+        With `every`, it is copied once in that many updates, or then moves by its `tau`.
 
         A target may follow another target. It then gets the weights that the other had before
         they both moved, so a chain of them keeps the latest few versions of a model.
@@ -255,12 +265,19 @@ class Policy:
             parts.state.add_others(f"trackers/{name}", numbered)
         if optional:
             parts.state.optional.add(f"tracked/{name}")
-        if tau is not None:
-            tau = _positive(tau, "tau", maximum=1)
+        if tau is not None or every is not None:
             if target_of is None:
-                raise HookError(f"policy.track({name!r}, ...) has a tau, and so needs target_of.")
+                given = "a tau" if every is None else "every"
+                raise HookError(f"policy.track({name!r}, ...) has {given}, and so needs target_of.")
+            tau = _positive(1.0 if tau is None else tau, "tau", maximum=1)
         if target_of is not None:
-            add_target(parts, target_of, thing, tau)
+            add_target(
+                parts,
+                target_of,
+                thing,
+                tau,
+                whole_number(1 if every is None else every, "every", 1),
+            )
         return thing
 
     def add_objective(
@@ -310,6 +327,25 @@ class Policy:
         """Add a column that shows `data_col` at other steps: see `ViewRequirement`."""
         self._in_setup("add_view").schema.add_view(name, ViewRequirement(data_col, shift))
 
+    def use_subsequences(self, length: int) -> None:
+        """Learn from runs of `length` steps of an episode, laid end to end, as a world model does.
+
+        The rows are ordinary ones, which pass through all data hooks, and `relabel` treats a run
+        as it does an n-step return. `valid` is false after the episode's end. Batch sizes still
+        count steps.
+        """
+        self._in_setup("use_subsequences").schema.subsequence_length = whole_number(
+            length, "length", 1
+        )
+
+    def add_state(self, name: str, initial: Any) -> None:
+        """Add a value that the acting hooks carry from step to step of an episode, such as a plan.
+
+        They read it as `input_dict[name]`, with a row for each action, and set that of the next
+        step as `outputs[name]`. It is part of a policy's `state`, and is not stored for learning.
+        """
+        self._in_setup("add_state").schema.add_state(name, tf.convert_to_tensor(initial))
+
     def add_dataset(self, data: Any) -> AddedDataset:
         """Logged steps for hooks to `sample`: any dataset that `train` takes, or a function for it.
 
@@ -353,16 +389,24 @@ class Policy:
 
     @_plain_python
     def forward(
-        self, batch: SampleBatch, model: Any = None, *, training: bool | None = None
+        self,
+        batch: SampleBatch | Sequence[SampleBatch],
+        model: Any = None,
+        *,
+        training: bool | None = None,
     ) -> dict[str, Any]:
         """A model's outputs on a batch, by name, with its views and recurrent state supplied.
 
         A plain output is named `"action_dist_inputs"`, and `"state_out"` is always there.
         `training` is by default true in a loss, but for target networks and `batch.next()`.
         Calls with the same inputs and weights share one pass, and so one dropout mask. With
-        `training=True`, each call is a pass of its own.
+        `training=True`, each call is a pass of its own. So is a call with a list of batches, whose
+        rows pass together, as batch normalisation may need.
         """
-        return self._parts.networks.forward(batch, self.model if model is None else model, training)
+        networks, model = self._parts.networks, self.model if model is None else model
+        if isinstance(batch, list | tuple):
+            return networks.forward_together(batch, model, training)
+        return networks.forward(cast(SampleBatch, batch), model, training)
 
     @_plain_python
     def distribution(

@@ -57,6 +57,8 @@ class ArrayRows:
 
 
 def _raw(steps: "_Steps", shift: int, name: str) -> Any:
+    if name == "discounts":
+        return steps.discounts(steps.at(shift).column("terminateds"))
     return steps.at(shift).column(name)
 
 
@@ -64,9 +66,9 @@ class _Steps:
     """Some stored steps, and their neighbours in time."""
 
     def __init__(
-        self, stored: RowSource, schema: Schema, times: tf.Tensor, envs: tf.Tensor
+        self, stored: RowSource, schema: Schema, gamma: float, times: tf.Tensor, envs: tf.Tensor
     ) -> None:
-        self._stored, self._schema, self._envs = stored, schema, envs
+        self._stored, self._schema, self._gamma, self._envs = stored, schema, gamma, envs
         self._ends = stored.ends(envs)
         self._times = times
         self.place = times, envs
@@ -81,7 +83,10 @@ class _Steps:
 
     def later(self, steps: Any) -> "_Steps":
         times = self._times + tf.cast(steps, tf.int64)
-        return _Steps(self._stored, self._schema, times, self._envs)
+        return _Steps(self._stored, self._schema, self._gamma, times, self._envs)
+
+    def discounts(self, terminateds: Any) -> tf.Tensor:
+        return tf.where(tf.cast(terminateds, tf.bool), 0.0, run_time_number(self._gamma))
 
     def in_episode(self, shift: int) -> tf.Tensor:
         t = self.at(0).column("t") + shift
@@ -138,6 +143,10 @@ class _Changes:
         self.relabelled = functools.cache(relabelled or (lambda steps, shift: {}))
 
     def value(self, steps: _Steps, shift: int, name: str) -> Any:
+        if name == "discounts" and (
+            name not in self.postprocessed or "terminateds" in self.relabelled(steps, shift)
+        ):
+            return steps.discounts(self.value(steps, shift, "terminateds"))
         if name in self.postprocessed:
             return steps.at(shift).postprocessed(name)
         is_relabelled = name in self.relabelled(steps, 0)
@@ -163,9 +172,8 @@ class BatchReader:
         is_logged: bool = False,
     ) -> None:
         """`in_team`, a return stops where an agent joins or leaves, as its teammates' do."""
-        self._steps = functools.partial(_Steps, stored, schema)
-        self._schema, self._gamma, self._in_team = schema, gamma, in_team
-        self._is_logged = is_logged
+        self._steps = functools.partial(_Steps, stored, schema, gamma)
+        self._schema, self._in_team, self._is_logged = schema, in_team, is_logged
 
     def fragment(
         self, names: Iterable[str], starts: tf.Tensor, length: Any, valid: tf.Tensor
@@ -201,11 +209,38 @@ class BatchReader:
 
         A recurrent model gets the steps after them that a return of `reach` steps would need.
         """
+        read = functools.partial(self._minibatch, n_step, burn_in, reward_filter, relabel, reach)
+        if self._schema.subsequence_length == 1:
+            return read(selection)[0]
+        first, parts = self._steps(selection.times, selection.envs), []
+        goes_on = tf.ones_like(selection.valid[:, 0])
+        for shift, valid in enumerate(tf.unstack(selection.valid, axis=1)):
+            goes_on &= valid & first.in_episode(shift)
+            own = selection._replace(times=selection.times + shift, valid=goes_on[:, None])
+            columns, has_ended = read(own, selection.times)
+            parts.append(columns)
+            goes_on &= ~tf.cast(has_ended, tf.bool)
+        lengths = tf.add_n([columns.pop("seq_lens") for columns in parts])
+        by_sequence = tree.map_structure(lambda *leaves: tf.stack(leaves, 1), *parts)
+        return {**reshape_head(by_sequence, 2, [-1]), "seq_lens": lengths}
+
+    def _minibatch(
+        self,
+        n_step: int,
+        burn_in: int,
+        reward_filter: Filter,
+        relabel: Relabel | None,
+        reach: int,
+        selection: Selection,
+        sampled_times: tf.Tensor | None = None,
+    ) -> tuple[dict[str, Any], tf.Tensor]:
+        """The columns, and whether each row's own step terminates."""
         names, length = self._schema.train_reads | {"num_grad_updates"}, selection.valid.shape[1]
         steps = self._sequences(selection, 0, length)
         postprocessed = self._schema.postprocessed
         names |= postprocessed.keys() & {"weights"}
-        relabelled = relabel and functools.partial(self._relabelled, relabel, steps.place[0])
+        sampled_times = steps.place[0] if sampled_times is None else sampled_times
+        relabelled = relabel and functools.partial(self._relabelled, relabel, sampled_times)
         changes = _Changes(self._schema, postprocessed, reward_filter, relabelled)
         columns = self._transitions(steps, names, changes, n_step)
         columns["valid"] = tf.reshape(selection.valid, [-1])
@@ -215,7 +250,8 @@ class BatchReader:
         weights = tf.broadcast_to(selection.weights[:, None], selection.valid.shape)
         columns["weights"] *= tf.reshape(weights, [-1])
         context = _Changes(self._schema, postprocessed, reward_filter)
-        return columns | self._memory(names, selection, length, reach or n_step, burn_in, context)
+        columns |= self._memory(names, selection, length, reach or n_step, burn_in, context)
+        return columns, changes.value(steps, 0, "terminateds")
 
     def neighbours(
         self, selection: Selection, n_step: int, reward_filter: Filter, relabel: Relabel | None
@@ -322,15 +358,7 @@ class BatchReader:
     ) -> dict[str, Any]:
         changed = [changes.relabelled(steps, shift) for shift in range(n_step)]
         postprocessed, read = changes.postprocessed, functools.partial(changes.value, steps)
-
-        def discount(shift: int) -> tf.Tensor:
-            if "discounts" in postprocessed and "terminateds" not in changed[shift]:
-                return steps.at(shift).postprocessed("discounts")
-            return tf.where(
-                tf.cast(read(shift, "terminateds"), tf.bool), 0.0, run_time_number(self._gamma)
-            )
-
-        rewards, discounts = read(0, "rewards"), discount(0)
+        rewards, discounts = read(0, "rewards"), read(0, "discounts")
         taken = tf.ones_like(rewards, tf.int32)
         for shift in range(1, n_step):
             goes_on = steps.in_episode(shift)
@@ -339,7 +367,7 @@ class BatchReader:
             if "terminateds" in changed[0]:
                 goes_on &= (taken == shift) & ~tf.cast(changed[shift - 1]["terminateds"], tf.bool)
             rewards = tf.where(goes_on, rewards + discounts * read(shift, "rewards"), rewards)
-            discounts = tf.where(goes_on, discounts * discount(shift), discounts)
+            discounts = tf.where(goes_on, discounts * read(shift, "discounts"), discounts)
             taken += tf.cast(goes_on, tf.int32)
         last = steps if n_step == 1 else steps.later(taken - 1)
         columns = {"rewards": rewards, "discounts": discounts, "n_steps": taken}

@@ -15,7 +15,8 @@ from hookrl.core.base.memory import memory_limit
 from hookrl.core.base.npz_files import Rows
 from hookrl.core.batch.packing import Packing
 from hookrl.core.batch.schema import INT, Schema
-from hookrl.core.ops.nests import by_path, where_rows
+from hookrl.core.ops.nests import by_path, reshape_head, where_rows
+from hookrl.core.ops.transforms import dimensions
 from hookrl.core.ops.variables import zero_variable
 
 _WORTH_COLLECTING = 8 * 2**20
@@ -192,7 +193,7 @@ class Store:
             capacity = max(capacity, min(fitting, _SPARE_STEPS))
         self.num_envs, self.capacity, length = num_envs, capacity, capacity + margin
         self._ahead = schema.reach()[1] if replayed else 0
-        self.specs = dict(specs)
+        self.specs, self._windows = dict(specs), schema.state_windows
         self._first_frames: Ring | None = None
         frame = Packing({"obs": schema.inputs["obs"]}).row_bytes
         if (
@@ -301,23 +302,37 @@ class Store:
         return tf.gather(self.count, envs)
 
     def rows(self, times: tf.Tensor, envs: tf.Tensor) -> "StoredRows":
-        return StoredRows(self.rings, times, envs)
+        return StoredRows(self.rings, self._windows, times, envs)
 
 
 class StoredRows:
     """The steps at some times of some lanes."""
 
-    def __init__(self, rings: Mapping[str, Ring], times: tf.Tensor, envs: tf.Tensor) -> None:
-        self._rings, self._times, self._envs = rings, times, envs
+    def __init__(
+        self, rings: Mapping[str, Ring], windows: Mapping[int, int], times: tf.Tensor, envs: Any
+    ) -> None:
+        self._rings, self._windows, self._times, self._envs = rings, windows, times, envs
         self._steps = rings["steps"].read(times, envs)
 
     def column(self, name: str) -> Any:
+        if name == "state_in":
+            parts = enumerate(self._steps.column(name))
+            return [self._window(place) if place in self._windows else x for place, x in parts]
         if name != "obs" or "first_frames" not in self._rings:
             return self._steps.column(name)
         episode = tf.cast(self._steps.column("episode"), tf.int64)
         first = self._rings["first_frames"].read(episode, self._envs).column("obs")
         later = self._rings["steps"].read(self._times - 1, self._envs).column("new_obs")
         return where_rows(self._steps.column("t") == 0, first, later)
+
+    def _window(self, place: int) -> tf.Tensor:
+        """A part of `state_in`, from the entries that were stored with the steps up to these."""
+        shifts = tf.range(1 - self._windows[place], 1, dtype=tf.int64)
+        times, t = self._times[:, None] + shifts, tf.cast(self._steps.column("t"), tf.int64)
+        envs = tf.broadcast_to(self._envs[:, None], tf.shape(times))
+        earlier = self._rings["steps"].read(*reshape_head((times, envs), 2, [-1]))
+        entries = reshape_head(earlier.column("state_in")[place], 1, dimensions(times))
+        return where_rows((t[:, None] + shifts > 0) & (times >= 0), entries)
 
     def postprocessed(self, name: str) -> Any:
         return self._rings["postprocessed"].read(self._times, self._envs).column(name)

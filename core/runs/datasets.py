@@ -87,6 +87,8 @@ def _lanes(members: wiring.Members, trained: Any, seating: Seating, dataset: Dat
             if parts.reads_agents and agent not in (parts.agents or ()):
                 raise DataError(f"The dataset has {agent!r}, which is none of policy.agents.")
             steps[agent] = read_steps(parts, by_agent[agent], names if lent else None, agent)
+            if "state_in" in steps[agent]:
+                steps[agent]["state_in"] = parts.schema.stored_state(steps[agent]["state_in"])
     if readers:
         told = [dataset.agents, *(parts.agents for parts in members.values())]
         add_clocks(steps, turn_based=any(agents.turn_based for agents in told if agents))

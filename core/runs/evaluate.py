@@ -23,6 +23,7 @@ from hookrl.core.policy.policy import Policy
 from hookrl.core.runs.play import MAX_EPISODE_STEPS, Opponent, Played, Terms, play
 from hookrl.core.runs.rules import Rule, play_rule
 from hookrl.core.spaces.agents import Agents, spaces_of
+from hookrl.core.spaces.padding import is_varying, joined_rows, padded_space
 from hookrl.core.spaces.reader import leaf_spaces
 from hookrl.core.teams.team import Team, roster_of
 
@@ -187,7 +188,8 @@ def collect(
         found.append(agents)
         if out is not None:
             keys = [key for space in spaces_of(agents, agents.ids[0]) for key in _keys(space)]
-            check_destination(Path(out), [*keys, *info], agents.ids)
+            varies = any(map(is_varying, agents.observation_spaces.values()))
+            check_destination(Path(out), [*keys, *info], agents.ids, varies)
 
     settings = env, episodes, explore, seed_of(policy, seed), max_episode_steps
     played, (agents,) = play_any(policy, *settings, before_keeping=check), found
@@ -212,10 +214,11 @@ def _columns(played: list[Played], agent: Any, observation_space: Any) -> dict[s
     for each in parts:
         each["truncateds"][-1:] |= ~each["terminateds"][-1:]  # It may have been cut.
     parts = [{name: each[name] for name in set(each).intersection(*parts)} for each in parts]
-    columns: dict[str, Any] = tree.map_structure(lambda *rows: np.concatenate(rows), *parts)
+    columns: dict[str, Any] = tree.map_structure(lambda *rows: joined_rows(rows), *parts)
     columns = dict(sorted(columns.items()))
     for name in ("obs", NEXT + "obs"):
-        pairs = zip(tree.flatten(columns[name]), leaf_spaces(observation_space), strict=True)
+        leaves = leaf_spaces(padded_space(observation_space))
+        pairs = zip(tree.flatten(columns[name]), leaves, strict=True)
         columns[name] = tree.unflatten_as(
             columns[name], [x.astype(leaf.dtype) for x, leaf in pairs]
         )

@@ -42,6 +42,7 @@ from hookrl.core.teams.team import Team, roster_of
 _SHAPE_KEYS = (
     *("num_envs", "num_env_runners", "rollout_fragment_length", "num_epochs", "minibatch_size"),
     *("capacity", "prioritized_replay", "replay_burn_in", "max_seq_len"),
+    *("max_items", "max_edges"),
 )
 
 

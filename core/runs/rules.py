@@ -20,6 +20,7 @@ from hookrl.core.envs.host_envs import env_seeds
 from hookrl.core.envs.opening import first_copy
 from hookrl.core.runs.play import Played, Terms, rounds
 from hookrl.core.spaces.agents import GLOBAL_STATE, Agents, spaces_of
+from hookrl.core.spaces.padding import ObservationReader, TooLargeError, joined_rows
 from hookrl.core.spaces.reader import SpaceReader, leaf_spaces
 
 Rule = Callable[[Any], Any]
@@ -69,7 +70,7 @@ class _RuleSeat(Seat):
         self._is_named = agent is not None
         self.columns = frozenset([GLOBAL_STATE] if keeps and self._is_named else [])
         observations, actions = spaces_of(agents, agent)
-        self._observations = SpaceReader(observations, "obs", _spec)
+        self._observations = ObservationReader(observations, spec=_spec)
         wide = functools.partial(_spec, dtype=tf.float64)
         self._actions = SpaceReader(actions, "The rule's action", wide)
 
@@ -81,7 +82,19 @@ class _RuleSeat(Seat):
             return {}
         more = {"action_mask": action_mask(None, info), GLOBAL_STATE: info.get(GLOBAL_STATE)}
         more = {name: np.array(x) for name, x in more.items() if x is not None}
-        return {"obs": copy.deepcopy(self._observations.read(obs, batched=False)), **more}
+        return {"obs": copy.deepcopy(self._read(obs)), **more}
+
+    def _read(self, obs: Any) -> Any:
+        """A rule has no limits, so they grow with what it sees."""
+        reader = self._observations
+        try:
+            return reader.read(obs, batched=False)
+        except TooLargeError as error:
+            if error.limit is None:
+                raise
+            limits = reader.limits._replace(**{error.limit: error.count})
+        self._observations = ObservationReader(reader.declared, limits, _spec)
+        return self._read(obs)
 
     def action(self, obs: Any = None, info: Any = None) -> Any:
         chosen, leaves = self._rule(self._obs), leaf_spaces(self._actions.space)
@@ -104,9 +117,12 @@ class _RuleSeat(Seat):
     def columns_so_far(self) -> dict[str, Any]:
         names = [name for name in self.rows[0] if all(name in row for row in self.rows)]
         return {
-            name: tree.map_structure(lambda *x: np.stack(x), *(row[name] for row in self.rows))
-            for name in names
+            name: tree.map_structure(_stacked, *(row[name] for row in self.rows)) for name in names
         }
+
+
+def _stacked(*rows: Any) -> Any:
+    return joined_rows([np.asarray(row)[None] for row in rows])
 
 
 def _spec(space: Any, dtype: Any = None) -> tf.TensorSpec:

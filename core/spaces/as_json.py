@@ -17,8 +17,18 @@ def _numbers(array: Any) -> Any:
 def space_to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "spaces": [[k, space_to_json(part)] for k, part in space.items()]}
-    if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [space_to_json(part) for part in space]}
+    if isinstance(space, spaces.Tuple | spaces.OneOf):
+        name = "Tuple" if isinstance(space, spaces.Tuple) else "OneOf"
+        return {"type": name, "spaces": [space_to_json(part) for part in space.spaces]}
+    if isinstance(space, spaces.Sequence):
+        parts = [space_to_json(space.feature_space)]
+        return {"type": "Sequence", "spaces": parts, "stack": bool(space.stack)}
+    if isinstance(space, spaces.Graph):
+        both = space.node_space, space.edge_space
+        return {"type": "Graph", "spaces": [space_to_json(x) for x in both if x is not None]}
+    if isinstance(space, spaces.Text):
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "Text", **lengths, "charset": space.characters}
     fields = {
         spaces.Box: ("low", "high"),
         spaces.Discrete: ("n", "start"),
@@ -40,6 +50,16 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space[Any]:
             return spaces.Dict([(key, space_from_json(part)) for key, part in data["spaces"]])
         case "Tuple":
             return spaces.Tuple([space_from_json(part) for part in data["spaces"]])
+        case "OneOf":
+            return spaces.OneOf([space_from_json(part) for part in data["spaces"]])
+        case "Sequence":
+            return spaces.Sequence(space_from_json(data["spaces"][0]), stack=data["stack"])
+        case "Graph":
+            nodes, *edges = map(space_from_json, data["spaces"])
+            return spaces.Graph(nodes, edges[0] if edges else None)
+        case "Text":
+            limit, charset = data["max_length"], data["charset"]
+            return spaces.Text(limit, min_length=data["min_length"], charset=charset)
         case "Box":
             return spaces.Box(array("low"), array("high"), data["shape"], data["dtype"])
         case "Discrete":
@@ -59,7 +79,7 @@ def same_space(one: Any, other: Any) -> bool:
     def comparable(data: Any) -> Any:
         if data["type"] == "Dict":
             return {key: comparable(part) for key, part in data["spaces"]}
-        return [comparable(part) for part in data["spaces"]] if data["type"] == "Tuple" else data
+        return {**data, "spaces": [comparable(part) for part in data.get("spaces", ())]}
 
     try:
         return bool(comparable(space_to_json(one)) == comparable(space_to_json(other)))

@@ -12,7 +12,8 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from hookrl.core.base.errors import DataError
 from hookrl.core.ops.nests import path_name
 from hookrl.core.ops.transforms import index_counts, space_structure
-from hookrl.core.spaces.reader import SpaceReader, leaf_spaces, observation_spec
+from hookrl.core.spaces.padding import Limits, ObservationReader
+from hookrl.core.spaces.reader import SpaceReader, leaf_spaces
 
 
 class ActionCodec:
@@ -189,18 +190,20 @@ class Codecs(NamedTuple):
         statistics: those of the normalising wrappers that it was last trained under, by name.
     """
 
-    observations: SpaceReader
+    observations: ObservationReader
     actions: ActionCodec
     statistics: dict[str, RunningMeanStd]
 
     @classmethod
-    def of(cls, observation_space: Any, action_space: Any, normalize_actions: bool = True) -> Self:
-        observations = SpaceReader(observation_space, "obs", observation_spec, checks_encoding=True)
-        return cls(observations, ActionCodec(action_space, normalize_actions), {})
+    def of(cls, observation_space: Any, action_space: Any, config: Any = None) -> Self:
+        limits = config and Limits.of(config.model, action_space)
+        actions = ActionCodec(action_space, config is None or config.normalize_actions)
+        return cls(ObservationReader(observation_space, limits), actions, {})
 
     @property
     def observation_space(self) -> spaces.Space[Any]:
-        return self.observations.space
+        declared: spaces.Space[Any] = self.observations.declared
+        return declared
 
     @property
     def action_space(self) -> spaces.Space[Any]:

@@ -14,7 +14,7 @@ from hookrl.core.ops.nests import path_name
 from hookrl.core.ops.transforms import index_counts, space_structure
 
 _NUMERIC = frozenset(np.dtype(code) for code in "?bBhHiIlLqQefd")
-_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class Encoding:
@@ -88,11 +88,12 @@ def check_space(space: Any, role: str) -> None:
     if not isinstance(space, spaces.Space) or not leaves:
         raise SpaceError(f"{role} must be a gymnasium space that is not empty, got {space!r}.")
     for path, leaf in leaves:
-        if not isinstance(leaf, _LEAVES):
+        if not isinstance(leaf, LEAVES):
             raise SpaceError(
                 f"{path_name(role, path)} is a {type(leaf).__name__} space, which is not "
-                "supported. Wrap the environment so that it uses Box, Discrete, MultiDiscrete or "
-                "MultiBinary, in any nest of Dict and Tuple."
+                "supported there. Wrap the environment so that it uses Box, Discrete, "
+                "MultiDiscrete or MultiBinary, in any nest of Dict and Tuple. An observation may "
+                "also have Sequence, Graph, Text and OneOf."
             )
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
             CHOICES.check(np.max(index_counts(leaf), initial=0), path_name(role, path), SpaceError)
@@ -146,7 +147,8 @@ class SpaceReader:
             rows = [self.arrays(row, False, f"{name}[{i}]") for i, row in enumerate(value)]
             return [np.stack(column) for column in zip(*rows, strict=True)]
         try:
-            arrays = [self._array(value, *part, batched, name) for part in self._parts]
+            padded = self.padded(value, batched, name)
+            arrays = [self._array(padded, *part, batched, name) for part in self._parts]
         except DataError:
             if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict):
                 raise DataError(
@@ -157,6 +159,10 @@ class SpaceReader:
         if batched and len({len(array) for array in arrays}) > 1:
             raise DataError(f"The parts of {name} differ in length: {[len(a) for a in arrays]}.")
         return arrays
+
+    def padded(self, value: Any, batched: bool, name: str) -> Any:
+        """A value in the shapes of `space`."""
+        return value
 
     def read(self, value: Any, batched: bool, name: str | None = None) -> Any:
         """`arrays`, in the space's structure."""

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gymnasium import spaces
+
 from hookrl.core.base.errors import CheckpointError, ConfigError, SpaceError, did_you_mean
 from hookrl.core.config.options import laid_over, nest_dotted
 from hookrl.core.envs.opening import FirstCopy
@@ -150,7 +152,10 @@ class Roster:
         shares = self.share_out(ids or first.agents.ids, first.env)
         for name, own in shares.items():
             parts, label = self.parts[name], f"policy {name!r}" if self.is_team else "policy"
-            check_spaces(first.agents, own, parts.codecs.spaces, label)
+            both = parts.codecs.spaces
+            if parts.networks.pointed and _has_fewer(first.agents.action_spaces[own[0]], both[1]):
+                both = both[0], first.agents.action_spaces[own[0]]
+            check_spaces(first.agents, own, both, label)
             told = parts.agents if parts.reads_agents else None
             if told and (clause := difference(told, first.agents)):
                 raise SpaceError(f"The {label} was built for {clause}.")
@@ -224,3 +229,8 @@ def save_roster(
         values |= prefixed(f"{place}/", read_values(each.state.variables()))
     manifest = {**_as_team(roster, policies), **(more or {})}
     write_archive(folder, manifest, {"policy": values, **(more_arrays or {})})
+
+
+def _has_fewer(theirs: Any, ours: Any) -> bool:
+    """A policy that points at elements can do with fewer actions than it has."""
+    return isinstance(theirs, spaces.Discrete) and theirs.start == ours.start and theirs.n < ours.n

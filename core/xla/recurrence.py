@@ -18,8 +18,8 @@ Cell = Callable[[tf.Tensor, tf.Tensor, State], State]
 
 def unrolled(
     cell: Cell, inputs: tf.Tensor, kernel: tf.Tensor, state: State, starts: tf.Tensor
-) -> tuple[State, State]:
-    """The states before and after each `[time, sequence]` step. Each of `starts` has zeros."""
+) -> State:
+    """The state after each `[time, sequence]` step. Each of `starts` begins from zeros."""
 
     def scan() -> Any:
         def step(carried: Any, now: Any) -> Any:
@@ -57,6 +57,10 @@ def unrolled(
     with stop_recording():
         after, products = scan()
     record_operation("unrolled", after, sources, backward)
-    shifted = [tf.concat([x[None], y[:-1]], 0) for x, y in zip(state, after, strict=True)]
-    before = where_rows(~starts, shifted)
-    return before, after
+    before = states_before(state, after, starts)
+    return list(after)
+
+
+def states_before(first: State, after: State, starts: tf.Tensor) -> State:
+    shifted = [tf.concat([x[None], y[:-1]], 0) for x, y in zip(first, after, strict=True)]
+    return list(where_rows(~starts, shifted))

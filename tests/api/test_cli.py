@@ -2,10 +2,12 @@ import json
 import sys
 
 import pytest
+from gymnasium import spaces
 
 import hookrl
 from hookrl._cli.main import main
-from support import without_updates
+from support import make, without_updates
+from support.varying import PAIR
 
 HOOK_FILE = """
 from hookrl import hookimpl
@@ -98,3 +100,16 @@ def test_an_environment_from_the_current_folder_after_a_flag(tmp_path, monkeypat
     monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
     assert main(["train", "dqn", "--set=execution=eager", "right_here:Here-v0", "--steps=4"]) == 0
     assert "trained 4 steps" in capsys.readouterr().out
+
+
+def test_set_gives_a_saved_policy_larger_limits(tmp_path, capsys):
+    (tmp_path / "queueing.py").write_text(
+        "from gymnasium import spaces\nfrom support.varying import PAIR, Anything\n\n"
+        "def make():\n    return Anything(spaces.Sequence(PAIR), spaces.Discrete(2), least=2)\n"
+    )
+    space = spaces.Sequence(PAIR)
+    make({"model.max_items": 1, "execution": "eager"}, obs=space).save(tmp_path / "saved")
+    command = ["eval", str(tmp_path / "saved"), "--env", f"{tmp_path}/queueing.py:make"]
+    assert main(command) == 2
+    assert "model.max_items is 1" in capsys.readouterr().err
+    assert main([*command, "--set", "model.max_items=9"]) == 0

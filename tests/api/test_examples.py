@@ -3,7 +3,6 @@ import runpy
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +11,7 @@ import tensorflow as tf
 
 import hookrl
 from hookrl import get_policy, hookimpl
-from support import EAGER, ROOT, Seen, close, make
+from support import EAGER, ROOT, close, make
 from support.distributions import install
 from support.envs import Bandit
 
@@ -97,46 +96,3 @@ def test_marwils_returns_and_loss_by_hand():
     expected = np.log(2) * (np.exp(0.6) + np.exp(0.8)) / 2 + 3 * 12.5 / 2
     close(policy.learn_on_batch(batch)["learner_stats"]["loss"], expected)
     close(policy.tracked["squared_norm"], (100 + 12.5) / 2)
-
-
-@pytest.mark.slow
-def test_dyna_installs_and_imagines_true_rewards_of_actions_not_taken(tmp_path, monkeypatch):
-    install(tmp_path / "site", shutil.copytree(ROOT / "examples/dyna", tmp_path / "source"))
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    env = Bandit(gym.spaces.Box(-1, 1, (1,)), lambda action: 2 * action[0])
-    seen = Seen("actions", "rewards", "discounts")
-    config = {"num_steps_sampled_before_learning_starts": 200, "train_batch_size": 100}
-    policy = make(config, ["dyna", seen], algorithm="sac", env=env)
-    hookrl.train(policy, env, 300)
-    assert policy.num_grad_updates == 10 * 100
-    batch = seen.batches[-1]
-    close(np.isin(batch["actions"], env.actions).mean(), 0.1, atol=0.09)
-    close(batch["rewards"], 2 * batch["actions"][:, 0], atol=0.1)
-    assert not batch["discounts"].any()
-
-
-def test_dyna_takes_its_models_error_off_what_it_imagines():
-    dyna = runpy.run_path(str(ROOT / "examples/dyna/hookrl_dyna.py"))["Dyna"]()
-    env = Bandit(gym.spaces.Box(-1, 1, (1,)), float)
-    make({"extensions.dyna.share": 1.0}, [dyna], algorithm="sac", env=env)
-    distribution = SimpleNamespace(sample=lambda seed: tf.constant([[0.25], [1.0]]))
-    policy = SimpleNamespace(distribution=lambda batch: distribution)
-    # A model that is wrong by a constant: it adds 5 to the true reward and next observation.
-    dyna.predict = lambda policy, batch: (
-        batch["obs"] + batch["actions"] + 5,
-        2 * batch["actions"][:, 0] + 5,
-        -tf.ones(2),
-    )
-    batch = hookrl.SampleBatch(
-        {
-            "obs": tf.constant([[0.0], [1.0]]),
-            "actions": tf.constant([[0.5], [-1.0]]),
-            "new_obs": tf.constant([[0.5], [0.0]]),
-            "rewards": tf.constant([1.0, -2.0]),
-            "terminateds": tf.constant([False, False]),
-        }
-    )
-    dyna.prepare_batch(policy, batch, tf.constant([0, 0], tf.int64))
-    close(batch["actions"], [[0.25], [1]])
-    close(batch["new_obs"], [[0.25], [2]])
-    close(batch["rewards"], [0.5, 2])

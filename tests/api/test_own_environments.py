@@ -117,6 +117,7 @@ def test_a_mistake_is_named(command, flags, message):
     assert message in command("train", "dqn", *flags, *SMALL, status=2)
 
 
+@pytest.mark.slow
 def test_cloning_a_csv_file_starting_ppo_from_it_and_changing_a_key(command, tmp_path):
     (tmp_path / "log.csv").write_text("level;order\n" + "0,5;1\n" * 3)
     data = ["--dataset", "log.csv", "--column", "obs=level", "--column", "actions=order"]
@@ -165,3 +166,14 @@ def test_preset_is_what_the_command_line_uses(command):
     )
     assert steps == 100_000 and shown["config"]["lr_schedule"]["value"] == config["lr_schedule"]
     assert hookrl.preset("dqn", "Mine-v0") == hookrl.preset("bc", "CartPole-v1") == ({}, 100_000)
+
+
+@pytest.mark.slow
+def test_deepmind_control_takes_each_action_twice():
+    pytest.importorskip("shimmy")
+    twice, once = (EnvId("dm_control/cartpole-balance", x)() for x in ({}, {"action_repeat": 1}))
+    twice.reset(seed=1), once.reset(seed=1)
+    assert twice.step([0.5])[1] == once.step([0.5])[1] + once.step([0.5])[1]
+    with pytest.raises(hookrl.HookRLError, match="Did you mean dm_control/cheetah-run-v0"):
+        EnvId("dm_control/cheeta-run-v0", {})()
+    assert main(["train", "sac", "dm_control/walker-run-v0", "--steps=5", *SMALL]) == 0

@@ -13,6 +13,7 @@ import hookrl
 from hookrl._cli.main import main
 from support import AT_ONCE, ROOT, make
 from support.client import send
+from support.varying import LIMITS, VARYING
 
 PLANT = spaces.Dict(heat=spaces.Box(0, 99, (2,)), mode=spaces.Discrete(3))
 OBS = {"heat": [20, 21.5], "mode": 2}
@@ -68,6 +69,26 @@ def test_bad_requests_change_nothing_and_an_acknowledged_reward_outlasts_a_kill(
     with hookrl.Live(hookrl.load(tmp_path), tmp_path) as live:
         pass
     assert [live.status()[x] for x in ("timestep", "episode_return_mean")] == [1, 7]
+
+
+@pytest.mark.slow
+def test_graphs_and_texts_are_served_and_learnt_from(tmp_path):
+    space = spaces.Dict({name: VARYING[name] for name in ("Graph", "Text")})
+    policy = make({**AT_ONCE, **LIMITS}, obs=space, actions=spaces.Discrete(9))
+    policy.save(tmp_path)
+    graph = {"nodes": [[0, 1], [1, 0]], "edges": [2], "edge_links": [[0, 1]]}
+    obs = {"Graph": graph, "Text": "a c"}
+    action = policy.compute_single_action(obs, explore=False)[0]
+    with served(tmp_path, "--learn", "--no-explore") as (server, url):
+        assert send(f"{url}/act", {"obs": obs}) == (200, {"id": 0, "action": action})
+        crowded = {**obs, "Graph": {**graph, "nodes": [[0, 0]] * 6}}
+        status, answer = send(f"{url}/act", {"obs": crowded})
+        assert status == 422 and "model.max_items is 5" in answer["error"]
+        assert send(f"{url}/report", {"id": 0, "reward": 7})[0] == 200
+        assert send(f"{url}/end", {"obs": obs})[0] == 200
+        server.terminate()
+        assert server.wait(60) == 0
+    assert hookrl.load(tmp_path).num_grad_updates == 1
 
 
 def test_another_address_needs_a_token(tmp_path, capsys, monkeypatch):

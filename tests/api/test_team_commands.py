@@ -35,6 +35,7 @@ def test_a_policy_for_each_agent_is_trained_resumed_and_played(tmp_path, capsys)
     assert len({each.config.seed for each in hookrl.load(tmp_path).policies.values()}) == 2
 
 
+@pytest.mark.slow
 def test_a_board_game_gets_its_masks_and_is_played_against_others(tmp_path, capsys):
     result_of(capsys, "train", "a2c", TIC_TAC_TOE, "--steps", 10, "--out", tmp_path, *QUICK)
     assert "action_mask" in hookrl.load(tmp_path).config.extensions

@@ -80,6 +80,7 @@ def test_a_trace_is_a_dataset_with_the_values_that_the_policy_acted_on(traced):
         close(float(rows[t]["value"]), extra["q_values"].max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "has_value"), [("ppo", True), ("sac", True), ("bc", False)])
 def test_the_baseline_is_drawn_beside_the_policy_under_the_names_of_the_parts(
     traced, algorithm, has_value

@@ -22,7 +22,7 @@ def test_it_is_not_stale(pages):
 
 
 def test_it_names_everything_that_is_public(pages):
-    text = pages[ROOT / "docs/reference/python.md"]
+    text = "".join(text for path, text in pages.items() if path.name.startswith("python-"))
     names = {path.rpartition(".")[2] for path, _ in public_objects()}
     assert not [name for name in names if name not in text]
     assert (

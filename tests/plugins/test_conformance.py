@@ -1,6 +1,7 @@
 """Every built-in passes the kit. One is in the quick tests."""
 
 import pytest
+from gymnasium import spaces
 
 from hookrl.testing import Conformance
 from support import AMONG_AGENTS, BUILT_IN, EXTENSIONS
@@ -15,6 +16,10 @@ CASES["drq"]["observation_type"] = "image"
 CASES["her"]["observation_type"] = "goal"
 CASES |= {name: {"algorithm": "dqn", "hooks": [name], "agents": 2} for name in AMONG_AGENTS[:3]}
 CASES["central_critic"]["algorithm"] = "sac"
+CHOICES = spaces.MultiDiscrete, spaces.MultiBinary, spaces.Tuple
+CASES["dqn"]["action_spaces"] = spaces.Discrete, *CHOICES
+CASES["sac"]["action_spaces"] = spaces.Discrete, spaces.Box, spaces.Dict, *CHOICES
+CASES["td3"]["action_spaces"] = spaces.Box, spaces.Dict
 CASES["bc_with_agents"] = {"algorithm": "bc", "hooks": ["agent_id"], "agents": 2}
 
 for name, members in CASES.items():

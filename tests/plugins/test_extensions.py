@@ -12,9 +12,11 @@ from hookrl.core.policy.assembly import resolve_config
 from hookrl.testing._task import Follow, Task, demonstrations
 from support import (
     AT_ONCE,
+    BOX,
     BUILT_IN,
     EXTENSIONS,
     RAW,
+    TWO,
     close,
     constant_outputs,
     make,
@@ -25,15 +27,20 @@ from support import (
 from support.envs import Counter
 
 ALGORITHMS = BUILT_IN["hookrl.algorithms"]
-ON_A_BOX = ("crossq", "ddpg", "td3", "tqc")
+ON_A_BOX = ("crossq", "ddpg", "td3", "tdmpc2", "tqc")
 OBSERVATION_TYPES = {"drq": "image", "her": "goal"}
 REFUSED = {
-    ("action_mask", "crossq ddpg td3 tqc"): "needs Discrete or MultiDiscrete actions",
+    ("action_mask", "crossq ddpg td3 tdmpc2 tqc"): "needs actions with a discrete part",
     ("munchausen", "a2c bc impala ppo"): "Munchausen.td_target .* has no such hook",
-    ("munchausen", "crossq ddpg iql pqn sac td3 tqc"): "a discrete Q-learner with a target network",
+    (
+        "munchausen",
+        "crossq ddpg iql pqn sac simba td3 tdmpc2 tqc",
+    ): "and a target network of Q-values",
     ("cql", "a2c bc impala ppo"): "needs an algorithm that learns Q-values",
-    ("droq", "a2c bc dqn impala ppo pqn simple_q"): "DroQ.make_critic .* has no such hook",
-    ("droq", "crossq"): "droq replaces plain dense critics",
+    ("droq", "a2c bc dqn impala ppo pqn simple_q tdmpc2"): "DroQ.make_critic .* has no such hook",
+    ("droq", "crossq simba"): "droq replaces plain dense critics",
+    ("gru", "tdmpc2"): "for models without memory",
+    ("transformer", "tdmpc2"): "for models without memory",
     ("drq", "a2c impala ppo"): "drq would make a policy gradient wrong",
     ("her", "a2c bc impala ppo pqn"): "her needs an algorithm that replays",
     ("rnd", "bc"): "sets 'rewards', which nothing reads",
@@ -44,11 +51,12 @@ REFUSED = {
 def at_once(algorithm, **more):
     keys = hookrl.get_policy(algorithm).algorithm.Config()
     quick = {**AT_ONCE, "num_envs": 1, "num_epochs": 1, "rollout_fragment_length": 2}
+    quick["updates_per_iteration"] = 1
     return {**{key: value for key, value in quick.items() if key in keys}, **more}
 
 
 @pytest.mark.parametrize(
-    "algorithm", [x if x in ("simple_q", "ppo", "sac") else slow(x) for x in ALGORITHMS]
+    "algorithm", [x if x in ("simple_q", "ppo") else slow(x) for x in ALGORITHMS]
 )
 @pytest.mark.parametrize("extension", EXTENSIONS)
 def test_every_pair_trains_or_is_refused_with_the_reason(extension, algorithm):
@@ -321,6 +329,6 @@ class Patient(hookrl.Extension):
     [({}, 2, (3,)), ({"n_step": 3, "model": {"fcnet_hiddens": [4]}}, 3, (4,))],
 )
 def test_an_extensions_defaults_lie_between_the_algorithms_and_the_users(given, n_step, hiddens):
-    config = resolve_config(hookrl.get_policy("dqn").algorithm, given, [Patient()])
+    config = resolve_config(hookrl.get_policy("dqn").algorithm, given, [Patient()], (BOX, TWO))
     assert (config.n_step, config.model.fcnet_hiddens) == (n_step, hiddens)
     assert config.model.fcnet_use_layernorm and "num_epochs" not in config

@@ -149,6 +149,7 @@ def test_rules_for_one_pair_and_unwritten_ones_are_understood(env):
     close(batch["discounts"], 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", [lambda x: x["effort"], lambda x: x.get("effort", 0)])
 def test_a_reward_that_reads_info_is_right_or_refused(read):
     env = paid(lambda achieved, goal, info: float(achieved[0] == goal[0]) - read(info))
@@ -192,8 +193,8 @@ def test_an_end_that_no_goal_explains_stays_and_so_does_an_earlier_hooks_charge(
 def test_what_it_needs_is_named():
     with pytest.raises(HookRLError, match="achieved_goal and desired_goal"):
         make({}, ["her"])
-    with pytest.raises(HookRLError, match="cannot relabel a stored recurrent state"):
-        make({"model.use_lstm": True}, ["her"], env=Walk())
+    with pytest.raises(HookRLError, match=r"Put desired_goal in model\.after_memory"):
+        make({"model.use_lstm": True, "model.after_memory": []}, ["her"], env=Walk())
     env = type("Silent", (gym.Env,), {k: v for k, v in vars(Walk).items() if "compute" not in k})()
     with pytest.raises(HookRLError, match="a method compute_reward"):
         hookrl.train(make({"execution": "eager"}, ["her"], env=env), env, 1)

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 import hookrl
-from support import AT_ONCE, EAGER, RAW, Seen, close, make, slow
+from support import AT_ONCE, EAGER, RAW, Seen, close, make
 from support.envs import Bandit, Counter
 
 
@@ -72,7 +72,8 @@ def multipliers(cost_of, limit, steps):
     return found
 
 
-@pytest.mark.parametrize("unit", [1, slow(1e-3), slow(1e3)])
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1, 1e-3, 1e3])
 def test_it_falls_soon_after_costs_far_above_the_limit_have_stopped(unit):
     found = multipliers(lambda n: 200 * unit * (n <= 100), 0.5 * unit, 300)
     # Each of a hundred episodes adds 0.02 × 399, and the proportional term is 0.5 × 399.

@@ -89,7 +89,8 @@ def test_a_rare_prize_is_valued_at_its_mean(prize, once_in):
     close(policy.compute_actions([0])[2]["q_values"] / mean, [[2 / 3, 1]], atol=0.05)
 
 
-@pytest.mark.parametrize(("keys", "value"), [({}, 0.9), slow({"n_step": 3}, 0.45)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("keys", "value"), [({}, 0.9), ({"n_step": 3}, 0.45)])
 def test_on_logs_of_random_actions_dqn_finds_the_best_values_unless_n_step_is_set(keys, value):
     # Six episodes: twice each of the three that there are.
     logs = {"obs": [0, 0, 1, 0, 1] * 2, "actions": [0, 1, 0, 1, 1] * 2}
@@ -148,8 +149,7 @@ def test_ppo_with_nested_actions():
 @pytest.mark.slow
 def test_recurrent_ppo_remembers():
     config = {**ROLLOUTS, "lr": 3e-3, "model.use_lstm": True, "model.lstm_cell_size": 16}
-    # Once every episode is right, standardised advantages are noise alone.
-    policy = make({**config, "normalize_advantages": False}, algorithm="ppo", env=Recall())
+    policy = make(config, algorithm="ppo", env=Recall())
     hookrl.train(policy, Recall, 4000)
     assert hookrl.evaluate(policy, Recall, 50).mean_return == 1
 

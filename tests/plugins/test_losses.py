@@ -340,7 +340,7 @@ def test_any_number_of_critics_and_a_loss_of_their_own(monkeypatch):
         (
             "dqn",
             UNIT,
-            "dqn needs Discrete actions.*that fit: a2c, bc, crossq, ddpg, .*ppo, .*sac, td3",
+            "dqn needs Discrete actions.*that fit: a2c, bc, crossq, ddpg, .*ppo, .*sac, simba, td3",
         ),
         ("td3", spaces.Discrete(2), "td3 needs Box actions.*that fit: a2c, .*dqn"),
         ("sac", spaces.Box(0, np.inf, (1,)), "finite bounds"),
@@ -372,3 +372,44 @@ def test_impala_corrects_for_the_policy_that_acted():
     # v₁ − V₁ = 0.5·4 = 2, and v₀ − V₀ = min(ρ₀, 1)·1 + γ·λ·min(ρ₀, 1)·2 = 1.5.
     close(batch["value_targets"], [1 + 1.5, 2 + 2])
     close(batch["advantages"], [1.5 * (1 + 0.5 * 0.5 * 2), 0.5 * 4])
+
+
+@pytest.mark.parametrize(
+    ("is_scaled", "size", "expected"), [(True, 3, 1), (True, 0.02, 0.2), (False, 0.02, 1)]
+)
+def test_advantages_that_are_tiny_beside_the_returns_are_not_blown_up(is_scaled, size, expected):
+    def stats_fn(policy, train_batch):
+        return {"largest": tf.reduce_max(train_batch["advantages"]), "unit": policy.return_scale}
+
+    config = {"execution": "eager", "normalize_rewards": is_scaled}
+    policy = make(config, [plugin(stats_fn=stats_fn)], algorithm="ppo")
+    batch = {**random_batch(policy), "rewards": np.zeros(6), "action_logp": np.zeros(6)}
+    batch |= {"advantages": 5 + size * (-1.0) ** ROWS, "value_targets": np.zeros(6)}
+    found = stats(policy, batch)
+    close([found["largest"], found["unit"]], [expected, 1], atol=1e-4)
+
+
+def test_simba_keeps_to_the_sphere_and_learns_a_bell_curve_around_the_target():
+    sizes = {"critic_width": 4, "actor_width": 4, "num_atoms": 5, "v_max": 2, "lr": 0.1}
+    hooks = [plugin(td_target=lambda train_batch: train_batch["rewards"])]
+    policy, batch, _ = prepared("simba", {**sizes, "model.fcnet_hiddens": []}, hooks, UNIT)
+    (network,) = policy.tracked["critic"].heads
+
+    def unit(x):
+        return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+    (block,), (first, gain, last) = network.blocks, network.head
+    x = unit(np.hstack([batch["obs"], batch["actions"], np.full((6, 1), 3.0)]))
+    h = unit(x @ network.embedding.kernel.numpy() * network.scaler.gain.numpy())
+    hidden = np.maximum(h @ block.up.kernel.numpy() * block.scaler.gain.numpy(), 0)
+    # The share starts at 1 / (blocks + 1), from a weight of 1 / √width: here they are equal.
+    h = unit(h + block.share.gain.numpy() * (unit(hidden @ block.down.kernel.numpy()) - h))
+    logits = (h @ first.kernel.numpy() * gain.gain.numpy()) @ last.kernel.numpy()
+    p, atoms = softmax(logits + network.bias.numpy()), np.arange(-2, 3)
+    wanted = softmax(-0.5 * ((atoms - batch["rewards"][:, None]) / 0.75) ** 2)
+    found = policy.learn_on_batch(batch)["learner_stats"]
+    close([found["loss"], found["mean_q"]], [-(wanted * np.log(p)).sum() / 6, (p @ atoms).mean()])
+    for layer in (network.embedding, block.up, block.down, first, last):
+        close(np.linalg.norm(layer.kernel.numpy(), axis=0), 1)
+    with pytest.raises(HookRLError, match="set v_max above"):
+        prepared("simba")

@@ -30,10 +30,10 @@ def test_plugins_use_only_what_a_third_party_could(path):
             assert {alias.name for alias in node.names} <= set(public)
 
 
-@pytest.mark.parametrize("name", ["tqc", "crossq"])
+@pytest.mark.parametrize("name", ["tqc", "crossq", "simba"])
 def test_a_variant_of_sac_calls_nothing_of_its_parent(name):
     source = (ROOT / "plugins" / f"{name}.py").read_text()
-    imported = re.findall(r"from hookrl.plugins.(?!layers)\w+ import (.*)", source)
+    imported = re.findall(r"from hookrl.plugins.(?!layers|mixed_actions)\w+ import (.*)", source)
     assert imported == ["SAC, SACConfig"]  # As `get_policy("sac").algorithm` gives them.
     assert "self." not in source.partition("(SAC):")[2]
 
@@ -86,3 +86,6 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     with pytest.raises(HookRLError, match=r"pip install 'hookrl\[atari\]'"):
         make_env("ALE/Pong-v5")
+    monkeypatch.setitem(sys.modules, "dm_control.suite", None)
+    with pytest.raises(HookRLError, match=r"pip install 'hookrl\[control\]'"):
+        make_env("dm_control/cheetah-run-v0")

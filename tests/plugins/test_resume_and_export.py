@@ -14,6 +14,9 @@ LSTM = {"model.use_lstm": True, "model.lstm_cell_size": 4, "model.max_seq_len": 
 CASES = {
     "tqc": ("tqc", [], "vector", {}),
     "crossq": ("crossq", [], "vector", {"critic_hiddens": [8], "renorm_warmup": 12}),
+    "simba": ("simba", [], "vector", {"critic_width": 8, "actor_width": 8}),
+    "tdmpc2": ("tdmpc2", [], "vector", {"hiddens": [8], "exploration_config.random_timesteps": 4}),
+    "tdmpc2 with her": ("tdmpc2", ["her"], "goal", {"hiddens": [8], "iterations": 1}),
     "iql": ("iql", [], "vector", {}),
     "her": ("td3", ["her"], "goal", {"n_step": 2, "replay_buffer_config.capacity": 16}),
     "droq": (
@@ -48,4 +51,6 @@ def test_resume_and_export(case, tmp_path):
     inputs = {name: tf.zeros([1, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
     inputs |= {f"obs_{k}": tf.constant([x], specs[f"obs_{k}"].dtype) for k, x in obs.items()}
     served = tf.saved_model.load(tmp_path / "export").signatures["serving_default"](**inputs)
-    close(served["action"][0], whole.compute_single_action(obs, explore=False)[0])
+    # Each round of a planner enlarges the rounding of the one before.
+    atol = 1e-3 if algorithm == "tdmpc2" else 1e-5
+    close(served["action"][0], whole.compute_single_action(obs, explore=False)[0], atol)

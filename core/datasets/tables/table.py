@@ -257,6 +257,13 @@ class Table(Dataset):
         if self.doubt:
             raise self.doubt
 
+    def check_holds_varying(self) -> None:
+        if not any(name.endswith("/mask") for name in self.headings):
+            raise DataError(
+                f"A cell of {self.cells.label} cannot hold a Text, a Sequence, a Graph or a OneOf. "
+                "Pass a dict of columns instead, with the observations as the environment has them."
+            )
+
     def shaped(self, name: str, specs: Any) -> Any:
         return _reshaped(self.column(name), specs)
 

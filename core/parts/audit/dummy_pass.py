@@ -22,11 +22,11 @@ from hookrl.core.batch.sample_batch import (
     as_sequences,
     contents_of,
 )
-from hookrl.core.batch.schema import DERIVED, IS_LOGGED, Schema
+from hookrl.core.batch.schema import DERIVED, IS_LOGGED, Schema, is_stacked, shifts_of
 from hookrl.core.hooks.checks import plugin_label
 from hookrl.core.hooks.code import names_in
-from hookrl.core.models.catalog import DIST_INPUTS
-from hookrl.core.models.distributions import DiagGaussian, distribution_for
+from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel
+from hookrl.core.models.distributions import distribution_for
 from hookrl.core.ops.nests import row_specs, zeros
 from hookrl.core.ops.transforms import dimensions
 from hookrl.core.ops.variables import preserved
@@ -189,23 +189,46 @@ def _trace(parts: Parts, function: Callable[[], None]) -> Any:
 
 
 def _visit_acting(parts: Parts) -> None:
-    schema = parts.schema
+    schema, model = parts.schema, parts.networks.model
     schema.decided = {"actions": parts.codecs.actions.specs}
-    recurrent = row_specs(parts.networks.initial_state(), 0)
-    if recurrent:
+    if recurrent := row_specs(parts.networks.initial_state(), 0):
         schema.decided["state_in"] = recurrent
+        are_windows = model.state_windows() if isinstance(model, CatalogModel) else []
+        schema.state_windows = {i: recurrent[i].shape[0] for i, x in enumerate(are_windows) if x}
     taken = {*schema.step_specs(), *schema.views, *DERIVED}
+    if open_views := [n for n, x in schema.views.items() if x.data_col not in taken]:
+        schema.decided |= _guess_acting_outputs(parts, open_views, taken)
     for explore in (False, True):
-        batch = parts.actor.history.as_batch(
-            zeros(schema.acting_specs(), _ENVS), zeros(recurrent, _ENVS)
-        )
-        timestep = parts.counters.timestep.read_value()
-        noise = zeros(parts.exploration.state_specs, _ENVS)
-        decision, _ = parts.actor.decide(batch, noise, Scope("", 0, timestep, explore))
+        batch, extra = _act_on_zeros(parts, explore)
         schema.acting_reads |= contents_of(batch).reads
-    for name in taken & set(decision.extra):
+    for name in taken & set(extra):
         raise HookError(f"extra_action_out_fn returns {name!r}, which is already a column.")
-    schema.decided.update(row_specs(decision.extra))
+    schema.decided.update(row_specs(extra))
+
+
+def _act_on_zeros(parts: Parts, explore: bool, **more: Any) -> tuple[SampleBatch, dict[str, Any]]:
+    schema, timestep = parts.schema, parts.counters.timestep.read_value()
+    columns = zeros(schema.acting_specs() | row_specs(schema.carried, 0), _ENVS) | more
+    batch = parts.actor.history.as_batch(columns, zeros(schema.decided.get("state_in", []), _ENVS))
+    noise = zeros(parts.exploration.state_specs, _ENVS)
+    return batch, parts.actor.decide(batch, noise, Scope("", 0, timestep, explore))[0].extra
+
+
+def _guess_acting_outputs(parts: Parts, views: list[str], taken: set[str]) -> dict[str, Any]:
+    """A hook may make an output from a view of it, whose shape is not known until it has."""
+    shapes = {name: [len(shifts_of(parts.schema.views[name]))] for name in views}
+    shapes = {name: x if is_stacked(parts.schema.views[name]) else [] for name, x in shapes.items()}
+    errors = []
+    for dtype, tail in itertools.product((tf.float32, tf.int32), ([], [1])):
+        guesses = {name: tf.zeros([_ENVS, *shapes[name], *tail], dtype) for name in views}
+        try:
+            extra = _act_on_zeros(parts, True, **guesses)[1]
+        except HookError as error:
+            errors.append(error)
+        else:
+            return dict(row_specs({name: extra[name] for name in extra.keys() - taken}))
+    errors[0].add_note("If a hook reads its own output of the step before, use policy.add_state.")
+    raise errors[0]
 
 
 def _zero_columns(specs: dict[str, Any], rows: list[int], sequences: int) -> dict[str, Any]:
@@ -354,7 +377,7 @@ class StandIns:
                 f"There is no agent {other!r}.{did_you_mean(str(other), map(str, agents))}"
             )
         is_alike = has_spaces(agents, other, *own.spaces)
-        return None if is_alike else Codecs.of(*spaces_of(agents, other))
+        return None if is_alike else Codecs.of(*spaces_of(agents, other), self._parts.config)
 
     def policy(self, other: Any) -> Any:
         self._parts.schema.other_reads.runs_teammates = True
@@ -394,7 +417,7 @@ class _StandIn:
         self.observation_space, self.action_space = codecs.spaces
         self.config, self.agents = asking.config, asking.agents
         self._dist_class, self.num_outputs = distribution_for(
-            codecs.actions.policy_space, asking.algorithm.continuous_distribution or DiagGaussian
+            codecs.actions.policy_space, asking.algorithm
         )
 
     def forward(self, batch: SampleBatch, model: Any = None, **options: Any) -> dict[str, Any]:

@@ -47,7 +47,11 @@ DRAW_FROM_SEED = (
     "Keras layer draws with keras.random, from a SeedGenerator of its own."
 )
 # `needless_keys` speaks for these.
-_OF_ANY_MODEL = ("model.max_seq_len", "model.share_encoder")
+_OF_ANY_MODEL = (
+    *("model.max_seq_len", "model.share_encoder"),
+    *("model.max_items", "model.max_edges", "model.points_at", "model.after_memory"),
+)
+_OF_ELEMENTS = ("max_items", "max_edges", "element_size", "element_layers")
 
 
 class Inventory:
@@ -389,6 +393,9 @@ def needless_keys(parts: Parts) -> Iterator[str]:
     is_recurrent = bool(parts.networks.initial_state())
     if not is_recurrent and config.model.max_seq_len != defaults.model.max_seq_len:
         yield "model.max_seq_len has no effect without a recurrent model."
+    for key in () if parts.codecs.observations.varies else _OF_ELEMENTS:
+        if config.model[key] != defaults.model[key]:
+            yield f"model.{key} has no effect without a Sequence, a Graph or a Text to observe."
     if config.model.share_encoder and not variables_of(parts.networks.shared_encoder):
         yield (
             "model.share_encoder has no effect without critics, and an encoder that has weights, "

@@ -97,6 +97,7 @@ def folder(tmp_path, monkeypatch):
     return hookrl.read_dataset(tmp_path / "logs", {"actions": "mode", "terminateds": False})
 
 
+@pytest.mark.slow
 def test_a_large_folder_passes_through_a_small_store(folder):
     seen = Seen("obs", "new_obs")
     policy = make(EAGER | {"train_batch_size": 20}, [seen], obs=ONE)

@@ -286,6 +286,7 @@ def test_parquet_needs_the_extra(tmp_path, monkeypatch):
         hookrl.read_dataset(tmp_path / "log.parquet")
 
 
+@pytest.mark.slow
 def test_fitted_q_evaluation_reads_a_table():
     frame = pd.DataFrame(
         {"x": 1.5, "y": 0.5, "action": [0, 1] * 4, "reward": 2, "done": 1, "z": "a"}

@@ -105,6 +105,7 @@ def test_an_index_may_just_leave_its_space_at_a_termination():
             train(Scripted(three, 2, **fields))
 
 
+@pytest.mark.slow
 def test_the_same_check_holds_in_evaluation_single_actions_and_the_graph():
     class Fractions(hookrl.TensorEnv):
         observation_space, action_space = BYTES, TWO
@@ -211,6 +212,7 @@ def test_a_python_int_in_info_fits_a_column_of_any_dtype(dtype, stored):
     assert set(seen.batches[-1]["clock"].tolist()) == {stored}
 
 
+@pytest.mark.slow
 def test_an_image_that_is_far_dimmer_than_declared_is_told_with_its_remedy():
     image = np.full((7, 7, 3), 10, np.uint8)
     env = Scripted(spaces.Box(0, 255, image.shape, np.uint8), image)

@@ -7,12 +7,13 @@ import pytest
 
 import hookrl
 from hookrl import HookRLError
-from support import EAGER, make, plugin, slow, without_updates
+from support import EAGER, make, plugin, without_updates
 from support.envs import Counter
 
 SHORT = functools.partial(Counter, (2,))
 
 
+@pytest.mark.slow
 @without_updates
 @pytest.mark.parametrize(
     ("config", "env"),
@@ -20,7 +21,7 @@ SHORT = functools.partial(Counter, (2,))
         (EAGER, SHORT),
         ({"execution": "fused"}, SHORT),
         (EAGER, lambda: gym.vector.SyncVectorEnv([SHORT] * 2, autoreset_mode="SameStep")),
-        slow({**EAGER, "gym_env_vectorize_mode": "async"}, SHORT),
+        ({**EAGER, "gym_env_vectorize_mode": "async"}, SHORT),
     ],
 )
 def test_a_hook_changes_and_asks_each_copy(config, env):

@@ -184,5 +184,5 @@ def test_no_hook_is_left_out_of_this_file(mode):
     elsewhere = {"make_model", "action_sampler_fn", "validate_spaces", "get_batch_divisibility_req"}
     # test_encoders.py, test_objectives.py and test_timeline.py have these.
     elsewhere |= {"make_encoder", "transform_observation", "make_source", "relabel"}
-    elsewhere.add("on_evaluation")  # In test_steering.py.
+    elsewhere |= {"on_evaluation", "make_memory"}  # In test_steering.py and test_memory.py.
     assert set(read_specs(EngineHooks)) - set(vars(Learning)) == elsewhere

@@ -50,6 +50,7 @@ def episode(live, number, length, reports=True):
     return decisions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_late_rewards_from_many_threads_reach_their_own_steps(mode):
     ended = []
@@ -124,6 +125,7 @@ def test_a_reward_that_never_comes_is_dropped_and_counted(monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_it_acts_during_an_update_and_then_with_the_new_weights():
     is_updating, may_go_on = threading.Event(), threading.Event()
 
@@ -154,7 +156,8 @@ def test_it_acts_during_an_update_and_then_with_the_new_weights():
         assert live.act([0, 0], "afterwards").action == 1
 
 
-@pytest.mark.parametrize("keys", [{}, slow({"model.framestack": 2, "num_envs": 2})])
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{}, {"model.framestack": 2, "num_envs": 2}])
 def test_a_folder_as_a_kill_leaves_it_has_every_call(keys, tmp_path):
     with hookrl.Live(make(AT_ONCE | keys), tmp_path / "run", checkpoint_seconds=0) as live:
         episode(live, 0, 3)
@@ -180,6 +183,7 @@ def test_a_folder_as_a_kill_leaves_it_has_every_call(keys, tmp_path):
         hookrl.resume(tmp_path / "killed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["a checkpoint", "a dataset", "an environment"])
 def test_it_goes_on_in_a_policys_own_folder_with_what_that_has(source, tmp_path):
     first = make(AT_ONCE | EAGER)
@@ -201,6 +205,7 @@ def test_it_goes_on_in_a_policys_own_folder_with_what_that_has(source, tmp_path)
     assert hookrl.plot(tmp_path, "loss").axes[0].get_title() == "a live system"
 
 
+@pytest.mark.slow
 def test_a_learner_that_is_far_behind_stores_steps_without_updates(monkeypatch):
     monkeypatch.setattr(feed, "_MOST_STEPS_BEHIND", 10)
     policy = make(AT_ONCE)
@@ -213,6 +218,7 @@ def test_a_learner_that_is_far_behind_stores_steps_without_updates(monkeypatch):
     assert len(stored(policy)) == 300 == skipped + policy.num_grad_updates and skipped > 100
 
 
+@pytest.mark.slow
 def test_a_failure_of_learning_is_told_and_acting_goes_on():
     hook = plugin(after_update=lambda policy: policy.check(policy.global_timestep < 1, "Enough."))
     live = hookrl.Live(make(AT_ONCE, [hook]))
@@ -244,13 +250,7 @@ def test_without_learning_it_is_greedy_and_remembers_each_episode():
     [
         slow("dqn", {"model.framestack": 4}),
         slow(
-            "ppo",
-            {
-                "model.use_lstm": True,
-                "model.max_seq_len": 4,
-                "rollout_fragment_length": 32,
-                "normalize_advantages": False,  # They are noise alone once the task is solved.
-            },
+            "ppo", {"model.use_lstm": True, "model.max_seq_len": 4, "rollout_fragment_length": 32}
         ),
     ],
 )

@@ -63,6 +63,7 @@ def test_from_one_copy_to_three_with_steps_that_were_not_postprocessed_yet(confi
     assert replayed(seen) == steps_of(range(4), [3, 3, 3, 2], bonus=100)
 
 
+@pytest.mark.slow
 def test_from_three_copies_to_a_dataset_and_on_to_one():
     seen = Seen("obs", "new_obs", "rewards")
     policy = make(CONFIG, [seen], env=Counter())

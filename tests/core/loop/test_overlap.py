@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import hookrl
-from support import AT_ONCE, RAW, assert_same_weights, close, make, plugin, refused, slow
+from support import AT_ONCE, RAW, assert_same_weights, close, make, plugin, refused
 from support.worker_envs import Drift
 
 OVERLAP = {**AT_ONCE, "overlap_updates": True}
@@ -30,7 +30,8 @@ def acting_on_updates():
     return plugin(setup=setup, after_update=after_update, action_sampler_fn=action_sampler_fn)
 
 
-@pytest.mark.parametrize("mode", ["fused", slow("stepwise"), slow("eager")])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["fused", "stepwise", "eager"])
 def test_a_step_begins_before_the_update_that_is_due_and_never_past_the_end(mode, tmp_path):
     log, seen = tmp_path / "log", []
 

@@ -4,6 +4,7 @@ import tensorflow as tf
 import tree
 from gymnasium import spaces
 
+import hookrl
 from hookrl import distributions as d
 from hookrl.core.models.distributions import distribution_for
 from support import close, constant_outputs, make, plugin
@@ -24,7 +25,9 @@ BOX = spaces.Box(-1, 1, (2,))
     ],
 )
 def test_entropy_and_kl_agree_with_the_samples(structure, continuous):
-    make_dist, size = distribution_for(structure, continuous)
+    make_dist, size = distribution_for(
+        structure, type("Own", (hookrl.Algorithm,), {"continuous_distribution": continuous})
+    )
     inputs = np.random.default_rng(0).normal(size=(2, 1, size)).astype(np.float32) / 2
     one, other = (make_dist(np.repeat(each, 100_000, 0)) for each in inputs)
     actions, logp = one.sample_with_logp(SEED)

@@ -13,8 +13,19 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError
-from support import EAGER, RAW, close, make, plugin, random_batch, slow
+from support import (
+    AT_ONCE,
+    EAGER,
+    RAW,
+    assert_same_weights,
+    close,
+    make,
+    plugin,
+    random_batch,
+    slow,
+)
 from support.envs import Counter
+from support.varying import Anything
 
 
 def image(*shape):
@@ -72,6 +83,7 @@ def test_channels_first_in_keras_changes_nothing(keras_settings):
     close(policy.model(obs), usual.model(obs), atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "config"), [("simple_q", {}), ("ppo", {"model.use_lstm": True})]
 )
@@ -134,3 +146,40 @@ def test_the_values_of_next_images_are_those_of_a_pass_of_their_own(memory):
         hookrl.train(make(config, [plugin(advantages=advantages)], space, algorithm="a2c"), env, 40)
     assert np.ptp(seen[1]) > 0.01
     close(*seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["simple_q", "ppo", "sac"])
+def test_a_frozen_encoder_keeps_its_weights_and_its_batch_statistics(algorithm):
+    made = []
+
+    def make_encoder(is_frozen):
+        layers = keras.layers.Conv2D(2, 3), keras.layers.BatchNormalization()
+        made.append(keras.Sequential([keras.Input((6, 6, 1)), *layers, keras.layers.Flatten()]))
+        made[-1].trainable, layers[1].trainable = not is_frozen, False
+        return made[-1]
+
+    def changes(policy):
+        before = [x.numpy() for x in made[0].weights]
+        hookrl.train(policy, env, 40)
+        assert policy.num_grad_updates
+        return [(x.numpy() != y).any() for x, y in zip(made[0].weights, before, strict=True)]
+
+    env = Anything(spaces.Box(0, 1, (6, 6, 1)), spaces.Discrete(2))
+    keys = {"rollout_fragment_length": 8, "num_envs": 1} if algorithm == "ppo" else AT_ONCE
+    keys |= {"exploration_config.random_timesteps": 0}
+    frozen = make(
+        keys, [plugin(make_encoder=lambda: make_encoder(True))], env=env, algorithm=algorithm
+    )
+    assert changes(frozen) == [False] * 6
+    made.clear()
+    tuned = make(
+        keys, [plugin(make_encoder=lambda: make_encoder(False))], env=env, algorithm=algorithm
+    )
+    tuned.warm_start(frozen)
+    assert_same_weights(
+        tuned.get_weights(),
+        tuned.get_weights()
+        | {n: x for n, x in frozen.get_weights().items() if n.startswith("model/")},
+    )
+    assert changes(tuned) == [True, True, False, False, False, False]

@@ -182,6 +182,7 @@ def test_no_call_traces_again():
     assert 0 < counts[0] == counts[2]
 
 
+@pytest.mark.slow
 def test_a_retrace_that_repeats_names_its_cause():
     def extra_loss(model, outputs):
         return toy_loss(model, tf.reduce_sum(tf.ones(outputs["td_error"].shape)))

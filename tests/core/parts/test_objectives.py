@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, hookimpl
-from support import AT_ONCE, EAGER, RAW, Seen, close, make, plugin, random_batch, slow
+from support import AT_ONCE, EAGER, RAW, Seen, close, make, plugin, random_batch
 from support.envs import Counter
 
 
@@ -72,7 +72,8 @@ class Latest(hookrl.Source):
         )
 
 
-@pytest.mark.parametrize("mode", ["eager", "fused", slow("stepwise")])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["eager", "fused", "stepwise"])
 def test_its_own_source_gives_steps_that_prepare_batch_has_not_seen(mode):
     slope, env = Slope(source=Latest, lr=1.0), Counter((5,))
     zeroing = plugin(

@@ -74,7 +74,7 @@ def given():
     )
     hooks.add_plugins([Linear()], "linear", {})
     units = Units(BOX, set(), CONFIG, Edition())
-    networks = Networks(hooks, scopes, schema, CODECS, units, hookrl.Algorithm(), set())
+    networks = Networks(hooks, scopes, schema, CODECS, units, hookrl.Algorithm(), set(), None)
     layer = keras.layers.Dense(2, use_bias=False, kernel_initializer="identity")
     networks.model = keras.Sequential([keras.Input([2]), layer])
     state.add("model", networks.model)

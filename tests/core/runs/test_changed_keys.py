@@ -67,6 +67,7 @@ def test_a_key_that_would_change_a_shape_is_refused_by_name(keys, message, tmp_p
         hookrl.load(tmp_path, config=keys)
 
 
+@pytest.mark.slow
 def test_a_key_that_only_sets_a_first_value_applies_until_that_value_has_been_learnt(tmp_path):
     def setup(policy):
         policy.track("unseeded", tf.Variable(np.random.default_rng().random(), trainable=False))
@@ -97,6 +98,7 @@ def start(folder, steps=12, algorithm="simple_q", **keys):
     return hookrl.train(policy, CARTPOLE, steps, out=folder, eval_every=0).policy
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_under_a_changed_key_and_keeps_it(tmp_path):
     before = start(tmp_path, target_network_update_freq=1000, **RAW)
     resumed = hookrl.resume(tmp_path, 16, config={"lr": 0})

@@ -41,6 +41,7 @@ def episodes_into(seen):
     return plugin("Episodes", on_episode_end=lambda episode: seen.append(episode))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_an_episode_has_its_own_last_info_and_the_means_are_logged(mode, tmp_path):
     seen = []

@@ -110,6 +110,7 @@ def test_ctrl_c_stops_a_long_run_and_leaves_a_policy_that_can_be_saved(mode, tmp
     assert_same_weights(hookrl.load(tmp_path), policy)
 
 
+@pytest.mark.slow
 def test_an_environment_that_uses_the_policy_gets_an_error_and_no_deadlock():
     policy = make({"execution": "fused"}, env=Counter())
     with pytest.raises(HookRLError, match="would deadlock"):
@@ -198,6 +199,7 @@ def test_an_environment_may_reuse_its_arrays():
     close(spy["new_obs"] - spy["obs"], np.tile([0, 1], (32, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:lr_schedule is 0")
 def test_weights_stop_changing_when_the_learning_rate_reaches_zero():
     snapshots = {}

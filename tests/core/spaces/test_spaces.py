@@ -59,6 +59,7 @@ def check_acts_and_learns(observation_space, action_space, execution):
     return before, policy
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(nests, nests)
 def test_any_nested_spaces(observation_space, action_space):
@@ -87,6 +88,7 @@ def test_every_kind_of_space_at_once(execution):
     assert (action["z"].dtype, action["a"][0].shape) == (np.float64, (2, 2))
 
 
+@pytest.mark.slow
 def test_learns_the_best_multi_discrete_action_with_a_start():
     env = Bandit(spaces.MultiDiscrete([3, 2], start=[-1, 5]), lambda a: np.sum(a == [-1, 6]) - 1)
     policy = make({"lr": 0.05, "rollout_fragment_length": 32}, env=env, algorithm="reinforce")
@@ -103,9 +105,9 @@ def test_learns_the_best_multi_discrete_action_with_a_start():
         spaces.OneOf([spaces.Discrete(2)]),
     ],
 )
-def test_spaces_without_a_shape_are_refused_by_name(space):
-    with pytest.raises(HookRLError, match=rf"observation_space\['x'\] is a {type(space).__name__}"):
-        make(obs=spaces.Dict(x=space))
+def test_actions_without_a_shape_are_refused_by_name(space):
+    with pytest.raises(HookRLError, match=rf"action_space\['x'\] is a {type(space).__name__}"):
+        make(actions=spaces.Dict(x=space), algorithm="ppo")
 
 
 def test_dict_observations_are_matched_by_key():

@@ -153,6 +153,7 @@ def test_a_graph_is_told_by_its_hardest_convolution(layer, side, kind):
     assert convolutions_in(trace(layer, [tf.zeros([2, side, side, 4])]).graph) is kind
 
 
+@pytest.mark.slow
 def test_auto_fuses_a_small_image_and_learns_what_eager_execution_does():
     def trained(execution):
         env = Bandit(spaces.Discrete(2), float, spaces.Box(0, 1, (6, 7, 2), np.float32))

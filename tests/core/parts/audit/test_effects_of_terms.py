@@ -183,6 +183,7 @@ def test_an_activity_loss_counts_for_the_training_pass_alone(way):
     close(losses[0] - losses[1], random_batch(policy)["obs"].sum(), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_loss_scale_gives_the_plain_optimizers_step(by_hand):
     def compute_gradients_fn(tape, optimizer, loss, variables):
