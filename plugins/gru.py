@@ -11,7 +11,8 @@ class GRU(Extension):
     """Gives the actor and the critics a GRU of `model.lstm_cell_size` units."""
 
     name = "gru"
-    algorithm_defaults: ClassVar = {"model.use_lstm": True}
+    # It learns to hold something only for about as long as a sequence.
+    algorithm_defaults: ClassVar = {"model.use_lstm": True, "model.max_seq_len": 64}
 
     @hookimpl
     def make_memory(self, config: Any) -> Any:

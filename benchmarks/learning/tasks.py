@@ -172,7 +172,7 @@ SECTIONS = {
         Task("sac", BLIND_PENDULUM, 50_000, ceiling=-400),
         Task("ppo", f"{POPGYM}RepeatPreviousEasy-v0", 400_000, 0.95, hooks=("gru",)),
         Task("ppo", f"{POPGYM}RepeatPreviousEasy-v0", 400_000, 0.95, hooks=("transformer",)),
-        Task("ppo", f"{POPGYM}RepeatFirstEasy-v0", 1_000_000, 0.95, hooks=("gru",)),
+        Task("ppo", f"{POPGYM}RepeatFirstEasy-v0", 400_000, 0.95, hooks=("gru",)),
         Task("ppo", f"{POPGYM}RepeatFirstEasy-v0", 400_000, 0.95, hooks=("transformer",)),
         Task("ppo", f"{POPGYM}RepeatPreviousMedium-v0", 400_000, 0.5, hooks=("transformer",)),
     ],
