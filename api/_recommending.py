@@ -8,11 +8,15 @@ import tree
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from hookrl.core.config.engine_keys import Edition, ModelConfig
 from hookrl.core.config.options import nest_dotted, whole_number
 from hookrl.core.envs.agent_games import gives_masks
 from hookrl.core.envs.ids import has_agents
 from hookrl.core.envs.opening import first_copy
-from hookrl.core.ops.transforms import space_structure
+from hookrl.core.models.encoder import image_places
+from hookrl.core.spaces.agents import spaces_of
+from hookrl.core.spaces.padding import slots_of
+from hookrl.core.spaces.reader import leaf_spaces
 
 # The most steps for which each is chosen.
 _SIMBA, _SAC, _DQN, _DQN_ON_IMAGES = 60_000, 250_000, 500_000, 3_000_000
@@ -60,13 +64,14 @@ def advise(env: Any, steps: int, has_demonstrations: bool = False) -> Advice:
         computes_rewards = _has(first.env, "compute_reward")
     if first.factory:
         first.env.close()
-    pairs = [(agents.observation_spaces[x], agents.action_spaces[x]) for x in agents]
+    pairs = [spaces_of(agents, x) for x in agents]
     observations, actions = pairs[0]
     advice.has_unlike_agents = any(pair != pairs[0] for pair in pairs)
     keys = observations.keys() if isinstance(observations, spaces.Dict) else ()
     has_goals = computes_rewards and {"achieved_goal", "desired_goal"} <= set(keys)
     is_duel = agents.turn_based and len(agents) == 2 and not advice.has_unlike_agents
-    images = [x for x in _leaves(observations) if _is_image(x)]
+    places = image_places(observations, ModelConfig(), Edition().number)
+    images = [x.element for i, x in enumerate(tree.flatten(slots_of(observations))) if i in places]
 
     if is_game and len(agents) > 1 and not (is_duel or has_demonstrations):
         advice.choose("ppo", "old steps mislead while the other agents learn too")
@@ -81,7 +86,7 @@ def advise(env: Any, steps: int, has_demonstrations: bool = False) -> Advice:
         _choose_by_steps(advice, actions, steps, bool(images) and not is_game, need)
     if has_goals and advice.algorithm != "ppo":
         advice.add("her", "the observations have goals")
-    if has_masks and not all(isinstance(x, spaces.Box) for x in _leaves(actions)):
+    if has_masks and not all(isinstance(x, spaces.Box) for x in leaf_spaces(actions)):
         advice.add("action_mask", "the environment says which actions are legal")
     if is_duel:
         advice.add("self_play", "two agents take turns")
@@ -94,7 +99,7 @@ def _choose_by_steps(
     advice: Advice, actions: Any, steps: int, has_images: bool, need: str | None
 ) -> None:
     """`need` says why the algorithm must replay, if it must."""
-    boxes = [x for x in _leaves(actions) if isinstance(x, spaces.Box)]
+    boxes = [x for x in leaf_spaces(actions) if isinstance(x, spaces.Box)]
     few = f"{steps:,} steps are few enough to replay each many times"
     if not all(box.is_bounded() for box in boxes):
         advice.choose("ppo", "the actions have no bounds")
@@ -106,15 +111,6 @@ def _choose_by_steps(
         advice.choose("sac", f"the actions have amounts, and {need or few}")
     else:
         advice.choose("ppo", f"{steps:,} steps are enough for rollouts, which take the least time")
-
-
-def _leaves(space: Any) -> list[Any]:
-    return list(tree.flatten(space_structure(space)))
-
-
-def _is_image(space: Any) -> bool:
-    is_box = isinstance(space, spaces.Box)
-    return is_box and (len(space.shape) == 3 or (len(space.shape) == 2 and space.dtype == "uint8"))
 
 
 def _is_single_frame(image: spaces.Box) -> bool:

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from hookrl import HookRLError, Outputs, Policy, SampleBatch, hookimpl, option
+from hookrl.plugins.critics import heads_of
 from hookrl.plugins.sac import SAC, SACConfig
 
 SHIFT = 3.0  # The extra coordinate, from which the input's length can be told on the sphere.
@@ -29,7 +30,7 @@ class SimbaConfig(SACConfig):
     critic_width: int = option(128, "Features of each critic.", minimum=1, maximum=2**14)
     critic_blocks: int = option(1, "Residual blocks of each critic.", minimum=0, maximum=100)
     num_atoms: int = option(101, "Atoms of a critic's distribution.", minimum=2, maximum=10_000)
-    v_max: float = option(8.0, "The atoms lie within ± this, in return scales.", above=0)
+    v_max: float | None = option(None, "The largest atom, in return scales. None: 8.", above=0)
 
 
 def on_sphere(x: Any, axis: int = -1) -> tf.Tensor:
@@ -53,10 +54,8 @@ class Scaler(keras.layers.Layer):
 
     def __init__(self, width: int, first: float, size: float) -> None:
         super().__init__()
-        self.ratio, self.gain = (
-            first / size,
-            self.add_weight((width,), keras.initializers.Constant(size)),
-        )
+        self.ratio = first / size
+        self.gain = self.add_weight((width,), keras.initializers.Constant(size))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return x * (self.ratio * self.gain)
@@ -98,13 +97,13 @@ class Network(keras.layers.Layer):
 
 
 def atoms_of(policy: Policy) -> tf.Tensor:
-    config = policy.config
-    return tf.linspace(-config.v_max, config.v_max, config.num_atoms) * policy.return_scale
+    most = policy.config.v_max or 8.0
+    return tf.linspace(-most, most, policy.config.num_atoms) * policy.return_scale
 
 
-def logits_of(policy: Policy, batch: SampleBatch, critic: Any) -> list[tf.Tensor]:
-    outputs = policy.forward(batch, critic)
-    return [outputs[name] for name in outputs if name != "state_out"]
+def logits_of(policy: Policy, batch: SampleBatch, critic: Any) -> tf.Tensor:
+    """`[rows, critics, atoms]`."""
+    return tf.stack(heads_of(policy.forward(batch, critic)), 1)
 
 
 def mean_of(policy: Policy, logits: tf.Tensor) -> tf.Tensor:
@@ -118,7 +117,7 @@ class Simba(SAC):
 
     @hookimpl(specname="validate_spaces")
     def need_a_scale(self, config: SimbaConfig) -> None:
-        if not config.normalize_rewards and config.v_max == SimbaConfig().v_max:
+        if not config.normalize_rewards and config.v_max is None:
             raise HookRLError("Without normalize_rewards, set v_max above the size of any return.")
 
     def values_all_actions(self, policy: Policy) -> bool:
@@ -138,17 +137,15 @@ class Simba(SAC):
 
     @hookimpl
     def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
-        return tf.stack([mean_of(policy, x) for x in logits_of(policy, train_batch, critic)], 1)
+        return mean_of(policy, logits_of(policy, train_batch, critic))
 
     @hookimpl
     def critic_loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
         """The cross-entropy to a bell curve around the target (Farebrother et al. 2024)."""
-        z, target = (
-            atoms_of(policy),
-            tf.stop_gradient(policy.hook.td_target(train_batch=train_batch)),
-        )
+        z = atoms_of(policy)
+        target = tf.stop_gradient(policy.hook.td_target(train_batch=train_batch))
         wanted = tf.nn.softmax(-0.5 * tf.square((z - target[:, None]) / (SPREAD * (z[1] - z[0]))))
-        logits = tf.stack(logits_of(policy, train_batch, policy.tracked["critic"]), 1)
+        logits = logits_of(policy, train_batch, policy.tracked["critic"])
         costs = -tf.reduce_sum(wanted[:, None] * tf.nn.log_softmax(logits), [1, 2])
         q_tm1 = mean_of(policy, logits)
         outputs.update(q_values=q_tm1, td_error=tf.reduce_mean(q_tm1, 1) - target)

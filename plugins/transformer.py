@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from hookrl import Config, Extension, hookimpl, option
 
+AGE_GAIN = 10.0  # A weight must otherwise move too far before one age stands out.
+
 
 class TransformerConfig(Config):
     """The config of `transformer`."""
@@ -45,15 +47,11 @@ class Block(keras.layers.Layer):
         normed, x = self.norms[0](steps), steps[:, self.window :]
         query = self.split(self.query(normed[:, self.window :])) / math.sqrt(self.head_size)
         scores = tf.matmul(query, self.split(self.key(normed)), transpose_b=True)
-        # Scaled up, as a weight must otherwise move too far before one age stands out.
         scores += tf.gather(AGE_GAIN * self.by_age, tf.clip_by_value(ages, 0, self.window), axis=1)
         weights = tf.nn.softmax(tf.where(is_seen[:, None], scores, tf.cast(-1e4, scores.dtype)))
         found = tf.transpose(tf.matmul(weights, self.split(self.value(normed))), [0, 2, 1, 3])
         x += self.joined(tf.reshape(found, [-1, tf.shape(x)[1], self.heads * self.head_size]))
         return x + self.out(self.hidden(self.norms[1](x)))
-
-
-AGE_GAIN = 10.0
 
 
 class TransformerCell(keras.layers.Layer):
@@ -64,10 +62,8 @@ class TransformerCell(keras.layers.Layer):
     def __init__(self, size: int, window: int, layers: int, heads: int, **base: Any) -> None:
         super().__init__(**base)
         self.window, self.state_size = window, ((window, size + 1),) * layers
-        self.embedding, self.first = (
-            keras.layers.Dense(size),
-            self.add_weight((size,), "random_normal"),
-        )
+        self.embedding = keras.layers.Dense(size)
+        self.first = self.add_weight((size,), "random_normal")
         self.blocks = [Block(size, heads, window) for _ in range(layers)]
         self.norm = keras.layers.LayerNormalization(epsilon=1e-5)
 

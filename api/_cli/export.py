@@ -9,7 +9,7 @@ from hookrl.core.base.startup import native_output_hidden
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    reopening.add_folder(parser, best=True)
+    reopening.add_policy(parser)
     parser.add_argument(
         "--format",
         choices=["saved_model", "onnx", "litert"],

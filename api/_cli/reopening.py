@@ -13,27 +13,24 @@ from hookrl.core.base.startup import start_tensorflow
 from hookrl.core.base.user_code import Call, import_named
 
 
-def add_folder(
-    parser: argparse.ArgumentParser, best: bool, help: str = "a run folder or a checkpoint"
-) -> None:
-    parser.add_argument(
-        "folder",
-        type=Path,
-        metavar="DIR",
-        help=help,
-    )
+def add_folder(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help=help)
     parser.add_argument(
         "--algorithm", metavar="file.py:Class", help="its algorithm, if that came from a file"
     )
-    if best:
-        parser.add_argument("--best", action="store_true", help="its best policy, not its latest")
-        help = "a config key to change, such as model.max_items=100"
-        common.add_repeatable(parser, "--set", "KEY=VALUE", help)
     common.add_hook_flag(parser)
 
 
+def add_policy(parser: argparse.ArgumentParser, help: str = "a run folder or a checkpoint") -> None:
+    """The flags that `load_policy` reads."""
+    add_folder(parser, help)
+    parser.add_argument("--best", action="store_true", help="its best policy, not its latest")
+    example = "a config key to change, such as model.max_items=100"
+    common.add_repeatable(parser, "--set", "KEY=VALUE", example)
+
+
 def add_playing_flags(parser: argparse.ArgumentParser) -> None:
-    add_folder(parser, True, "a run folder or a checkpoint; or with --env a rule, file.py:function")
+    add_policy(parser, "a run folder or a checkpoint; or with --env a rule, file.py:function")
     common.add_count(parser, "--episodes", 1, "how many to play (default: 10)", 10)
     common.add_count(parser, "--seed", 0, "episode i begins with reset(seed=N + i)")
     limit = "cut each episode there (default: as in the run's evaluations)"

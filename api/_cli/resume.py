@@ -10,7 +10,7 @@ from hookrl.core.base.startup import import_tensorflow, start_tensorflow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    reopening.add_folder(parser, best=False, help="a run folder")
+    reopening.add_folder(parser, "a run folder")
     common.add_count(
         parser, "--steps", 1, "the total to reach (default: what the run was started for)"
     )

@@ -16,7 +16,7 @@ _SHORTEST_TOKEN = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    reopening.add_folder(parser, best=True)
+    reopening.add_policy(parser)
     parser.add_argument(
         "--learn", action="store_true", help="learn from the calls, and keep that run in DIR"
     )

@@ -196,11 +196,6 @@ class _AgentsGame(games.Game):
     def _global_state(self, has_ended: bool) -> Any:
         if self._state is not None:
             return self._state
-        if not self._agents.state_space.shape[0]:
-            raise DataError(
-                "A hook reads global_state, which is a vector, and a Sequence or a Graph cannot be "
-                "made into one. Give the environment a method state() that returns an array."
-            )
         try:
             if self._gives_state:
                 self._state = _flat_state(self.env, self._agents)

@@ -13,10 +13,11 @@ from hookrl.core.base.errors import ConfigError, HookRLError, SpaceError, did_yo
 from hookrl.core.config.engine_keys import AlgorithmConfig, steps_in_processes
 from hookrl.core.envs.agent_games import gives_state
 from hookrl.core.envs.classic_control import TWINS
-from hookrl.core.envs.host_envs import AsyncEnvs, HostEnvs, LocalEnvs, VectorEnvs
+from hookrl.core.envs.host_envs import AsyncEnvs, HostEnvs, LocalEnvs
 from hookrl.core.envs.ids import TENSOR_PREFIX, EnvId, has_agents, is_env, is_turn_based, record_env
 from hookrl.core.envs.pools import PooledEnv
 from hookrl.core.envs.tensor_env import TensorEnv, gymnasium_factory
+from hookrl.core.envs.vector_envs import VectorEnvs
 from hookrl.core.envs.wrappers import refuse_statistics_elsewhere, share_statistics
 from hookrl.core.spaces.agents import Agents, id_to_json, nameless_agent
 from hookrl.core.spaces.padding import padded_space

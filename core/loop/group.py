@@ -15,8 +15,8 @@ from hookrl.core.loop.schedule import COLLECT, Step
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.variables import prefixed, zero_variable
 from hookrl.core.parts.learner import Learner, Update
-from hookrl.core.parts.networks import Targets
 from hookrl.core.parts.state import Counters, RandomStreams
+from hookrl.core.parts.targets import Targets
 from hookrl.core.replay.sources import Selection, Source
 from hookrl.core.replay.store import Store
 from hookrl.core.xla.compiling import Compiled

@@ -90,8 +90,10 @@ def build(
     edition, space = _EDITION.get() or Edition(), codecs.observation_space
     _EDITION.set(None)
     units = Units(space, image_places(space, config.model, edition.number), config, edition)
-    given = algorithm, observer.made_models, caller.seed, config.model.points_at
-    networks = Networks(hooks, scopes, schema, codecs, units, *given)
+    actors, points_at = observer.made_models, config.model.points_at
+    networks = Networks(
+        hooks, scopes, schema, codecs, units, algorithm, actors, caller.seed, points_at
+    )
     unit = units.reward_scale if algorithm.acts_on_q_values else lambda: 1.0
     exploration = Exploration(
         config.exploration_config, codecs.actions.policy_space, counters.planned, unit

@@ -20,10 +20,11 @@ from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel
 from hookrl.core.models.forward import run_model
 from hookrl.core.ops.variables import preserved
 from hookrl.core.parts.audit.ledger import Ledger, Term
-from hookrl.core.parts.networks import ENCODER_KEYS, Networks, Targets
+from hookrl.core.parts.networks import ENCODER_KEYS, Networks
 from hookrl.core.parts.objectives import Objectives
 from hookrl.core.parts.parts import Parts
 from hookrl.core.parts.state import State, attribute_variables
+from hookrl.core.parts.targets import Targets
 from hookrl.core.xla.variables import layers_of, variables_of
 
 # A report has these beside the learner's stats.

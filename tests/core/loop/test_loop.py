@@ -15,8 +15,8 @@ from hookrl.core.loop.program import Program, Workload
 from hookrl.core.loop.schedule import COLLECT, Clock, Step
 from hookrl.core.ops.nests import zeros
 from hookrl.core.parts.learner import Update
-from hookrl.core.parts.networks import Targets
 from hookrl.core.parts.state import Counters, RandomStreams
+from hookrl.core.parts.targets import Targets
 from hookrl.core.xla.faults import Faults
 from support import MODES
 
