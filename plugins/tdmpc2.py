@@ -1,5 +1,6 @@
 """TD-MPC2 (Hansen et al. 2024): a world model of latent states, and a planner that acts in it."""
 
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -10,14 +11,15 @@ from gymnasium import spaces
 
 import hookrl
 from hookrl import HookRLError, Outputs, Policy, SampleBatch, Seed, hookimpl, hookspec, option
-from hookrl.distributions import DiagGaussian, SquashedGaussian
-from hookrl.ops import inverse_symlog, random_normal
+from hookrl.distributions import SquashedGaussian
+from hookrl.ops import inverse_symlog
+from hookrl.plugins.planning import Planner, PlannerConfig
 
 SIMPLEX = 8  # A latent state is made of softmaxes of this size.
 RARELY = 6.0  # Is taken off the logit of a termination, so that it starts out as rare.
 
 
-class TDMPC2Config(hookrl.ReplayConfig, hookrl.TargetConfig):
+class TDMPC2Config(PlannerConfig, hookrl.ReplayConfig, hookrl.TargetConfig):
     """The config of `tdmpc2`."""
 
     lr = 1e-3
@@ -33,23 +35,15 @@ class TDMPC2Config(hookrl.ReplayConfig, hookrl.TargetConfig):
     latent_size: int = option(64, "Numbers in a latent state, in groups of 8.", minimum=SIMPLEX)
     hiddens: tuple[int, ...] = option((128, 128), "Widths of the model's MLPs.", minimum=1)
     num_bins: int = option(65, "Bins of a reward or a value.", minimum=3, maximum=10_000)
-    horizon: int = option(3, "Steps that it learns and plans ahead.", minimum=1, maximum=100)
     rho: float = option(0.5, "The weight of each step, against the one before.", above=0, maximum=1)
     consistency_coeff: float = option(20.0, "The weight of the latent error.", minimum=0)
     value_coeff: float = option(0.1, "The weight of rewards and of values.", minimum=0)
     entropy_coeff: float = option(1e-4, "The weight of the prior's entropy.", minimum=0)
-    iterations: int = option(4, "Rounds of planning. 0: the prior acts.", minimum=0, maximum=100)
-    num_samples: int = option(128, "Plans in a round.", minimum=2, maximum=100_000)
-    num_prior_samples: int = option(8, "Those of them that the prior makes.", minimum=1)
-    num_elites: int = option(16, "The best of them, which make the next round's.", minimum=1)
-    temperature: float = option(0.5, "Sharpens the elites' weights, in 1 / reward scale.", above=0)
-    min_std: float = option(0.05, "The least spread of the plans.", above=0)
 
     def validate(self) -> None:
+        super().validate()
         if self.latent_size % SIMPLEX:
             raise HookRLError(f"latent_size must be a multiple of {SIMPLEX}.")
-        if max(self.num_elites, self.num_prior_samples) >= self.num_samples:
-            raise HookRLError("num_samples must be above num_elites and num_prior_samples.")
 
 
 class TDMPC2Hooks:
@@ -77,13 +71,6 @@ def simnorm(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.nn.softmax(tf.reshape(x, [-1, SIMPLEX])), [-1, x.shape[-1]])
 
 
-def elite_shares(scores: tf.Tensor, count: int) -> tf.Tensor:
-    """They fade to 0 at the first that is left out, so that rounding cannot change an action."""
-    best = tf.math.top_k(scores, count + 1).values
-    weights = tf.nn.relu(tf.exp(scores - best[:, :1]) - tf.exp(best[:, -1:] - best[:, :1])) + 1e-6
-    return weights / tf.reduce_sum(weights, 1, keepdims=True)
-
-
 class Head(keras.layers.Layer):
     """The latent state, and from it the prior, whose loss does not reach the encoder."""
 
@@ -100,13 +87,6 @@ class Head(keras.layers.Layer):
         return {"latent": z, "action_dist_inputs": self.prior(tf.stop_gradient(z))}
 
 
-class Clipped(DiagGaussian):
-    """What the planner has found for the first step."""
-
-    def sample(self, seed: tf.Tensor) -> tf.Tensor:
-        return tf.clip_by_value(super().sample(seed), -1.0, 1.0)
-
-
 class TDMPC2(hookrl.Algorithm):
     """TD-MPC2: learns a world model of latent states, and plans each action in it."""
 
@@ -115,18 +95,12 @@ class TDMPC2(hookrl.Algorithm):
     hookspecs = TDMPC2Hooks
     action_spaces = (spaces.Box,)
     continuous_distribution = SquashedGaussian
-    search_space: ClassVar = {
-        "lr": "log:2e-4..3e-3",
-        "gamma": [0.95, 0.98, 0.99],
-        "horizon": [2, 3, 5],
-    }
+    search_space: ClassVar = {"lr": "log:2e-4..3e-3", "gamma": [0.95, 0.99], "horizon": [2, 3, 5]}
 
     @hookimpl
     def validate_spaces(self, action_space: Any, config: TDMPC2Config) -> None:
         if not (action_space.is_bounded() and config.normalize_actions):
-            raise HookRLError(
-                "tdmpc2 plans within bounds, so it needs those and normalize_actions."
-            )
+            raise HookRLError("tdmpc2 plans within bounds, and needs those and normalize_actions.")
 
     @hookimpl
     def make_model(self, policy: Policy, config: TDMPC2Config) -> Any:
@@ -137,9 +111,8 @@ class TDMPC2(hookrl.Algorithm):
         config, self.size = policy.config, policy.num_outputs // 2
         inputs, self.prior = config.latent_size + self.size, policy.model.heads[0].prior
         self.bins = inverse_symlog(np.linspace(-8, 8, config.num_bins, dtype=np.float32)).numpy()
-        self.dynamics = policy.track(
-            "dynamics", mlp(config, inputs, config.latent_size, "glorot_uniform")
-        )
+        dynamics = mlp(config, inputs, config.latent_size, "glorot_uniform")
+        self.dynamics = policy.track("dynamics", dynamics)
         self.outcome = policy.track("outcome", mlp(config, inputs, config.num_bins + 1))
 
         def critics() -> Any:
@@ -154,10 +127,7 @@ class TDMPC2(hookrl.Algorithm):
         policy.add_objective("actor", self.prior)
         policy.use_subsequences(config.horizon)
         if config.iterations:
-            policy.add_state("plan", tf.zeros([config.horizon, self.size]))
-            # Without exploration it plans with the same numbers each time, as an export must.
-            shape = [config.iterations, config.horizon, config.num_samples, self.size]
-            self.steady_noise = random_normal(shape, tf.constant([0, 0])).numpy()
+            self.planner = Planner(policy)
 
     def mean(self, logits: tf.Tensor) -> tf.Tensor:
         """In reward scales. Opposite bins cancel first, as the outer ones' rounding is large."""
@@ -167,9 +137,8 @@ class TDMPC2(hookrl.Algorithm):
     def cross_entropy(self, logits: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         """To the weights on two neighbouring bins whose mean is the target."""
         above = tf.clip_by_value((target[:, None] - self.bins[:-1]) / np.diff(self.bins), 0.0, 1.0)
-        weights = tf.pad(above, [(0, 0), (1, 0)], constant_values=1.0) - tf.pad(
-            above, [(0, 0), (0, 1)]
-        )
+        passed = tf.pad(above, [(0, 0), (1, 0)], constant_values=1.0)
+        weights = passed - tf.pad(above, [(0, 0), (0, 1)])
         return -tf.reduce_sum(tf.stop_gradient(weights) * tf.nn.log_softmax(logits), -1)
 
     def joined(self, z: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
@@ -235,8 +204,8 @@ class TDMPC2(hookrl.Algorithm):
         return config.consistency_coeff * outputs["latent_loss"] + predictions + outputs["end_loss"]
 
     def returns(self, config: TDMPC2Config, z: tf.Tensor, plans: tf.Tensor) -> tf.Tensor:
-        """What the model expects of `[horizon, rows, action]` plans, and then of the prior."""
-        total, discount = 0.0, 1.0
+        """What the model expects of each plan, and then of the prior."""
+        z, total, discount = tf.repeat(z, config.num_samples, 0), 0.0, 1.0
         for actions in tf.unstack(plans):
             given = self.joined(z, actions)
             outcome = self.outcome(given)
@@ -244,10 +213,10 @@ class TDMPC2(hookrl.Algorithm):
             discount *= config.gamma * tf.sigmoid(RARELY - outcome[:, 0])
             z = simnorm(self.dynamics(given))
         last = SquashedGaussian(self.prior(z)).deterministic_sample()
-        return total + discount * tf.reduce_mean(self.values(self.critic, z, last), 1)
+        total += discount * tf.reduce_mean(self.values(self.critic, z, last), 1)
+        return tf.reshape(total, [-1, config.num_samples])
 
     def prior_plans(self, z: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
-        """`[horizon, rows, samples, action]`, from noise that is the same for all rows."""
         z, plans = tf.repeat(z, noise.shape[1], 0), []
         for drawn in tf.unstack(noise):
             prior = SquashedGaussian(tf.reshape(self.prior(z), [-1, len(drawn), 2 * self.size]))
@@ -259,26 +228,13 @@ class TDMPC2(hookrl.Algorithm):
     def action_distribution_fn(
         self, policy: Policy, input_dict: SampleBatch, explore: bool, outputs: Outputs, seed: Seed
     ) -> Any:
-        """Model-predictive path integral control, from what is left of the last step's plan."""
         if "plan" not in input_dict:
             return None  # In learning, the distribution is the prior's.
-        config, z = policy.config, policy.forward(input_dict)["latent"]
-        noise = random_normal(self.steady_noise.shape, seed) if explore else self.steady_noise
-        of_prior, noise = tf.split(noise, [config.num_prior_samples, -1], 2)
-        suggested, z = self.prior_plans(z, of_prior[0]), tf.repeat(z, config.num_samples, 0)
-        mean = tf.transpose(input_dict["plan"], [1, 0, 2])[:, :, None]
-        std = 2 * tf.ones_like(mean)
-        for drawn in tf.unstack(noise):
-            plans = tf.concat([suggested, tf.clip_by_value(mean + std * drawn[:, None], -1, 1)], 2)
-            flat = tf.reshape(plans, [config.horizon, -1, self.size])
-            values = tf.reshape(self.returns(config, z, flat), [-1, config.num_samples])
-            shares = elite_shares(config.temperature * values, config.num_elites)[..., None]
-            mean = tf.reduce_sum(shares * plans, 2, keepdims=True)
-            variance = tf.reduce_sum(shares * tf.square(plans - mean), 2, keepdims=True)
-            std = tf.clip_by_value(tf.sqrt(variance), config.min_std, 2.0)
-        outputs["plan"] = tf.pad(tf.transpose(mean[1:, :, 0], [1, 0, 2]), [(0, 0), (0, 1), (0, 0)])
-        inputs = tf.concat([mean[0, :, 0], tf.math.log(std[0, :, 0])], 1)
-        return inputs, lambda x: Clipped(x, shape=policy.action_space.shape), []
+        z = policy.forward(input_dict)["latent"]
+        suggest = functools.partial(self.prior_plans, z)
+        returns = functools.partial(self.returns, policy.config, z)
+        seed_or_none = seed if explore else None
+        return self.planner.distribution(suggest, returns, input_dict, outputs, seed_or_none)
 
     @hookimpl
     def stats_fn(self, train_batch: SampleBatch, outputs: Outputs) -> dict[str, Any]:

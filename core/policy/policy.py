@@ -334,9 +334,8 @@ class Policy:
         as it does an n-step return. `valid` is false after the episode's end. Batch sizes still
         count steps.
         """
-        self._in_setup("use_subsequences").schema.subsequence_length = whole_number(
-            length, "length", 1
-        )
+        schema = self._in_setup("use_subsequences").schema
+        schema.subsequence_length = whole_number(length, "length", 1)
 
     def add_state(self, name: str, initial: Any) -> None:
         """Add a value that the acting hooks carry from step to step of an episode, such as a plan.

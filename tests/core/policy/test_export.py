@@ -19,6 +19,7 @@ STEPS, ROWS = 10, 100
 BOX = spaces.Box(-10, 10, (3,))
 MASKED = spaces.Dict(action_mask=spaces.MultiBinary(4), place=spaces.Discrete(5, start=1), x=BOX)
 LSTM = {"model.use_lstm": True, "model.lstm_cell_size": 8, "model.framestack": 2}
+PLANNER = {"hiddens": [8], "iterations": 2, "num_samples": 32, "num_bins": 5}
 
 
 def negated():
@@ -39,6 +40,8 @@ CASES = {
     "sac": lambda: make(
         {}, [], spaces.Box(-1, 1, (3,), np.float64), spaces.Box(2, 10, (2,)), "sac"
     ),
+    "simba": lambda: make({"actor_width": 8}, [], BOX, spaces.Box(2, 10, (2,)), "simba"),
+    "planner": lambda: make(PLANNER, [], BOX, spaces.Box(-1, 1, (2,)), "tdmpc2"),
     "float64": lambda: make({}, [], BOX, spaces.Box(0.1, 0.3, (2,), np.float64), "td3"),
 }
 
