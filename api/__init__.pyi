@@ -28,6 +28,7 @@ from .core.config.options import Config as Config
 from .core.config.options import Schedule as Schedule
 from .core.config.options import option as option
 from .core.datasets.files import read_dataset as read_dataset
+from .core.envs.ids import make_env as make_env
 from .core.envs.opening import describe_agents as describe_agents
 from .core.envs.tensor_env import TensorEnv as TensorEnv
 from .core.hooks.plugins import Algorithm as Algorithm

@@ -114,6 +114,8 @@ def config_page() -> list[str]:
 
 def flag_with_value(action: argparse.Action) -> str:
     value = "|".join(action.choices or [str(action.metavar or action.dest.upper())])
+    if isinstance(action, argparse.BooleanOptionalAction):
+        return " or ".join(f"`{flag}`" for flag in action.option_strings)
     words = [*action.option_strings[-1:], *([] if action.nargs == 0 else [value])]
     return "`" + " ".join(words).replace("|", "` or `") + "`"
 

@@ -21,7 +21,8 @@ _TOPICS = {
     ),
     "training": (
         "Training and evaluation",
-        "train resume evaluate TrainResult EvalResult Episode TensorEnv HookRLError HookRLWarning",
+        "train resume evaluate TrainResult EvalResult Episode make_env TensorEnv HookRLError "
+        "HookRLWarning",
     ),
     "experiments": ("Experiments", "sweep tune compare Comparison plot without_secrets"),
     "logs": (

@@ -39,7 +39,7 @@ class CentralCritic(Extension):
         if config.model.use_lstm and (
             config.n_step > 1 or config.replay_buffer_config.replay_burn_in
         ):
-            raise HookRLError("With an LSTM, central_critic needs n_step 1 and no burn-in.")
+            raise HookRLError("With memory, central_critic needs n_step 1 and no burn-in.")
 
     @hookimpl(wrapper=True)
     def make_encoder(self, policy: Policy, role: str) -> Any:
@@ -57,7 +57,7 @@ class CentralCritic(Extension):
         if not self.roles:
             raise HookRLError(
                 "central_critic needs an algorithm with a value function or critics, such as ppo "
-                "or sac, and these must come from the catalog with an encoder of their own: not "
+                "or sac, and these must be built-in models with an encoder of their own: not "
                 "with vf_share_layers or model.share_encoder. For Q-learners there is qmix."
             )
         # The actions never depend on it, so acting goes on without it outside training.

@@ -51,7 +51,7 @@ class DAgger(Extension):
         spec = tf.TensorSpec(taken.shape, tf.float32)
         labels = policy.call_python(label, [sample_batch["valid"], sample_batch["obs"]], spec)
         column = "actions" if policy.algorithm.needs_dataset else "expert_actions"
-        sample_batch[column] = policy.policy_actions(labels)
+        sample_batch[column] = policy.to_policy_units(labels)
 
     @hookimpl
     def extra_loss(self, policy: Policy, train_batch: SampleBatch) -> Any:

@@ -52,7 +52,7 @@ class HER(Extension):
 
     name = "her"
     # The later actions were aimed at another goal, and a stored memory would hold that one.
-    algorithm_defaults: ClassVar = {"n_step": 1, "model.after_memory": ["desired_goal"]}
+    algorithm_defaults: ClassVar = {"n_step": 1, "model.bypass_memory": ["desired_goal"]}
     Config = HERConfig
 
     @hookimpl
@@ -68,9 +68,9 @@ class HER(Extension):
             )
         if not issubclass(policy.algorithm.source, Replay) or policy.algorithm.needs_dataset:
             raise HookRLError("her needs an algorithm that replays an environment's steps.")
-        if config.model.use_lstm and "desired_goal" not in config.model.after_memory:
+        if config.model.use_lstm and "desired_goal" not in config.model.bypass_memory:
             raise HookRLError(
-                "her cannot relabel a memory. Put desired_goal in model.after_memory."
+                "her cannot relabel a memory. Put desired_goal in model.bypass_memory."
             )
 
     @hookimpl

@@ -58,7 +58,7 @@ class CostForecast:
         policy.add_objective("cost", model, lr=1e-3)
 
     def count_logs(self, fragment: SampleBatch) -> None:
-        logged = fragment["valid"] & fragment["is_logged"]
+        logged = fragment["valid"] & fragment["from_dataset"]
         ends = logged & (fragment["terminateds"] | fragment["truncateds"])
         self.logs.assign_add([tf.reduce_sum(tf.cast(x, tf.float32)) for x in (logged, ends)])
 
@@ -67,10 +67,10 @@ class CostForecast:
         return tf.stop_gradient(policy.forward(rows, self.model)["sums"])
 
     def loss(self, policy: Policy, batch: SampleBatch, outputs: Outputs, limit: float) -> tf.Tensor:
-        known = tf.get_static_value(batch["is_logged"], partial=True)
+        known = tf.get_static_value(batch["from_dataset"], partial=True)
         if known is not None and any(each is not None and not each for each in known):
             return tf.zeros([])  # In an environment it takes no time.
-        is_offline = outputs["is_offline"] = tf.reduce_all(batch["is_logged"])
+        is_offline = outputs["is_offline"] = tf.reduce_all(batch["from_dataset"])
         is_single = tf.reduce_all(batch["n_steps"] <= 1)
         policy.check(is_single | ~is_offline, "On a dataset, lagrangian needs dataset_n_step=1.")
         cost, share = batch[self.column] / limit, tf.math.divide_no_nan(self.logs[1], self.logs[0])
@@ -112,7 +112,11 @@ class Lagrangian(Extension):
 
     def observe(self, fragment: SampleBatch) -> None:
         """An episode's cost is the recent cost over the recent ends, so no episode is followed."""
-        config, state, valid = self.config, self.state, fragment["valid"] & ~fragment["is_logged"]
+        config, state, valid = (
+            self.config,
+            self.state,
+            fragment["valid"] & ~fragment["from_dataset"],
+        )
         ends = valid & (fragment["terminateds"] | fragment["truncateds"])
         ended = tf.reduce_sum(tf.cast(ends, tf.float32))
         cost = state["open_cost"] + tf.reduce_sum(

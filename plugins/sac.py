@@ -32,10 +32,10 @@ class SACConfig(CriticConfig):
     alpha_lr: Schedule | None = option(None, "The temperature's own learning rate. None: lr.")
     policy_delay: int = option(1, "Critic updates for each of the actor and targets.", minimum=1)
     target_entropy: float | None = option(
-        None, "The entropy to hold. None: by element_entropy, and half the most of choices."
+        None, "The entropy to hold. None: that of the dims, plus half the largest of any choices."
     )
-    element_entropy: float = option(
-        -0.5, "The entropy to hold for each element of a Box.", formerly=-1.0
+    target_entropy_per_dim: float = option(
+        -0.5, "The entropy to hold for each dimension of a Box.", formerly=-1.0
     )
 
 
@@ -113,4 +113,4 @@ class SAC(ActorCritic):
         elements = sum(box.low.size for box in boxes_in(policy.action_space))
         choices = choices_of(policy.distribution(batch), batch["actions"])
         most = sum(most_entropy(part) for part, _ in choices)
-        return policy.config.element_entropy * elements + 0.5 * most
+        return policy.config.target_entropy_per_dim * elements + 0.5 * most

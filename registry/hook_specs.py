@@ -51,7 +51,7 @@ class EngineHooks:
     ) -> keras.Model | None:
         """Return a new Keras 3 model from observations to the action distribution's inputs.
 
-        It is called a second time for a target network. Default: the catalog's model.
+        It is called a second time for a target network. Default: the built-in model.
         """
 
     @spec_with("first", traced=False)
@@ -60,7 +60,7 @@ class EngineHooks:
     ) -> keras.Layer | None:
         """Return a new Keras layer from observations to one vector of features for each row.
 
-        The catalog asks for one for each tower of each model. `role` is `"policy"`, `"value"` or
+        It is asked once for each network of a built-in model. `role` is `"policy"`, `"value"` or
         `"critic"`. The layer gets observations in their space's structure, with an axis of frames
         after the rows if `model.framestack` is above 1. A critic's actions join its vector, and the
         `fcnet_hiddens` layers follow. Default: standardised inputs, convolutions for images, and
@@ -75,7 +75,7 @@ class EngineHooks:
     def make_memory(
         self, role: Role, config: AlgorithmConfig, policy: Policy
     ) -> keras.Layer | None:
-        """Return a new recurrent cell, to follow the `fcnet_hiddens` layers of one tower.
+        """Return a new recurrent cell, to follow the `fcnet_hiddens` layers of one network.
 
         Like Keras's cells, it has a `state_size`, and `call(inputs, states)` gives `(outputs,
         states)` for one step. An episode starts from zeros. It may also have a method

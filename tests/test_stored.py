@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hookrl
-from stored import probe, small_runs
+from stored import later_runs, probe, small_runs
 from support import ROOT, close, slow
 
 STORED = ROOT / "tests/stored/format_1"
@@ -68,3 +68,20 @@ def test_a_run_goes_on_as_it_would_have_also_once_it_is_saved_anew(folder, tmp_p
     assert json.loads((run / "run.json").read_text())["format_version"] == 3
     policy = hookrl.resume(run, small_runs.STEPS + small_runs.MORE, env=env).policy
     close(policy.get_weights(flat=True), np.load(folder / "later_weights.npy"), atol=1e-6)
+
+
+@folders("format_3", slow_ones=set(later_runs.RUNS) - {"demonstrations"})
+def test_a_run_with_what_format_3_added_goes_on_as_it_would_have(folder, tmp_path):
+    run, env = shutil.copytree(folder / "run", tmp_path / "run"), later_runs.RUNS[folder.name][2]
+    policy = hookrl.resume(run, small_runs.STEPS + small_runs.MORE, env=env).policy
+    close(policy.get_weights(flat=True), np.load(folder / "later_weights.npy"), atol=1e-5)
+
+
+def test_a_live_run_has_its_rewards_and_its_open_episode(tmp_path):
+    folder = ROOT / "tests/stored/format_3_live"
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    with hookrl.Live(hookrl.load(run), run, reward_timeout=1e12) as live:
+        live.report(int((folder / "waiting_id.txt").read_text()), 10)
+        live.end("open", [0.6])
+    status = [live.status()[name] for name in ("timestep", "episodes", "episode_return_mean")]
+    assert status == [4, 2, (3 + 30) / 2]

@@ -164,7 +164,7 @@ class Conformance:
         parts = parts_of(policy)
         batch, objectives, pairs = play(policy), parts.learner.objectives, list[Any]()
         # An objective may learn from a dataset's steps alone.
-        for rows in (batch, batch.replace(is_logged=np.ones(len(batch["rewards"]), bool))):
+        for rows in (batch, batch.replace(from_dataset=np.ones(len(batch["rewards"]), bool))):
             grads, _ = policy.compute_gradients(rows)
             grads = grads if isinstance(grads, dict) else {objectives.primary.name: grads}
             pairs += [x for o in objectives for x in zip(o.variables, grads[o.name], strict=True)]

@@ -121,7 +121,10 @@ def measure(task: Task, seed: int, folder: Path, policy: Any, setup: Setup) -> d
     import hookrl
 
     rows = [{key: float(x or "nan") for key, x in row.items()} for row in read_metrics(folder)]
-    measured = {}
+    measured: dict[str, Any] = {}
+    if task.algorithm == "auto":
+        algorithm, _, hooks = hookrl.recommend(environment(task, seed), task.steps)
+        measured["chosen"] = " + ".join([algorithm, *hooks])
     if task.halfway_target is not None:
         measured["halfway"] = score(task, seed, policy)
         rows += hookrl.train(policy, setup.data, setup.steps).metrics

@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import against_time
 import numpy as np
 from one_run import folder_of, run_of
 from tasks import SECTIONS, TASKS, Task
@@ -86,6 +87,8 @@ def table(tasks: list[Task], results: dict[str, Any]) -> str:
         if not current_runs(results, task):
             steps = runs[0].get("steps", task.steps)
             task = dataclasses.replace(task, note=f"{task.note} †", steps=steps)
+        if chosen := runs[0].get("chosen"):
+            task = dataclasses.replace(task, algorithm=chosen)
         seconds = float(np.mean([each["seconds"] for each in runs]))
         if task.halfway_target is not None:
             half = dataclasses.replace(
@@ -120,6 +123,7 @@ def publish(results: dict[str, Any]) -> None:
         re.sub(r"(?m)(^\|.*\n)+", lambda _: next(tables), page.read_text(), count=len(SECTIONS))
     )
     draw(results, DOCS / "images" / "learning.png")
+    against_time.draw(results, DOCS / "images" / "against-time.png")
 
 
 def main() -> None:

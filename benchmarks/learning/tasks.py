@@ -69,7 +69,10 @@ class Task:
 
     @property
     def name(self) -> str:
-        return f"{self.label} {self.env}" + (", in other units" if self.in_other_units else "")
+        steps = f" {self.steps}" if self.algorithm == "auto" else ""
+        return f"{self.label} {self.env}{steps}" + (
+            ", in other units" if self.in_other_units else ""
+        )
 
 
 def twice_sac(mean_of: MeanOf) -> float:
@@ -161,6 +164,7 @@ SECTIONS = {
         for name, published in _ON_CONTROL.items()
     ],
     "Other units": [],  # Filled in below.
+    "Chosen by auto": [],  # Likewise.
     "Images": [
         Task("dqn", BREAKOUT, 1_000_000, 9),
         Task("ppo", DOOR_KEY, 200_000, 0.9),
@@ -280,5 +284,26 @@ _BY_NAME = {task.name: task for tasks in SECTIONS.values() for task in tasks}
 SECTIONS["Other units"] += [
     dataclasses.replace(_BY_NAME[name], in_other_units=True, published="")
     for name in _ALSO_IN_OTHER_UNITS
+]
+_ALSO_BY_AUTO = [
+    *(f"dqn {env}" for env in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3")),
+    *(f"ppo {env}" for env in (PENDULUM, "LunarLander-v3", "Hopper-v5", DOOR_KEY)),
+    *(f"{algorithm} {PENDULUM}" for algorithm in ("tdmpc2", "tqc")),
+    f"tdmpc2 {CHEETAH_RUN}",
+    f"dqn {BREAKOUT}",
+    f"dqn + her {BITS}",
+    f"sac + her {MAZE}",
+]
+SECTIONS["Chosen by auto"] += [
+    Task(
+        "auto",
+        task.env,
+        2 * task.steps,
+        task.target,
+        measure=task.measure,
+        episodes=task.episodes,
+        in_other_units=True,
+    )
+    for task in map(_BY_NAME.__getitem__, _ALSO_BY_AUTO)
 ]
 TASKS = [task for tasks in SECTIONS.values() for task in tasks]

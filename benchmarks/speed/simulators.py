@@ -31,7 +31,7 @@ COMPARISONS: dict[str, tuple[str, int, dict[str, tuple[str, dict[str, Any]]]]] =
             "in turn": ("Ant-v5", ROLLOUTS),
             "`async`, a process for each copy": (
                 "Ant-v5",
-                ROLLOUTS | ASYNC | {"num_env_workers": 16},
+                ROLLOUTS | ASYNC | {"num_env_processes": 16},
             ),
             "`async`": ("Ant-v5", ROLLOUTS | ASYNC),
             "EnvPool": ("envpool/Ant-v5", ROLLOUTS),

@@ -25,7 +25,7 @@ _ALWAYS_STORED = {
 }
 _VALID = "_valid"
 DERIVED = {"discounts": FLOAT, "weights": FLOAT, "valid": BOOL, "n_steps": INT, "seq_lens": INT}
-DERIVED[IS_LOGGED := "is_logged"] = BOOL
+DERIVED[FROM_DATASET := "from_dataset"] = BOOL
 # The environment's step at which an action was chosen, by which other agents' rows are found.
 CLOCK = "agents/clock"
 

@@ -18,7 +18,7 @@ ExplorationType = Literal[
 
 
 class ModelConfig(Config):
-    """The `model` keys, which the model catalog reads."""
+    """The `model` keys, from which hookrl builds its models."""
 
     fcnet_hiddens: tuple[int, ...] = option((64, 64), "Widths of the dense layers.", minimum=1)
     fcnet_activation: Activation = option("relu", "Activation of the dense layers.")
@@ -56,8 +56,8 @@ class ModelConfig(Config):
     lstm_cell_size: int = option(64, "Width of the memory.", minimum=1, needs="use_lstm")
     lstm_use_prev_action: bool = option(False, "Feed the previous action to the model.")
     lstm_use_prev_reward: bool = option(False, "Feed the previous reward to the model.")
-    after_memory: tuple[str, ...] = option(
-        (), "The keys of a Dict observation that join only after any memory."
+    bypass_memory: tuple[str, ...] = option(
+        (), "The keys of a Dict observation that skip any memory, and join its output."
     )
     max_seq_len: int = option(16, "Steps in a recurrent model's training sequence.", minimum=1)
 
@@ -151,7 +151,7 @@ class AlgorithmConfig(Config):
     grad_clip_by: Literal["value", "norm", "global_norm"] = option(
         "global_norm", "What grad_clip limits."
     )
-    model: ModelConfig = option(ModelConfig(), "The catalog's model.")
+    model: ModelConfig = option(ModelConfig(), "The built-in model.")
     exploration_config: ExplorationConfig = option(ExplorationConfig(), "Exploration.")
     observation_filter: Literal["auto", "MeanStdFilter", "NoFilter"] = option(
         "auto", "auto: the built-in model standardises its inputs. MeanStdFilter: so does your own."
@@ -166,9 +166,9 @@ class AlgorithmConfig(Config):
     gym_env_vectorize_mode: Literal["sync", "async"] = option(
         "sync", "async steps the copies in other processes."
     )
-    num_env_workers: int | None = option(
+    num_env_processes: int | None = option(
         None,
-        "Those processes. None: one a core if the copies can share them, and else one a copy.",
+        "Processes for async copies. None: one a core if copies can share, else one a copy.",
         minimum=1,
     )
     max_env_restarts: int = option(
@@ -196,8 +196,8 @@ class AlgorithmConfig(Config):
             yield "lr_decay has no effect beside lr_schedule."
         if self.grad_clip is None and self.grad_clip_by != self._options["grad_clip_by"].default:
             yield "grad_clip_by has no effect without grad_clip."
-        if self.num_env_workers and not steps_in_processes(self):
-            yield "num_env_workers has no effect without gym_env_vectorize_mode async."
+        if self.num_env_processes and not steps_in_processes(self):
+            yield "num_env_processes has no effect without gym_env_vectorize_mode async."
 
 
 def steps_in_processes(config: AlgorithmConfig) -> bool:
@@ -218,8 +218,8 @@ class ReplayConfig(AlgorithmConfig):
     n_step: int = option(1, "Rewards summed before bootstrapping.", minimum=1)
     dataset_n_step: int | None = option(
         None,
-        "n_step on a dataset, whose later actions are another policy's. None, or if you set only "
-        "n_step: that.",
+        "n_step on a dataset, whose later actions are another policy's. It follows n_step if it "
+        "is None, or if you set only n_step.",
         minimum=1,
         formerly=None,
     )

@@ -16,7 +16,7 @@ import tree
 from hookrl.core.base.errors import DataError, import_extra
 from hookrl.core.base.redacting import without_secrets
 from hookrl.core.datasets.dataset import Dataset
-from hookrl.core.envs.ids import MINIGRID, make_env
+from hookrl.core.envs.ids import MINIGRID, make_registered
 from hookrl.core.envs.names import record_spec
 from hookrl.core.storage.archive import writing
 
@@ -106,7 +106,7 @@ def write_folder(dataset: Dataset, path: Path) -> None:
     is_minigrid = dataset.env and dataset.env["id"].startswith(MINIGRID)
     is_plain = dataset.env and not (is_minigrid or dataset.env.get("wrappers"))
     if dataset.env is not None and is_plain and dataset.env["id"] in gym.registry:
-        with make_env(dataset.env["id"], dataset.env["keywords"]) as env:
+        with make_registered(dataset.env["id"], dataset.env["keywords"]) as env:
             spec = env.spec and dataclasses.replace(
                 env.spec, kwargs=without_secrets(env.spec.kwargs)
             )

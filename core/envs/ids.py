@@ -102,7 +102,7 @@ class EnvId:
         if names_file(self.id):
             env = _checked(Call(self.id, (), self.keywords)(), self.id)
         else:
-            env = make_env(self.id, self.keywords, observation_space)
+            env = make_registered(self.id, self.keywords, observation_space)
         is_minigrid = self.id.rpartition(":")[2].startswith(MINIGRID)
         env = with_true_range(env) if is_minigrid else env
         for wrapper in self.wrappers:
@@ -115,6 +115,15 @@ class EnvId:
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> "EnvId":
         return cls(record["id"], dict(record["keywords"]), tuple(record.get("wrappers", ())))
+
+
+def make_env(env_id: str, /, **keywords: Any) -> Any:
+    """One copy of the environment that `train` makes of this id, with the same preprocessing.
+
+    Unlike `gym.make`, it knows `file.py:factory` and the ids of DeepMind Control, EnvPool and
+    PettingZoo.
+    """
+    return EnvId(env_id, keywords)()
 
 
 def is_env(env: Any) -> bool:
@@ -219,7 +228,7 @@ def recorded_env(record: Mapping[str, Any] | None, folder: object) -> EnvId:
     return EnvId.of(record)
 
 
-def make_env(
+def make_registered(
     env_id: str, keywords: Mapping[str, Any] | None = None, observation_space: Any = None
 ) -> gym.Env[Any, Any]:
     """`gym.make`, also for `module:Env-v0`, and for the ids of PettingZoo and EnvPool.
@@ -292,7 +301,7 @@ def _make_control_task(env_id: str, keywords: dict[str, Any]) -> gym.Env[Any, An
     if name not in gym.registry:
         hint = did_you_mean(env_id, [x for x in gym.registry if x.startswith(_CONTROL)])
         raise HookRLError(f"There is no environment {env_id!r}.{hint}")
-    return gym.wrappers.RepeatAction(make_env(f"shimmy:{name}", keywords), repeat)
+    return gym.wrappers.RepeatAction(make_registered(f"shimmy:{name}", keywords), repeat)
 
 
 def _register_minatar(env_id: str) -> None:

@@ -90,7 +90,7 @@ def open_envs(first: FirstCopy, copies: int, configs: Sequence[AlgorithmConfig] 
     if isinstance(env, gym.vector.VectorEnv):
         return VectorEnvs(env, agents, factory)
     if factory and any(map(steps_in_processes, configs)):
-        workers = max(config.num_env_workers or 0 for config in configs) or None
+        workers = max(config.num_env_processes or 0 for config in configs) or None
         envs = AsyncEnvs(env, agents, copies, factory, workers)
         env.close()
         return envs

@@ -71,17 +71,22 @@ class OtherAgents:
     """
 
     def __init__(
-        self, parts: Parts, store: Store, lenders: list[Lender], seating: Seating, is_logged: bool
+        self,
+        parts: Parts,
+        store: Store,
+        lenders: list[Lender],
+        seating: Seating,
+        from_dataset: bool,
     ) -> None:
         self._reads, self._gamma = parts.schema.other_reads, parts.config.gamma
         self._faults, self._store, self._lenders = parts.faults, store, lenders
         self._ids = [x for x in seating.order if any(x in each.ids for each in lenders)]
-        self._turn_based, self._is_logged = seating.turn_based, is_logged
+        self._turn_based, self._from_dataset = seating.turn_based, from_dataset
 
     def _reader(self, lender: Lender, names: set[str] | None) -> tuple[BatchReader, set[str]]:
         schema = lender.clipper.schema
         reader = BatchReader(
-            lender.store, schema, self._gamma, in_team=True, is_logged=self._is_logged
+            lender.store, schema, self._gamma, in_team=True, from_dataset=self._from_dataset
         )
         return reader, columns_wanted(self._reads, names, schema)
 

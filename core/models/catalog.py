@@ -79,7 +79,7 @@ class Recipe:
         values: the names of the outputs that are multiplied by `return_scale`, if there is one.
         prev_rewards: the statistics of that input.
         pointing: the heads that score each element of the part of `obs` at `pointed_path`.
-        after_memory: by key, the spaces of the parts of `obs` that no memory sees.
+        bypass_memory: by key, the spaces of the parts of `obs` that no memory sees.
         observations: gives the statistics for those.
     """
 
@@ -94,7 +94,7 @@ class Recipe:
     prev_rewards: ColumnStatistics
     pointing: frozenset[str]
     pointed_path: tuple[Any, ...]
-    after_memory: Mapping[str, Any]
+    bypass_memory: Mapping[str, Any]
     observations: Callable[[], ColumnStatistics]
 
     def views(self) -> dict[str, tuple[ViewRequirement, list[Any]]]:
@@ -159,7 +159,7 @@ class CatalogModel(keras.Model):
         cells = [cell for cell in cells if cell is not None]
         # Its memory is of what happened, so the action that it values joins only afterwards.
         self._late = ("actions",) if recipe.with_actions and recipe.is_critic and cells else ()
-        self._late_keys = tuple(recipe.after_memory) if cells else ()
+        self._late_keys = tuple(recipe.bypass_memory) if cells else ()
         self.standardizer = Standardizer(recipe.observations()) if self._late_keys else None
         self._early = tuple(name for name in views if name not in ("frames", *self._late))
         others = [leaf for name in self._early for leaf in views[name][1]]
@@ -172,7 +172,7 @@ class CatalogModel(keras.Model):
         late += [
             _standardized(leaf)
             for key in self._late_keys
-            for leaf in leaf_spaces(recipe.after_memory[key])
+            for leaf in leaf_spaces(recipe.bypass_memory[key])
         ]
         self.late_towers = [
             Tower(keras.layers.Identity(), late, config, recipe.edition) for _ in encoders if late

@@ -199,7 +199,7 @@ class Networks:
             prev_rewards=rewards,
             pointing=pointing,
             pointed_path=pointed_path,
-            after_memory=self._after_memory(config.model.after_memory),
+            bypass_memory=self._bypass_memory(config.model.bypass_memory),
             observations=units.observations,
         )
         roles = roles[:1] if shared else roles
@@ -219,15 +219,15 @@ class Networks:
         }
         return frozenset(wide if values_actions else wide & {DIST_INPUTS}), self.pointed[1]
 
-    def _after_memory(self, keys: Sequence[str]) -> dict[str, Any]:
+    def _bypass_memory(self, keys: Sequence[str]) -> dict[str, Any]:
         space = self._codecs.observation_space
         parts = space.spaces if isinstance(space, spaces.Dict) else {}
         for key in keys:
             if key not in parts or is_varying(parts[key]):
                 raise ConfigError(
-                    f"model.after_memory has {key!r}, which is no part of fixed size in a Dict "
+                    f"model.bypass_memory has {key!r}, which is no part of fixed size in a Dict "
                     f"observation: {space}.",
-                    "model.after_memory",
+                    "model.bypass_memory",
                 )
         return {key: parts[key] for key in keys}
 
@@ -257,7 +257,7 @@ class Networks:
         """The encoder of `model`, which from now on only the critics train."""
         if not isinstance(self.model, CatalogModel):
             raise ConfigError(
-                "model.share_encoder needs a model from the catalog. Give your own layers in a "
+                "model.share_encoder needs a built-in model. Give your own layers in a "
                 "make_encoder hook, in place of make_model.",
                 "model.share_encoder",
             )

@@ -73,4 +73,4 @@ class AddedDataset:
         columns = read_steps(self._parts, dataset, schema=schema)
         self._rows = state_variable(tf.constant(len(columns["t"]), tf.int64))
         stored = ArrayRows(tree.map_structure(state_variable, columns))
-        return BatchReader(stored, schema, self._parts.config.gamma, is_logged=True)
+        return BatchReader(stored, schema, self._parts.config.gamma, from_dataset=True)

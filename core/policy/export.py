@@ -34,6 +34,8 @@ Runner = Callable[[dict[str, Any]], dict[str, Any]]
 _ROWS, _STEPS = 256, 3
 # Rounding may break a tie between two actions the other way.
 _AGREEMENT = 0.99
+# A planner enlarges rounding. Its export may be off by so many times what a last bit changes.
+_LAST_BITS = 30
 
 
 def _names(root: str, paths: list[tuple[Any, ...]]) -> list[str]:
@@ -310,19 +312,31 @@ def _write(parts: Parts, path: Path, format: str) -> Specs:
     return {spec.name: spec for spec in graph.specs}
 
 
+def _agrees(wanted: Any, got: Any, nudged: Any) -> bool:
+    """`nudged` is what the policy gives if the last bit of each input is changed."""
+    is_whole = wanted.dtype.kind in "iu"
+    wanted, got, nudged = np.array([wanted, got, nudged], float)
+    share = np.isclose(got, wanted, rtol=1e-3, atol=1e-4).mean()
+    if is_whole:
+        return bool(share >= _AGREEMENT)
+    is_rounding = np.abs(got - wanted).sum() <= _LAST_BITS * np.abs(nudged - wanted).sum()
+    return bool(share == 1 or (share > 0.5 and is_rounding))
+
+
 def _check(graph: ExportGraph, run: Runner, format: str) -> None:
+    def of_policy(inputs: dict[str, Any]) -> Any:
+        return graph.concrete(*(tf.constant(inputs[spec.name]) for spec in graph.specs))
+
     inputs = graph.sample_inputs(_ROWS)
     for _ in range(_STEPS):
-        expected = graph.concrete(*(tf.constant(inputs[spec.name]) for spec in graph.specs))
-        actual = run(inputs)
-        valid = expected[VALID].numpy()
-        for name, value in expected.items():
-            wanted, got = np.asarray(value, float), np.asarray(actual[name], float)
-            same = wanted.shape == got.shape and np.isclose(got, wanted, rtol=1e-3, atol=1e-4)
-            if wanted.shape == got.shape and name != VALID and valid.any():
-                same = np.asarray(same)[valid]  # Runtimes differ in what they make of NaN.
-            needed = _AGREEMENT if value.dtype.is_integer else 1
-            if np.mean(same) < needed:
+        expected, actual = of_policy(inputs), run(inputs)
+        floats = {n: np.nextafter(x, 0 * x) for n, x in inputs.items() if x.dtype.kind == "f"}
+        nudged, valid = of_policy(inputs | floats), expected[VALID].numpy()
+        for name in expected:
+            # Runtimes differ in what they make of NaN.
+            rows = valid if name != VALID and valid.any() else slice(None)
+            given = [np.asarray(each[name]) for each in (expected, actual, nudged)]
+            if given[0].shape != given[1].shape or not _agrees(*(x[rows] for x in given)):
                 raise HookRLError(
                     f"The {format} export's {name} differs from the policy's. Nothing was written."
                 )

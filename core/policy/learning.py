@@ -20,7 +20,7 @@ from hookrl.core.batch.sample_batch import (
     contents_of,
     given_batches,
 )
-from hookrl.core.batch.schema import IS_LOGGED, Schema
+from hookrl.core.batch.schema import FROM_DATASET, Schema
 from hookrl.core.batch.user_columns import count_rows, read_columns
 from hookrl.core.config.options import whole_number
 from hookrl.core.ops.devices import placed_on
@@ -123,7 +123,7 @@ class NumpyLearner:
         """With the columns that the engine derives, unless the user has given them."""
         ones = np.ones(count_rows(columns), np.float32)
         derived = {"weights": ones, "valid": ones > 0, "n_steps": ones.astype(np.int32)}
-        derived[IS_LOGGED] = ones == 0
+        derived[FROM_DATASET] = ones == 0
         if "terminateds" in columns:
             derived["discounts"] = np.where(
                 columns["terminateds"], 0, self._parts.config.gamma * ones
@@ -249,7 +249,7 @@ class NumpyLearner:
         reader = BatchReader(ArrayRows(columns), schema, self._parts.config.gamma)
         valid = tf.ones([rows, 1], tf.bool)
         fragment = reader.fragment(
-            {*columns, *views, IS_LOGGED}, tf.zeros([1], tf.int64), rows, valid
+            {*columns, *views, FROM_DATASET}, tf.zeros([1], tf.int64), rows, valid
         )
         shown = {*views, *(name + INSIDE for name in views)}
         added = {

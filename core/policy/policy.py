@@ -195,7 +195,7 @@ class Policy:
         role: Role | None = None,
         values: Collection[str] | None = None,
     ) -> Any:
-        """A new, built model from the catalog, for this policy's observations.
+        """A new model for this policy's observations, built as the `model` keys say.
 
         Args:
             heads: an output width, a Keras layer, or a dict of those by output name. The default
@@ -328,11 +328,11 @@ class Policy:
         self._in_setup("add_view").schema.add_view(name, ViewRequirement(data_col, shift))
 
     def use_subsequences(self, length: int) -> None:
-        """Learn from runs of `length` steps of an episode, laid end to end, as a world model does.
+        """Learn from stretches of `length` steps of an episode, end to end, as a world model does.
 
-        The rows are ordinary ones, which pass through all data hooks, and `relabel` treats a run
-        as it does an n-step return. `valid` is false after the episode's end. Batch sizes still
-        count steps.
+        Unlike the sequences of a memory, they stop at the episode's end, after which `valid` is
+        false. The rows pass through all data hooks, and `relabel` treats a stretch as it does an
+        n-step return. Batch sizes still count steps.
         """
         schema = self._in_setup("use_subsequences").schema
         schema.subsequence_length = whole_number(length, "length", 1)
@@ -452,14 +452,14 @@ class Policy:
     ) -> dict[Any, Any]:
         """By agent, the tensors of `function(teammate, rows, seed)` for all `batch.other_agents`.
 
-        Each gets a seed of its own. Unlike a loop in Python, this compiles about as fast for a
-        hundred agents that share a policy as for three.
+        Opponents count as teammates, and each gets a seed of its own. Unlike a loop in Python, this
+        compiles about as fast for a hundred agents that share a policy as for three.
         """
         return self._parts.teammates.map(function, batch, seed)
 
     @_plain_python
-    def policy_actions(self, env_actions: Any) -> Any:
-        """A batch of actions in the environment's units, clipped to its space, in the policy's."""
+    def to_policy_units(self, env_actions: Any) -> Any:
+        """Clip a batch of the environment's actions to its space, and convert their units."""
         return self._parts.codecs.actions.to_policy(env_actions)
 
     @_plain_python
@@ -495,7 +495,7 @@ class Policy:
 
     @property
     def return_scale(self) -> tf.Tensor:
-        """About how much returns differ, or 1 without `normalize_rewards`.
+        """About the standard deviation of the returns, or 1 without `normalize_rewards`.
 
         A value head multiplies by it, and an error of values over it has no unit.
         """

@@ -24,7 +24,7 @@ _LAYER_KEYS = ("activation", "strides", "padding")
 ACTOR_KEYS = (
     *("fcnet_hiddens", "fcnet_activation", "fcnet_use_layernorm", "conv_filters", "framestack"),
     *("use_lstm", "lstm_cell_size", "lstm_use_prev_action", "lstm_use_prev_reward"),
-    *("conv_padding", "element_size", "element_layers", "points_at", "after_memory"),
+    *("conv_padding", "element_size", "element_layers", "points_at", "bypass_memory"),
 )
 
 

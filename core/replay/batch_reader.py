@@ -15,7 +15,7 @@ from hookrl.core.batch.sample_batch import (
     as_fragment,
     contents_of,
 )
-from hookrl.core.batch.schema import IS_LOGGED, Schema, join_steps, shifts_of
+from hookrl.core.batch.schema import FROM_DATASET, Schema, join_steps, shifts_of
 from hookrl.core.ops.nests import reshape_head, where_rows
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import dimensions
@@ -169,11 +169,11 @@ class BatchReader:
         schema: Schema,
         gamma: float,
         in_team: bool = False,
-        is_logged: bool = False,
+        from_dataset: bool = False,
     ) -> None:
         """`in_team`, a return stops where an agent joins or leaves, as its teammates' do."""
         self._steps = functools.partial(_Steps, stored, schema, gamma)
-        self._schema, self._in_team, self._is_logged = schema, in_team, is_logged
+        self._schema, self._in_team, self._from_dataset = schema, in_team, from_dataset
 
     def fragment(
         self, names: Iterable[str], starts: tf.Tensor, length: Any, valid: tf.Tensor
@@ -371,8 +371,8 @@ class BatchReader:
             taken += tf.cast(goes_on, tf.int32)
         last = steps if n_step == 1 else steps.later(taken - 1)
         columns = {"rewards": rewards, "discounts": discounts, "n_steps": taken}
-        if IS_LOGGED in names:
-            columns[IS_LOGGED] = tf.fill(dimensions(rewards), self._is_logged)
+        if FROM_DATASET in names:
+            columns[FROM_DATASET] = tf.fill(dimensions(rewards), self._from_dataset)
         if "weights" not in postprocessed:
             columns["weights"] = tf.ones_like(rewards)
         for name in sorted(set(names) - {*columns, *PER_SEQUENCE, "valid"}):

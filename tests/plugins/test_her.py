@@ -193,8 +193,8 @@ def test_an_end_that_no_goal_explains_stays_and_so_does_an_earlier_hooks_charge(
 def test_what_it_needs_is_named():
     with pytest.raises(HookRLError, match="achieved_goal and desired_goal"):
         make({}, ["her"])
-    with pytest.raises(HookRLError, match=r"Put desired_goal in model\.after_memory"):
-        make({"model.use_lstm": True, "model.after_memory": []}, ["her"], env=Walk())
+    with pytest.raises(HookRLError, match=r"Put desired_goal in model\.bypass_memory"):
+        make({"model.use_lstm": True, "model.bypass_memory": []}, ["her"], env=Walk())
     env = type("Silent", (gym.Env,), {k: v for k, v in vars(Walk).items() if "compute" not in k})()
     with pytest.raises(HookRLError, match="a method compute_reward"):
         hookrl.train(make({"execution": "eager"}, ["her"], env=env), env, 1)

@@ -17,7 +17,7 @@ UNIT = spaces.Box(-1, 1, (1,))
 
 def make(config=None, *more, algorithm, **keywords):
     """As in the papers: with no scaling, no layer normalisation, and a temperature of 1."""
-    papers = {"initial_alpha": 1, "element_entropy": -1}
+    papers = {"initial_alpha": 1, "target_entropy_per_dim": -1}
     keys = hookrl.get_policy(algorithm).algorithm.Config()
     config = {key: papers[key] for key in papers if key in keys} | RAW | (config or {})
     config["model.fcnet_use_layernorm"] = algorithm == "pqn"

@@ -22,7 +22,7 @@ from hookrl.core.batch.sample_batch import (
     as_sequences,
     contents_of,
 )
-from hookrl.core.batch.schema import DERIVED, IS_LOGGED, Schema, is_stacked, shifts_of
+from hookrl.core.batch.schema import DERIVED, FROM_DATASET, Schema, is_stacked, shifts_of
 from hookrl.core.hooks.checks import plugin_label
 from hookrl.core.hooks.code import names_in
 from hookrl.core.models.catalog import DIST_INPUTS, CatalogModel
@@ -237,7 +237,7 @@ def _zero_columns(specs: dict[str, Any], rows: list[int], sequences: int) -> dic
         for name, spec in specs.items()
     }
     # A hook may leave out what it can see to be needless without logs.
-    return columns | ({IS_LOGGED: tf.ones(rows, tf.bool)} if IS_LOGGED in specs else {})
+    return columns | ({FROM_DATASET: tf.ones(rows, tf.bool)} if FROM_DATASET in specs else {})
 
 
 def _visit_postprocessing(parts: Parts) -> tuple[dict[str, Any], SampleBatch]:

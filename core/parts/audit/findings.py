@@ -50,7 +50,7 @@ DRAW_FROM_SEED = (
 # `needless_keys` speaks for these.
 _OF_ANY_MODEL = (
     *("model.max_seq_len", "model.share_encoder"),
-    *("model.max_items", "model.max_edges", "model.points_at", "model.after_memory"),
+    *("model.max_items", "model.max_edges", "model.points_at", "model.bypass_memory"),
 )
 _OF_ELEMENTS = ("max_items", "max_edges", "element_size", "element_layers")
 

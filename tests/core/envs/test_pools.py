@@ -14,7 +14,7 @@ CARTPOLE = "envpool/CartPole-v1"
 
 
 def test_a_copy_follows_its_seed_and_gymnasiums_dynamics():
-    ours, theirs = make_env(CARTPOLE, {"max_episode_steps": 3}), make_env("CartPole-v1")
+    ours, theirs = make_env(CARTPOLE, max_episode_steps=3), make_env("CartPole-v1")
     first, again, other = (ours.reset(seed=seed)[0] for seed in (2**31 - 1, 2**31 - 1, 2))
     assert (first == again).all() and (first != other).all()
     theirs.reset()
@@ -43,7 +43,7 @@ def test_mistakes_are_named():
         (CARTPOLE, {"gravity": 1}, "does not take .*gravity"),
     ):
         with refused(message):
-            make_env(name, keywords)
+            make_env(name, **keywords)
 
 
 @pytest.mark.slow

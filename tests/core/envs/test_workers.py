@@ -39,7 +39,7 @@ def test_copies_share_the_cores_unless_they_interfere_or_wait(env, processes, mo
 def test_the_number_of_processes_changes_no_weight():
     here, _ = trained(Drift)
     for workers, processes in ((1, 1), (2, 2), (9, 3)):
-        policy, found = trained(Drift, **ASYNC, num_env_workers=workers)
+        policy, found = trained(Drift, **ASYNC, num_env_processes=workers)
         assert found == processes
         assert_same_weights(here, policy)
 
@@ -47,11 +47,11 @@ def test_the_number_of_processes_changes_no_weight():
 @pytest.mark.slow
 def test_a_failure_names_its_copy_among_those_of_a_process():
     hook = plugin(on_train_start=lambda envs: envs.set_attr("fails_at", [None, None, 2]))
-    config = {**EAGER, **ASYNC, "num_envs": 3, "num_env_workers": 2}
+    config = {**EAGER, **ASYNC, "num_envs": 3, "num_env_processes": 2}
     with refused("copy 2 failed, with ZeroDivisionError"):
         hookrl.train(make(config, [hook], algorithm="td3", env=Drift()), Drift, 12)
 
 
 def test_a_number_of_processes_needs_async_copies():
-    with told("num_env_workers has no effect"):
-        make({"num_env_workers": 2})
+    with told("num_env_processes has no effect"):
+        make({"num_env_processes": 2})

@@ -45,12 +45,12 @@ def watcher(*names):
 
 @pytest.mark.parametrize("mode", [*map(slow, MODES[:2]), "eager"])
 def test_each_batch_ends_with_its_share_of_finished_demonstrations(mode):
-    hook, batches = watcher("obs", "rewards", "discounts", "is_logged", "n_steps")
+    hook, batches = watcher("obs", "rewards", "discounts", "from_dataset", "n_steps")
     keys = {"n_step": 3, "dataset_n_step": 2, "demonstration_fraction": 0.25, "execution": mode}
     hookrl.train(make(CONFIG | keys, [hook]), Counter, 12, demonstrations=LOGS)
     for batch in batches:
-        assert batch["is_logged"].tolist() == [False] * 6 + [True] * 2
-        assert ((batch["obs"][:, 0] < 0) == batch["is_logged"]).all()
+        assert batch["from_dataset"].tolist() == [False] * 6 + [True] * 2
+        assert ((batch["obs"][:, 0] < 0) == batch["from_dataset"]).all()
         places = (-1 - batch["obs"][6:, 1]).astype(int)
         close(batch["rewards"][6:], np.array([10 + 10, 20 + 15, 30 + 20, 40])[places])
         close(batch["discounts"][6:], np.array([0.25, 0.25, 0, 0])[places])
@@ -58,7 +58,7 @@ def test_each_batch_ends_with_its_share_of_finished_demonstrations(mode):
 
 
 def test_a_policy_keeps_its_logs_until_it_is_told_to_drop_them():
-    hook, batches = watcher("is_logged")
+    hook, batches = watcher("from_dataset")
     policy = make(CONFIG | EAGER, [hook])
     for env, more in (
         (LOGS, {}),
@@ -67,7 +67,7 @@ def test_a_policy_keeps_its_logs_until_it_is_told_to_drop_them():
         (Counter, {"demonstrations": False}),
     ):
         hookrl.train(policy, env, 1, **more)
-    assert [int(batch["is_logged"].sum()) for batch in batches] == [8, 4, 4, 0]
+    assert [int(batch["from_dataset"].sum()) for batch in batches] == [8, 4, 4, 0]
 
 
 def test_each_source_gets_the_priorities_of_its_own_rows():
@@ -109,11 +109,11 @@ def test_a_resumed_run_has_its_own_copy_of_them(keys, tmp_path):
 def test_the_rows_of_other_agents_stay_beside_their_own():
     def stats_fn(policy, train_batch):
         for rows in train_batch.other_agents.values():
-            is_same = rows["is_logged"] == train_batch["is_logged"]
+            is_same = rows["from_dataset"] == train_batch["from_dataset"]
             policy.check(
                 is_same & (rows["obs"][:, 3] == train_batch["obs"][:, 3]) | ~rows["valid"], "Apart."
             )
-        return {"logged": train_batch.mean(tf.cast(train_batch["is_logged"], tf.float32))}
+        return {"logged": train_batch.mean(tf.cast(train_batch["from_dataset"], tf.float32))}
 
     keys = CONFIG | EAGER | {"demonstration_fraction": 0.25}
     policy = policy_for(Drifters, config=keys, hooks=[plugin(stats_fn=stats_fn)])

@@ -176,15 +176,15 @@ def test_a_target_comes_from_no_longer_a_memory_than_the_critic_learns_from(
 
 def test_what_joins_after_the_memory_is_not_remembered():
     space = spaces.Dict(place=BOX, goal=BOX, flag=TWO)
-    config = {**EAGER, "model.use_lstm": True, "model.after_memory": ["goal", "flag"]}
+    config = {**EAGER, "model.use_lstm": True, "model.bypass_memory": ["goal", "flag"]}
     policy, obs = make(config, obs=space), {"place": [1, 2], "goal": [0, 0], "flag": 0}
     _, state, extra = policy.compute_single_action(obs)
     for key, value in {"goal": [3, 1], "flag": 1, "place": [0, 0]}.items():
         _, other_state, other = policy.compute_single_action({**obs, key: value})
         assert np.array_equal(state[0], other_state[0]) == (key != "place")
         assert not np.allclose(extra["q_values"], other["q_values"])
-    with refused("model.after_memory has 'gaol'"):
-        make({**config, "model.after_memory": ["gaol"]}, obs=space)
+    with refused("model.bypass_memory has 'gaol'"):
+        make({**config, "model.bypass_memory": ["gaol"]}, obs=space)
 
 
 @pytest.mark.parametrize("hooks", [[], ["gru"]])

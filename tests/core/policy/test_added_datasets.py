@@ -62,5 +62,5 @@ def test_it_needs_only_what_is_read_and_only_to_learn(tmp_path):
 def test_actions_are_clipped_and_change_their_units():
     space = spaces.Tuple([HEAT, spaces.Discrete(3, start=-1)])
     policy = make(EAGER, actions=space, algorithm="bc")
-    amounts, choices = policy.policy_actions(([[25.0], [120.0]], [-1, 1]))
+    amounts, choices = policy.to_policy_units(([[25.0], [120.0]], [-1, 1]))
     assert (amounts.numpy().tolist(), choices.numpy().tolist()) == ([[-0.5], [1]], [0, 2])

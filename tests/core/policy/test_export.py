@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from gymnasium import spaces
 import hookrl
 from hookrl import HookRLError
 from hookrl.core.policy import export
-from support import ROOT, close, make, plugin, slow
+from support import ROOT, close, make, plugin, refused, slow
 from support.run_exports import runner
 
 FORMATS = ["saved_model", "onnx", "litert"]
@@ -96,6 +97,29 @@ def test_an_export_that_disagrees_is_not_written(tmp_path, monkeypatch):
     with pytest.raises(HookRLError, match="action differs from the policy's"):
         CASES["dqn"]().export(tmp_path / "policy.onnx", format="onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("error", "is_written"), [(1e-3, True), (0.3, False)])
+def test_an_export_may_differ_by_the_rounding_that_its_policy_enlarges(
+    error, is_written, tmp_path, monkeypatch
+):
+    def action_sampler_fn(obs_batch):
+        x = obs_batch[:, :1]
+        return tf.sin(tf.where(x > 0.5, 1e4, 1.0) * x), None, None, []
+
+    def rounds_otherwise(graph, path):
+        def run(inputs):
+            given = graph.concrete(tf.constant(inputs["obs"]))
+            return {**given, "action": given["action"] + error * (inputs["obs"][:, :1] > 0.5)}
+
+        path.write_bytes(b"")
+        return run
+
+    monkeypatch.setitem(export.FORMATS, "onnx", rounds_otherwise)
+    hooks, unit = [plugin(action_sampler_fn=action_sampler_fn)], spaces.Box(-1, 1, (1,))
+    with contextlib.nullcontext() if is_written else refused("action differs from the policy's"):
+        make({}, hooks, unit, unit, "sac").export(tmp_path / "policy.onnx")
+    assert (tmp_path / "policy.onnx").exists() == is_written
 
 
 def test_refusals(tmp_path, monkeypatch):

@@ -51,7 +51,7 @@ class PaysItsProcess(Counter):
 @pytest.mark.slow
 def test_async_copies_are_evaluated_and_recorded_in_processes_of_their_own():
     env = functools.partial(PaysItsProcess, (1,))
-    policy = make({"gym_env_vectorize_mode": "async", "num_env_workers": 3}, env=env())
+    policy = make({"gym_env_vectorize_mode": "async", "num_env_processes": 3}, env=env())
     for processes in (
         hookrl.evaluate(policy, env, 3).returns,
         hookrl.collect(policy, env, 2)["rewards"],
