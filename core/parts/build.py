@@ -202,7 +202,8 @@ def _fill(parts: Parts, existing_model: Any, given: dict[str, Any]) -> None:
         if networks.sequence_length > 1:
             raise HookError(
                 "A hook calls policy.use_subsequences, which is for models without memory. This "
-                "one has memory, and so learns from sequences of model.max_seq_len steps already."
+                "one has memory, and so learns from sequences of model.max_seq_len steps already. "
+                "Use model.framestack in place of the memory."
             )
         networks.sequence_length = parts.config.model.max_seq_len
 

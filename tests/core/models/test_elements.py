@@ -152,7 +152,7 @@ def test_a_pointer_learns_on_four_and_plays_eight(tmp_path, algorithm, hooks, st
 @pytest.mark.slow
 def test_a_pointer_bears_the_empty_last_step_of_a_vector_env():
     policy = make({**AT_ONCE, "model.points_at": "numbers", "num_envs": 2}, env=Largest())
-    assert hookrl.train(policy, gym.vector.SyncVectorEnv([Largest] * 2), 40).timesteps >= 40
+    assert hookrl.train(policy, gym.vector.SyncVectorEnv([Largest] * 2), 40).steps == 40
 
 
 def test_a_pointer_obeys_an_action_mask_too():

@@ -1,5 +1,7 @@
 """What acting hooks carry from step to step, and views of what the engine derives."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -46,10 +48,8 @@ def test_a_view_of_an_output_may_be_read_with_get(shape):
         return {"plan": input_dict.get("prev_plan", 0.0) + ones}
 
     setup = lambda policy: policy.add_view("prev_plan", "plan", -1)  # noqa: E731
-    policy, state = (
-        make(EAGER, [plugin(setup=setup, extra_action_out_fn=extra_action_out_fn)]),
-        None,
-    )
+    policy = make(EAGER, [plugin(setup=setup, extra_action_out_fn=extra_action_out_fn)])
+    state = None
     for step in (1, 2, 3):
         _, state, extra = policy.compute_single_action([0, 0], state)
         np.testing.assert_array_equal(extra["plan"], np.full(shape, step, np.float32), strict=True)
@@ -76,12 +76,12 @@ def test_a_state_starts_anew_with_each_episode_and_is_not_stored(execution):
 
 @pytest.mark.slow
 def test_a_state_is_resumed_and_exported(tmp_path):
-    actions = []
-    hookrl.train(make(AT_ONCE, [Planner()]), lambda: Noting(actions), 4, out=tmp_path / "run")
-    policy = hookrl.resume(
-        tmp_path / "run", 6, env=lambda: Noting(actions), hooks=[Planner()]
-    ).policy
-    assert actions[-2:] == [0, 1]
+    actions, folder = [], tmp_path / "run"
+    env = functools.partial(Noting, actions)
+    hookrl.train(make(AT_ONCE, [Planner()]), env, 4, out=folder, eval_every=0)
+    actions.clear()
+    policy = hookrl.resume(folder, 6, env=env, hooks=[Planner()]).policy
+    assert actions == [1, 0, 1]  # The open episode's step is repeated, and two more follow.
     specs = policy.export(tmp_path / "export")
     run = tf.saved_model.load(tmp_path / "export").signatures["serving_default"]
     inputs, chosen = {n: tf.zeros([1, *x.shape[1:]], x.dtype) for n, x in specs.items()}, []

@@ -107,6 +107,7 @@ OBSERVATIONS = [
     spaces.Box(0, 255, (2, 6, 6, 3), np.uint8),
     spaces.Box(0, 255, (1, 7, 6), np.uint8),
     spaces.Dict(z=spaces.Discrete(3, start=-1), a=spaces.Tuple([BOX, spaces.MultiBinary(2)])),
+    spaces.Dict(some=spaces.Sequence(BOX), word=spaces.Text(3), one=spaces.OneOf([TWO])),
 ]
 ACTIONS = [
     spaces.Discrete(3, start=1),
@@ -150,10 +151,12 @@ def policies(draw, algorithm):
     config = {key: value for key, value in keys.items() if key.split(".")[0] in kind.Config()}
     if obs.dtype != np.uint8 and draw(st.booleans()):
         config["observation_filter"] = "MeanStdFilter"
-    if "twin_q" not in kind.Config() and draw(st.booleans()):
+    if "horizon" not in kind.Config() and draw(st.booleans()):
         config["model"] = {"use_lstm": True, "lstm_cell_size": 3, "max_seq_len": 2}
     if algorithm == "crossq":
         config |= {"model.fcnet_use_layernorm": False, "critic_hiddens": [4]}
+    if algorithm == "simba":
+        config |= {"num_atoms": 3, "v_max": 8, "critic_width": 4}
     has_targets, is_discrete = "tau" in kind.Config(), isinstance(actions, spaces.Discrete)
     fitting = {
         "reset": True,
