@@ -18,7 +18,8 @@ test: $(VENV)/.develops
 test-full: $(VENV)/.develops
 	$(PYTEST) --ignore=tests/core --ignore=tests/plugins --ignore=tests/docs
 	$(PYTEST) tests/docs --dist load
-	$(PYTEST) tests/core
+	$(PYTEST) tests/core/[a-o]*
+	$(PYTEST) tests/core/[p-z]*
 	$(PYTEST) tests/plugins
 
 test-gpu: $(VENV)/.develops

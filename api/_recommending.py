@@ -106,7 +106,7 @@ def _choose_by_steps(
     elif not boxes and (need or steps <= (_DQN_ON_IMAGES if has_images else _DQN)):
         advice.choose("dqn", f"the actions are discrete, and {need or few}")
     elif boxes and steps <= _SIMBA and not has_images:
-        advice.choose("simba", f"the actions have amounts, and it learns most from {steps:,} steps")
+        advice.choose("simba", f"the actions have amounts, and {steps:,} steps are very few")
     elif boxes and (need or steps <= _SAC):
         advice.choose("sac", f"the actions have amounts, and {need or few}")
     else:
