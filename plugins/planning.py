@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from gymnasium import spaces
 
 from hookrl import AlgorithmConfig, HookRLError, Outputs, Policy, SampleBatch, Seed, option
 from hookrl.distributions import DiagGaussian
@@ -44,8 +45,8 @@ class Planner:
     """Make it in `setup`. Plans are `[horizon, rows, samples, action]`, within ±1."""
 
     def __init__(self, policy: Policy) -> None:
-        self.config, self.shape = (config := policy.config), policy.action_space.shape
-        size = policy.action_space.low.size
+        config, size = policy.config, spaces.flatdim(policy.action_space)
+        self.config, self.shape = config, policy.action_space.shape
         policy.add_state("plan", tf.zeros([config.horizon, size]))
         # Without exploration it plans with the same numbers each time, as an export must.
         shape = [config.iterations, config.horizon, config.num_samples, size]
