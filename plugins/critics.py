@@ -1,6 +1,5 @@
 """What `sac`, `td3` and `ddpg` share: critics with target networks, and their loss."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import keras
@@ -87,11 +86,6 @@ def _lacks_memory(policy: Policy, critic: Any) -> bool:
     return hasattr(critic, "heads") and "global_state" not in getattr(critic, "column_specs", ())
 
 
-def heads_of(outputs: Mapping[str, Any]) -> list[tf.Tensor]:
-    """What a critic's pass gives, without the state of its memory."""
-    return [outputs[name] for name in outputs if name != "state_out"]
-
-
 class ActorCritic(Algorithm):
     """The primary objective is `"critic"`. A subclass adds the actor's, and `td_target`."""
 
@@ -176,7 +170,8 @@ class ActorCritic(Algorithm):
 
     @hookimpl
     def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
-        values = heads_of(policy.forward(train_batch, critic))
+        outputs = policy.forward(train_batch, critic)
+        values = [outputs[name] for name in outputs if name != "state_out"]
         if self.values_all_actions(policy):
             return tf.stack(values, 1)
         if values[0].shape[1:] != [1]:

@@ -10,7 +10,6 @@ import tensorflow as tf
 import tree
 
 from hookrl import HookRLError, Outputs, Policy, SampleBatch, Seed, hookimpl, option
-from hookrl.plugins.critics import heads_of
 from hookrl.plugins.layers import BatchRenorm
 from hookrl.plugins.sac import SAC, SACConfig
 
@@ -50,7 +49,8 @@ def network(config: CrossQConfig, hiddens: Sequence[int], outputs: int, gain: fl
 
 
 def q_values(policy: Policy, batch: Any, critic: Any, training: bool) -> tf.Tensor:
-    return tf.concat(heads_of(policy.forward(batch, critic, training=training)), 1)
+    outputs = policy.forward(batch, critic, training=training)
+    return tf.concat([outputs[name] for name in outputs if name != "state_out"], 1)
 
 
 class CrossQ(SAC):

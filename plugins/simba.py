@@ -7,7 +7,6 @@ import keras
 import tensorflow as tf
 
 from hookrl import HookRLError, Outputs, Policy, SampleBatch, hookimpl, option
-from hookrl.plugins.critics import heads_of
 from hookrl.plugins.sac import SAC, SACConfig
 
 SHIFT = 3.0  # The extra coordinate, from which the input's length can be told on the sphere.
@@ -103,7 +102,8 @@ def atoms_of(policy: Policy) -> tf.Tensor:
 
 def logits_of(policy: Policy, batch: SampleBatch, critic: Any) -> tf.Tensor:
     """`[rows, critics, atoms]`."""
-    return tf.stack(heads_of(policy.forward(batch, critic)), 1)
+    outputs = policy.forward(batch, critic)
+    return tf.stack([outputs[name] for name in outputs if name != "state_out"], 1)
 
 
 def mean_of(policy: Policy, logits: tf.Tensor) -> tf.Tensor:

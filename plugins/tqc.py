@@ -6,7 +6,6 @@ import tensorflow as tf
 
 from hookrl import HookRLError, Outputs, Policy, SampleBatch, Seed, hookimpl, option
 from hookrl.ops import huber_loss
-from hookrl.plugins.critics import heads_of
 from hookrl.plugins.mixed_actions import value_and_entropy
 from hookrl.plugins.sac import SAC, SACConfig
 
@@ -27,7 +26,8 @@ class TQCConfig(SACConfig):
 
 def quantiles_of(policy: Policy, batch: SampleBatch, critic: Any) -> tf.Tensor:
     """`[rows, critics, quantiles]`."""
-    return tf.stack(heads_of(policy.forward(batch, critic)), 1)
+    outputs = policy.forward(batch, critic)
+    return tf.stack([outputs[name] for name in outputs if name != "state_out"], 1)
 
 
 def alpha_of(policy: Policy) -> tf.Tensor:
