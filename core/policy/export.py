@@ -297,11 +297,11 @@ def _write(parts: Parts, path: Path, format: str) -> Specs:
         parts.actor, parts.schema, parts.codecs, parts.faults, int(parts.counters.timestep)
     )
     path.parent.mkdir()
-    with preserved(parts.state.variables()):
+    with preserved(variables := parts.state.variables()):
         try:
             run = FORMATS[format](graph, path)
             with tf.device(CPU):  # A GPU rounds its products more coarsely than an export does.
-                _check(graph, run, format)
+                _check(graph, run, format, variables)
         except (HookRLError, OSError):
             raise
         except Exception as error:  # Each converter and runtime has exceptions of its own.
@@ -323,15 +323,17 @@ def _agrees(wanted: Any, got: Any, nudged: Any) -> bool:
     return bool(share == 1 or (share > 0.5 and is_rounding))
 
 
-def _check(graph: ExportGraph, run: Runner, format: str) -> None:
+def _check(graph: ExportGraph, run: Runner, format: str, variables: Any) -> None:
     def of_policy(inputs: dict[str, Any]) -> Any:
         return graph.concrete(*(tf.constant(inputs[spec.name]) for spec in graph.specs))
 
     inputs = graph.sample_inputs(_ROWS)
     for _ in range(_STEPS):
-        expected, actual = of_policy(inputs), run(inputs)
         floats = {n: np.nextafter(x, 0 * x) for n, x in inputs.items() if x.dtype.kind == "f"}
-        nudged, valid = of_policy(inputs | floats), expected[VALID].numpy()
+        with preserved(variables):  # Acting may change some, and the export's must keep in step.
+            nudged = of_policy(inputs | floats)
+        expected, actual = of_policy(inputs), run(inputs)
+        valid = expected[VALID].numpy()
         for name in expected:
             # Runtimes differ in what they make of NaN.
             rows = valid if name != VALID and valid.any() else slice(None)
