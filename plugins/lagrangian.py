@@ -112,11 +112,8 @@ class Lagrangian(Extension):
 
     def observe(self, fragment: SampleBatch) -> None:
         """An episode's cost is the recent cost over the recent ends, so no episode is followed."""
-        config, state, valid = (
-            self.config,
-            self.state,
-            fragment["valid"] & ~fragment["from_dataset"],
-        )
+        config, state = self.config, self.state
+        valid = fragment["valid"] & ~fragment["from_dataset"]
         ends = valid & (fragment["terminateds"] | fragment["truncateds"])
         ended = tf.reduce_sum(tf.cast(ends, tf.float32))
         cost = state["open_cost"] + tf.reduce_sum(

@@ -243,12 +243,12 @@ class CatalogModel(keras.Model):
         return [
             getattr(cell, "keeps_windows", False)
             for cell in self.cells
-            for _ in memory.first_state(cell)
+            for _ in memory.state_shapes(cell)
         ]
 
     def _by_cell(self, state: State) -> list[tuple[Any, State]]:
         parts = iter(state)
-        return [(cell, [next(parts) for _ in memory.first_state(cell)]) for cell in self.cells]
+        return [(cell, [next(parts) for _ in memory.state_shapes(cell)]) for cell in self.cells]
 
     def features(self, inputs: Any, training: bool = False) -> tf.Tensor:
         """What the first tower's encoder gives."""

@@ -25,10 +25,14 @@ def drawing_from(seeds: Callable[[], tf.Tensor]) -> contextlib.AbstractContextMa
     return holding(_SEEDS, seeds)
 
 
-def first_state(memory: Any) -> State:
+def state_shapes(memory: Any) -> list[list[int]]:
     sizes = memory.state_size
     sizes = [sizes] if isinstance(sizes, int) else sizes
-    return [tf.zeros([size] if isinstance(size, int) else list(size)) for size in sizes]
+    return [[size] if isinstance(size, int) else list(size) for size in sizes]
+
+
+def first_state(memory: Any) -> State:
+    return [tf.zeros(shape) for shape in state_shapes(memory)]
 
 
 def _seed_for(method: Any) -> dict[str, tf.Tensor]:

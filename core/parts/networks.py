@@ -14,7 +14,7 @@ from hookrl.core.batch.sample_batch import SampleBatch, contents_of
 from hookrl.core.batch.schema import FLOAT, Schema
 from hookrl.core.config import limits
 from hookrl.core.config.engine_keys import AlgorithmConfig, with_model
-from hookrl.core.config.options import KeyReads
+from hookrl.core.config.key_reads import KeyReads
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.hooks.plugins import Algorithm
 from hookrl.core.models import memory
