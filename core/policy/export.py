@@ -312,6 +312,12 @@ def _write(parts: Parts, path: Path, format: str) -> Specs:
     return {spec.name: spec for spec in graph.specs}
 
 
+def nudge(rows: Any) -> Any:
+    """Each number, moved by a last bit that a float32 network still sees once it is centred."""
+    off_centre = np.nan_to_num(rows - np.nanmedian(rows, 0), posinf=0, neginf=0)
+    return np.nextafter(rows - 2.0**-23 * off_centre, np.zeros_like(rows))
+
+
 def _agrees(wanted: Any, got: Any, nudged: Any) -> bool:
     """`nudged` is what the policy gives if the last bit of each input is changed."""
     is_whole = wanted.dtype.kind in "iu"
@@ -329,7 +335,7 @@ def _check(graph: ExportGraph, run: Runner, format: str, variables: Any) -> None
 
     inputs = graph.sample_inputs(_ROWS)
     for _ in range(_STEPS):
-        floats = {n: np.nextafter(x, 0 * x) for n, x in inputs.items() if x.dtype.kind == "f"}
+        floats = {n: nudge(x) for n, x in inputs.items() if x.dtype.kind == "f"}
         with preserved(variables):  # Acting may change some, and the export's must keep in step.
             nudged = of_policy(inputs | floats)
         expected, actual = of_policy(inputs), run(inputs)

@@ -12,6 +12,7 @@ from gymnasium import spaces
 import hookrl
 from hookrl import HookRLError
 from hookrl.core.policy import export
+from hookrl.core.policy.export import nudge
 from support import ROOT, close, make, plugin, refused, slow
 from support.run_exports import runner
 
@@ -221,3 +222,12 @@ def test_a_team_is_exported_whole_or_not_at_all(tmp_path):
         with pytest.raises(HookRLError, match="calls Python"):
             team.export(folder, "onnx")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("b.onnx", "old")]
+
+
+@pytest.mark.parametrize(("dtype", "centre"), [("f4", 0), ("f8", 0), ("f8", 1e6)])
+def test_the_check_measures_rounding_by_a_change_that_reaches_the_network(dtype, centre):
+    rows = (centre + np.array([-3.0, -0.7, 0.0, 0.7, 3.0, np.nan])).astype(dtype)
+    before, after = ((x - centre).astype("f4")[[0, 1, 3, 4]] for x in (rows, nudge(rows)))
+    assert nudge(rows).dtype == dtype
+    assert (before != after).all()
+    np.testing.assert_allclose(after, before, rtol=5e-7)
