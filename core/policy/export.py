@@ -314,8 +314,9 @@ def _write(parts: Parts, path: Path, format: str) -> Specs:
 
 def nudge(rows: Any) -> Any:
     """Each number, moved by a last bit that a float32 network still sees once it is centred."""
-    off_centre = np.nan_to_num(rows - np.nanmedian(rows, 0), posinf=0, neginf=0)
-    return np.nextafter(rows - 2.0**-23 * off_centre, np.zeros_like(rows))
+    if rows.dtype == np.float64:
+        return rows - 2.0**-23 * (rows - np.nanmedian(rows, 0))
+    return np.nextafter(rows, 0 * rows)
 
 
 def _agrees(wanted: Any, got: Any, nudged: Any) -> bool:

@@ -12,7 +12,6 @@ from gymnasium import spaces
 import hookrl
 from hookrl import HookRLError
 from hookrl.core.policy import export
-from hookrl.core.policy.export import nudge
 from support import ROOT, close, make, plugin, refused, slow
 from support.run_exports import runner
 
@@ -227,7 +226,7 @@ def test_a_team_is_exported_whole_or_not_at_all(tmp_path):
 @pytest.mark.parametrize(("dtype", "centre"), [("f4", 0), ("f8", 0), ("f8", 1e6)])
 def test_the_check_measures_rounding_by_a_change_that_reaches_the_network(dtype, centre):
     rows = (centre + np.array([-3.0, -0.7, 0.0, 0.7, 3.0, np.nan])).astype(dtype)
-    before, after = ((x - centre).astype("f4")[[0, 1, 3, 4]] for x in (rows, nudge(rows)))
-    assert nudge(rows).dtype == dtype
+    before, after = ((x - centre).astype("f4")[[0, 1, 3, 4]] for x in (rows, export.nudge(rows)))
+    assert export.nudge(rows).dtype == dtype
     assert (before != after).all()
     np.testing.assert_allclose(after, before, rtol=5e-7)
