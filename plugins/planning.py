@@ -30,7 +30,9 @@ class PlannerConfig(AlgorithmConfig):
 def elite_shares(scores: tf.Tensor, count: int) -> tf.Tensor:
     """They fade to 0 at the first that is left out, so that rounding cannot change an action."""
     best = tf.math.top_k(scores, count + 1).values
-    weights = tf.nn.relu(tf.exp(scores - best[:, :1]) - tf.exp(best[:, -1:] - best[:, :1])) + 1e-6
+    weights = tf.exp(scores - best[:, :1]) - tf.exp(best[:, -1:] - best[:, :1])
+    # The floor is for ties, as among the many plans that are clipped to one corner.
+    weights = tf.where(scores >= best[:, -1:], weights + 1e-6, 0.0)
     return weights / tf.reduce_sum(weights, 1, keepdims=True)
 
 

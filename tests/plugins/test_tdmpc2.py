@@ -95,6 +95,13 @@ def test_it_plans_to_avoid_a_termination():
     assert 0 < action[0] < 0.16  # Above that, the episode more likely ends than not.
 
 
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_it_pushes_fully_though_many_plans_tie_at_the_bound(sign):
+    policy = with_known_model(horizon=1)
+    parts_of(policy).algorithm.outcome = lambda given: given[:, -1:] * [0.0, sign]
+    close(policy.compute_single_action([0, 0], explore=False)[0], [sign])
+
+
 def test_the_next_plan_starts_from_the_rest_of_this_one():
     policy = with_known_model(horizon=3)
     (plan,) = policy.compute_single_action([0, 0], explore=False)[1]
