@@ -1,5 +1,6 @@
 """One seed of one row of the learning table: how it is set up, and how its policy is measured."""
 
+import dataclasses
 import functools
 import re
 import time
@@ -134,6 +135,10 @@ def measure(task: Task, seed: int, folder: Path, policy: Any, setup: Setup) -> d
     # The first misses what a resumed run did before, and the second misses compiling.
     times = time.process_time() - _started[0], np.nansum(np.diff(steps, prepend=0) / rates)
     measured |= {"return": score(task, seed, policy), "seconds": round(max(times), 1)}
+    for note, keys in task.replayed_with.items():
+        other = build(dataclasses.replace(task, config=task.config | keys), seed)
+        other.set_weights(policy.get_weights())
+        measured[note] = score(task, seed, other)
     curve = [
         [step, round(mean, 2)] for step, mean in means if task.has_curve and not np.isnan(mean)
     ]

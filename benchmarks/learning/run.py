@@ -96,6 +96,9 @@ def table(tasks: list[Task], results: dict[str, Any]) -> str:
             )
             lines.append(row(half, [each["halfway"] for each in runs], seconds / 2, results))
         lines.append(row(task, [each["return"] for each in runs], seconds, results))
+        for note in (note for note in task.replayed_with if note in runs[0]):
+            other = dataclasses.replace(task, note=note, target=None, published="")
+            lines.append(row(other, [each[note] for each in runs], seconds, results))
     return "\n".join(lines) + "\n"
 
 
@@ -139,6 +142,7 @@ def main() -> None:
     for task in chosen.values() if arguments.again else ():
         results.pop(task.name, None)
         shutil.rmtree(folder_of(task), ignore_errors=True)
+        write_results(results)
     runs = [
         run_of(task, seed)
         for task in chosen.values()
@@ -148,11 +152,12 @@ def main() -> None:
     with Workers(arguments.jobs) as workers:
         for run, result in run_all(runs, workers, shown=True):
             if not isinstance(result, Failure):
-                task = chosen[run.kind]
+                # Read anew, as another call may be measuring other rows.
+                task, results = chosen[run.kind], read_results()
                 own = [*current_runs(results, task), {"seed": run.seed, **result["row"]}]
                 results[task.name] = sorted(own, key=lambda each: each["seed"])
                 write_results(results)
-    publish(results)
+    publish(read_results())
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ class Task:
         measure: `"return"`, `"success"`, `"cost"`, or against random moves `"wins"` or `"losses"`.
         episodes: how many are played to measure it.
         halfway_target: the least that it should be after half of the steps, as a second row.
+        replayed_with: other keys for the final weights to play with, as a second row, by its note.
         learners: if given, each agent has its own policy, and these learn.
         is_offline: whether it learns from nine parts random steps and one part expert.
         in_other_units: whether each seed draws other units, from which returns are converted back.
@@ -52,6 +53,7 @@ class Task:
     measure: str = "return"
     episodes: int = 50
     halfway_target: float | None = None
+    replayed_with: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     learners: tuple[str, ...] = ()
     is_offline: bool = False
     in_other_units: bool = False
@@ -100,6 +102,7 @@ _LSTM = {"model.use_lstm": True, "model.lstm_cell_size": 32, "model.max_seq_len"
 NARROW = {"model.fcnet_hiddens": [128, 128]}
 _MEMORY = {"model.use_lstm": True}
 _NO_PLANS = {"iterations": 0}
+_OFF_AT_THE_END = {", planner off after training": _NO_PLANS}
 _FEW_UPDATES = {"target_network_update_freq": 100}
 _BITS = {"gamma": 0.9, "n_step": 1, "model.fcnet_hiddens": [256]}
 _MAZE = {
@@ -211,9 +214,18 @@ SECTIONS = {
         ),
     ],
     "A learnt model": [
-        Task("tdmpc2", PENDULUM, 3000, -200),
+        Task("tdmpc2", PENDULUM, 3000, -200, replayed_with=_OFF_AT_THE_END),
         Task("tdmpc2", PENDULUM, 3000, config=_NO_PLANS, note=", planner off"),
-        Task("tdmpc2", CHEETAH_RUN, 50_000, 400, "519", episodes=10, seeds=2),
+        Task(
+            "tdmpc2",
+            CHEETAH_RUN,
+            50_000,
+            400,
+            "519",
+            episodes=10,
+            seeds=2,
+            replayed_with=_OFF_AT_THE_END,
+        ),
         Task(
             "tdmpc2",
             CHEETAH_RUN,
