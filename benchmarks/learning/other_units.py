@@ -44,7 +44,10 @@ class Units:
 
     def original_goal(self, goal: Any, space: Any) -> Any:
         scale, shift = self._of(_part("", "desired_goal"), space.shape)
-        return (goal - shift) / scale
+        found = (goal - shift) / scale
+        # Bits must be exact again after float32. To round a position would move it over an edge.
+        is_whole = (abs(found - np.round(found)) < 1e-4).all(-1, keepdims=True)
+        return np.where(is_whole, np.round(found), found)
 
 
 def _part(name: str, key: str) -> str:
@@ -69,8 +72,7 @@ class InOtherUnits(gym.Wrapper[Any, Any, Any, Any]):
 
     def _ask(self, method: str, achieved: Any, desired: Any, info: Any) -> Any:
         space = self._space["desired_goal"]  # type: ignore[index]
-        # Without the rounding of float32, which would keep equal goals from being equal to a bit.
-        goals = [np.round(self._units.original_goal(x, space), 4) for x in (achieved, desired)]
+        goals = [self._units.original_goal(x, space) for x in (achieved, desired)]
         return self.env.get_wrapper_attr(method)(*goals, info)
 
     def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
