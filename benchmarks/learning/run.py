@@ -120,6 +120,14 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
+def whole_rows(results: dict[str, Any]) -> dict[str, Any]:
+    """The seeds that finished would flatter a row if another has failed."""
+    short = [task.name for task in TASKS if 0 < len(current_runs(results, task)) < task.seeds]
+    for name in short:
+        print(f"{name} is left out, as it lacks a seed.")
+    return {name: runs for name, runs in results.items() if name not in short}
+
+
 def publish(results: dict[str, Any]) -> None:
     page, tables = DOCS / "learning.md", (table(tasks, results) for tasks in SECTIONS.values())
     page.write_text(
@@ -157,7 +165,7 @@ def main() -> None:
                 own = [*current_runs(results, task), {"seed": run.seed, **result["row"]}]
                 results[task.name] = sorted(own, key=lambda each: each["seed"])
                 write_results(results)
-    publish(read_results())
+    publish(whole_rows(read_results()))
 
 
 if __name__ == "__main__":

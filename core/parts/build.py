@@ -26,7 +26,7 @@ from hookrl.core.ops.devices import current_device
 from hookrl.core.ops.transforms import zero_logps_from_actions
 from hookrl.core.parts.actor import Actor, History
 from hookrl.core.parts.audit.dummy_pass import run_dummy_pass
-from hookrl.core.parts.audit.findings import needless_keys, replaced_keys
+from hookrl.core.parts.audit.keys import needless_keys, replaced_keys
 from hookrl.core.parts.hook_caller import HookCaller, Observer
 from hookrl.core.parts.learner import Learner
 from hookrl.core.parts.networks import Networks
