@@ -70,17 +70,21 @@ class SAC(ActorCritic):
         """The temperature, in the environment's reward for each nat."""
         return tf.exp(policy.tracked["log_alpha"]) * policy.reward_scale
 
+    def trusted(self, policy: Policy, values: tf.Tensor) -> tf.Tensor:
+        """One value from those of the critics, which are along axis 1."""
+        return tf.reduce_min(values, 1)
+
     @hookimpl
     def soft_value(self, policy: Policy, train_batch: SampleBatch, critic: Any, seed: Seed) -> Any:
-        def lowest(rows: SampleBatch) -> tf.Tensor:
-            return tf.reduce_min(policy.hook.critic_values(train_batch=rows, critic=critic), 1)
+        def q(rows: SampleBatch) -> tf.Tensor:
+            return self.trusted(policy, policy.hook.critic_values(train_batch=rows, critic=critic))
 
         dist: Any = policy.distribution(train_batch)
         if self.values_all_actions(policy):
-            value, entropy = tf.reduce_sum(dist.probs * lowest(train_batch), -1), dist.entropy()
+            value, entropy = tf.reduce_sum(dist.probs * q(train_batch), -1), dist.entropy()
         else:
             value, entropy = value_and_entropy(
-                dist, lambda actions: lowest(train_batch.replace(actions=actions)), seed
+                dist, lambda actions: q(train_batch.replace(actions=actions)), seed
             )
         return value + self.alpha(policy) * entropy, entropy
 

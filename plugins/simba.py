@@ -17,12 +17,13 @@ SPREAD = 0.75  # Of the bell curve that stands for a target, in distances betwee
 class SimbaConfig(SACConfig):
     """The config of `simba`."""
 
-    lr = 1e-3
+    lr = 1.5e-3
+    lr_decay = 0.8
     tau = 0.02
     n_step = 1
     policy_delay = 2
-    twin_q = False
-    updates_per_iteration = 2
+    updates_per_iteration = 4
+    train_batch_size = 64
     model = SACConfig().model.replace(fcnet_hiddens=(), fcnet_use_layernorm=False)
     actor_width: int = option(64, "Features of the actor.", minimum=1, maximum=2**14)
     actor_blocks: int = option(1, "Residual blocks of the actor.", minimum=0, maximum=100)
@@ -119,6 +120,21 @@ class Simba(SAC):
     def need_a_scale(self, config: SimbaConfig) -> None:
         if not config.normalize_rewards and config.v_max is None:
             raise HookRLError("Without normalize_rewards, set v_max above the size of any return.")
+
+    @hookimpl(specname="setup")
+    def track_ends(self, policy: Policy) -> None:
+        policy.track("has_terminated", tf.Variable(0.0, trainable=False))
+
+    @hookimpl(specname="extra_learn_fetches_fn")
+    def notice_ends(self, policy: Policy, train_batch: SampleBatch) -> None:
+        seen = policy.tracked["has_terminated"]
+        ends = train_batch.mean(tf.cast(train_batch["terminateds"], tf.float32))
+        seen.assign(tf.maximum(seen, tf.sign(ends)))
+
+    def trusted(self, policy: Policy, values: tf.Tensor) -> tf.Tensor:
+        """Caution pays where a mistake can end the episode. Elsewhere it only slows learning."""
+        is_cautious = policy.tracked["has_terminated"] > 0
+        return tf.where(is_cautious, tf.reduce_min(values, 1), tf.reduce_mean(values, 1))
 
     def values_all_actions(self, policy: Policy) -> bool:
         return False

@@ -392,7 +392,8 @@ def test_advantages_that_are_tiny_beside_the_returns_are_not_blown_up(is_scaled,
 def test_simba_keeps_to_the_sphere_and_learns_a_bell_curve_around_the_target():
     sizes = {"critic_width": 4, "actor_width": 4, "num_atoms": 5, "v_max": 2, "lr": 0.1}
     hooks = [plugin(td_target=lambda train_batch: train_batch["rewards"])]
-    policy, batch, _ = prepared("simba", {**sizes, "model.fcnet_hiddens": []}, hooks, UNIT)
+    config = {**sizes, "model.fcnet_hiddens": [], "twin_q": False}
+    policy, batch, _ = prepared("simba", config, hooks, UNIT)
     (network,) = policy.tracked["critic"].heads
 
     def unit(x):
@@ -413,3 +414,25 @@ def test_simba_keeps_to_the_sphere_and_learns_a_bell_curve_around_the_target():
         close(np.linalg.norm(layer.kernel.numpy(), axis=0), 1)
     with pytest.raises(HookRLError, match="set v_max above"):
         prepared("simba")
+
+
+def test_simba_trusts_its_critics_mean_until_it_has_learnt_from_a_terminated_step():
+    hooks = [
+        plugin(
+            critic_values=lambda train_batch: train_batch["actions"] * 0 + [1.0, 4.0],
+            stats_fn=lambda policy, train_batch: {
+                "target": tf.reduce_mean(policy.hook.td_target(train_batch=train_batch))
+            },
+        )
+    ]
+    config = {"critic_width": 4, "actor_width": 4, "num_atoms": 5, "v_max": 2, "gamma": 0.9}
+    config |= {"initial_alpha": 1e-9, "execution": "eager"}
+    policy = make(config, hooks, algorithm="simba", actions=UNIT)
+    endless = {**random_batch(policy), "rewards": np.zeros(6), "terminateds": ROWS < 0}
+    for learnt_from, trusted in (
+        (endless, 2.5),
+        ({**endless, "terminateds": ROWS == 3}, 1),
+        (endless, 1),
+    ):
+        policy.learn_on_batch(learnt_from)
+        close(stats(policy, endless)["target"], 0.9 * trusted)
