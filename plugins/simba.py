@@ -25,6 +25,7 @@ class SimbaConfig(SACConfig):
     updates_per_iteration = 4
     train_batch_size = 64
     model = SACConfig().model.replace(fcnet_hiddens=(), fcnet_use_layernorm=False)
+    twin_q: bool = option(True, "Learn two critics.")
     actor_width: int = option(64, "Features of the actor.", minimum=1, maximum=2**14)
     actor_blocks: int = option(1, "Residual blocks of the actor.", minimum=0, maximum=100)
     critic_width: int = option(128, "Features of each critic.", minimum=1, maximum=2**14)
