@@ -18,7 +18,8 @@ class SimbaConfig(SACConfig):
     """The config of `simba`."""
 
     lr = 1.5e-3
-    lr_decay = 0.8
+    lr_decay = 1.0
+    target_entropy_per_dim = 0.0
     tau = 0.02
     n_step = 1
     policy_delay = 2
@@ -123,8 +124,16 @@ class Simba(SAC):
             raise HookRLError("Without normalize_rewards, set v_max above the size of any return.")
 
     @hookimpl(specname="setup")
-    def track_ends(self, policy: Policy) -> None:
-        policy.track("has_terminated", tf.Variable(0.0, trainable=False))
+    def track_ends_and_scale(self, policy: Policy) -> None:
+        for name in ("has_terminated", "target_scale"):
+            policy.track(name, tf.Variable(0.0, trainable=False))
+
+    @hookimpl(specname="extra_learn_fetches_fn")
+    def follow_scale(self, policy: Policy) -> None:
+        """The target critic's weights are old, and were fitted to the scale of their time."""
+        old, config = policy.tracked["target_scale"], policy.config
+        share = tf.where(old > 0, config.tau / config.policy_delay, 1.0)
+        old.assign_add(share * (policy.return_scale - old))
 
     @hookimpl(specname="extra_learn_fetches_fn")
     def notice_ends(self, policy: Policy, train_batch: SampleBatch) -> None:
@@ -154,7 +163,12 @@ class Simba(SAC):
 
     @hookimpl
     def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
-        return mean_of(policy, logits_of(policy, train_batch, critic))
+        values = mean_of(policy, logits_of(policy, train_batch, critic))
+        if critic is policy.tracked["target_critic"]:
+            # Beside the lower of two critics, the old scale would hold values too far down.
+            old, has_terminated = policy.tracked["target_scale"], policy.tracked["has_terminated"]
+            values *= tf.where((old > 0) & (has_terminated == 0), old / policy.return_scale, 1.0)
+        return values
 
     @hookimpl
     def critic_loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:
