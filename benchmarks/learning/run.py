@@ -1,11 +1,14 @@
 """Makes the learning tables and their curves, in docs/learning.md and docs/images/learning.png."""
 
 import argparse
+import contextlib
 import dataclasses
+import fcntl
 import json
 import math
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +35,14 @@ def read_results() -> dict[str, Any]:
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
-def write_results(results: dict[str, Any]) -> None:
-    lines = [f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results)]
-    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+@contextlib.contextmanager
+def changing_results() -> Iterator[dict[str, Any]]:
+    """Under a lock, as another call may be measuring other rows."""
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield (results := read_results())
+        lines = [f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results)]
+        RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def current_runs(results: dict[str, Any], task: Task) -> list[dict[str, Any]]:
@@ -146,11 +154,11 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     chosen = {task.name: task for task in TASKS if re.search(arguments.only, task.name)}
-    results = read_results()
     for task in chosen.values() if arguments.again else ():
-        results.pop(task.name, None)
         shutil.rmtree(folder_of(task), ignore_errors=True)
-        write_results(results)
+        with changing_results() as results:
+            results.pop(task.name, None)
+    results = read_results()
     runs = [
         run_of(task, seed)
         for task in chosen.values()
@@ -160,11 +168,10 @@ def main() -> None:
     with Workers(arguments.jobs) as workers:
         for run, result in run_all(runs, workers, shown=True):
             if not isinstance(result, Failure):
-                # Read anew, as another call may be measuring other rows.
-                task, results = chosen[run.kind], read_results()
-                own = [*current_runs(results, task), {"seed": run.seed, **result["row"]}]
-                results[task.name] = sorted(own, key=lambda each: each["seed"])
-                write_results(results)
+                task, measured = chosen[run.kind], {"seed": run.seed, **result["row"]}
+                with changing_results() as results:
+                    own = [*current_runs(results, task), measured]
+                    results[task.name] = sorted(own, key=lambda each: each["seed"])
     publish(whole_rows(read_results()))
 
 
