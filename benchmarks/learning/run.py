@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import fcntl
 import json
 import math
 import re
@@ -13,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import against_time
+import filelock
 import numpy as np
-from one_run import folder_of, run_of
+from one_run import RUNS, folder_of, run_of
 from tasks import SECTIONS, TASKS, Task
 
 from hookrl._experiments.runs import run_all
@@ -38,8 +38,7 @@ def read_results() -> dict[str, Any]:
 @contextlib.contextmanager
 def changing_results() -> Iterator[dict[str, Any]]:
     """Under a lock, as another call may be measuring other rows."""
-    with open(__file__) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with filelock.FileLock(RUNS / "results.lock"):
         yield (results := read_results())
         lines = [f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results)]
         RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
