@@ -82,7 +82,7 @@ def main() -> None:
         for env, target in TARGETS.items():
             ours = [sys.executable, "-m", "hookrl", "train", "auto", env, f"--steps={STEPS}"]
             ours += [f"--eval-every={EVERY}", "--out=run"]
-            # One thread is the faster for it.
+            # A second thread does not make it faster.
             theirs = [peers, "-m", "rl_zoo3.train", "--algo=ppo", f"--env={env}", "--num-threads=1"]
             for library, command, read in (("hookrl", ours, of_hookrl), ("zoo", theirs, of_zoo)):
                 if (key := f"{library} {env} {seed}") not in results:
