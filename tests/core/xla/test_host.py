@@ -9,19 +9,28 @@ from hookrl.core.envs.env_worker import usable_cores
 THREADS = """
 import os
 os.environ.pop("TF_NUM_INTRAOP_THREADS")
-import gymnasium as gym, hookrl, threading
+import collections, pathlib, re, gymnasium as gym, hookrl
+
+def sleeps():
+    others = [x for x in pathlib.Path("/proc/self/task").iterdir() if int(x.name) != os.getpid()]
+    found = {x: re.search(r"ctxt_switches:\\s*(\\d+)", (x / "status").read_text()) for x in others}
+    return collections.Counter({x: int(count[1]) for x, count in found.items()})
 
 class Noting(gym.Wrapper):
+    steps = 0
+
     def step(self, action):
-        threads.add(threading.get_native_id())
+        self.steps += 1
+        if self.steps in (100, 900):
+            noted.append(sleeps())
         return super().step(action)
 
 for width in (64, 700):
-    threads, env = set(), Noting(gym.make("CartPole-v1"))
+    noted, env = [], Noting(gym.make("CartPole-v1"))
     config = {"model.fcnet_hiddens": [width] * 2, "num_steps_sampled_before_learning_starts": 0}
     policy = hookrl.get_policy("simple_q")(env.observation_space, env.action_space, config)
     hookrl.train(policy, env, 1000)
-    print(len(threads - {threading.get_native_id()}))
+    print(sum(count > 10 for count in (noted[1] - noted[0]).values()))
 """
 MEMORY = """
 import numpy as np, resource
