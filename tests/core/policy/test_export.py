@@ -87,7 +87,10 @@ def test_an_export_gives_the_greedy_actions_without_hookrl(name, kind, exported)
     assert len(np.unique(actions)) > 1 and actions.dtype == expected[name][0].dtype
     if name == "planner":  # Each of its rounds enlarges the rounding of the one before.
         errors = np.abs(actions - expected[name])
-        assert np.quantile(errors, 0.95) < 1e-4 and errors.max() < 0.1
+        assert np.quantile(errors, 0.95) < 1e-4
+        # A step starts from the last one's plan, so two rows that have parted have no bound.
+        agreed_so_far = np.maximum.accumulate(errors.max(-1)) < 1e-4
+        assert errors[0].max() < 0.1 and errors[1:][agreed_so_far[:-1]].max() < 0.1
     else:
         close(actions, expected[name], atol=1e-4)
 
