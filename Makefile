@@ -19,8 +19,11 @@ test-full: $(VENV)/.develops
 	$(PYTEST) --ignore=tests/core --ignore=tests/plugins --ignore=tests/docs
 	$(PYTEST) tests/docs --dist load
 	$(PYTEST) tests/core/[a-o]*
-	$(PYTEST) tests/core/[p-z]*
-	$(PYTEST) tests/plugins
+	$(PYTEST) tests/core/[p-q]*
+	$(PYTEST) tests/core/[r-z]*
+	$(PYTEST) tests/plugins/test_every_space.py --dist load
+	$(PYTEST) tests/plugins --ignore=tests/plugins/test_every_space.py --ignore-glob='*/test_[f-z]*'
+	$(PYTEST) tests/plugins/test_[f-z]*
 
 test-gpu: $(VENV)/.develops
 	$(BIN)/python -m pip install -q 'tensorflow[and-cuda]'
