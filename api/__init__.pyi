@@ -25,8 +25,8 @@ from .core.config.engine_keys import ReplayConfig as ReplayConfig
 from .core.config.engine_keys import RolloutConfig as RolloutConfig
 from .core.config.engine_keys import TargetConfig as TargetConfig
 from .core.config.options import Config as Config
-from .core.config.options import Schedule as Schedule
 from .core.config.options import option as option
+from .core.config.values import Schedule as Schedule
 from .core.datasets.files import read_dataset as read_dataset
 from .core.envs.ids import make_env as make_env
 from .core.envs.opening import describe_agents as describe_agents

@@ -14,7 +14,8 @@ import hookrl
 from hookrl import HookRLError, Policy, SampleBatch, hookimpl
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import NEXT
-from hookrl.core.config.options import merge, nest_dotted, whole_number
+from hookrl.core.config.options import merge, nest_dotted
+from hookrl.core.config.values import whole_number
 from hookrl.core.datasets.columns import read_steps
 from hookrl.core.datasets.dataset import ENDS, Dataset
 from hookrl.core.datasets.files import open_dataset

@@ -9,7 +9,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from hookrl.core.config.engine_keys import Edition, ModelConfig
-from hookrl.core.config.options import nest_dotted, whole_number
+from hookrl.core.config.options import nest_dotted
+from hookrl.core.config.values import whole_number
 from hookrl.core.envs.agent_games import gives_masks
 from hookrl.core.envs.ids import has_agents
 from hookrl.core.envs.opening import first_copy

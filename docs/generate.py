@@ -11,7 +11,8 @@ from python_reference import python_pages
 import hookrl
 from hookrl._cli.main import build_parser
 from hookrl.core.config import foreign_keys
-from hookrl.core.config.options import Option, describe, leaf_keys
+from hookrl.core.config.options import Option, leaf_keys
+from hookrl.core.config.values import describe
 from hookrl.core.hooks.checks import read_specs
 from hookrl.registry.discovery import installed
 from hookrl.registry.hook_specs import EngineHooks

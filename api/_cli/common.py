@@ -14,7 +14,7 @@ from typing import Any
 
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.text import Bare, read_float, read_python, typed
-from hookrl.core.config.options import whole_number
+from hookrl.core.config.values import whole_number
 
 OPTIONAL_DATA_FLAGS = ("demonstrations", "categories", "drop_empty")
 

@@ -12,7 +12,7 @@ from hookrl._experiments.sweeps import cells_of, run_sweep
 from hookrl._experiments.tuning.search import run_study
 from hookrl._experiments.workers import Failure
 from hookrl.core.base.errors import ConfigError, HookRLError, did_you_mean
-from hookrl.core.config.options import whole_number
+from hookrl.core.config.values import whole_number
 
 _Path = str | os.PathLike[str]
 

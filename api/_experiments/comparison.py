@@ -14,7 +14,7 @@ from hookrl._experiments.tables import Variant
 from hookrl._plots import comparing
 from hookrl._plots.runs import Run, group_runs, sources_of
 from hookrl.core.base.errors import ConfigError, HookRLError, did_you_mean
-from hookrl.core.config.options import coerce
+from hookrl.core.config.values import coerce
 from hookrl.core.storage.archive import atomic_file, writing
 
 Runs = dict[str, dict[str, list[Run]]]

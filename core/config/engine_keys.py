@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.config.options import Config, Schedule, option, updated
+from hookrl.core.config.options import Config, option, updated
+from hookrl.core.config.values import Schedule
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu", "swish", "leaky_relu", "linear"]
 ExplorationType = Literal[

@@ -7,14 +7,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from hookrl.core.config.options import (
-    Config,
-    Schedule,
-    nest_dotted,
-    options_of,
-    plain_schedule,
-    stretched,
-)
+from hookrl.core.config.options import Config, nest_dotted, options_of
+from hookrl.core.config.values import Schedule, plain_schedule, stretched
 
 DEFAULT_STEPS = 100_000
 

@@ -18,7 +18,7 @@ from gymnasium import spaces
 from hookrl.core.base.errors import HookRLError, did_you_mean, import_extra, shell_word
 from hookrl.core.base.redacting import HIDDEN, hidden_keys, is_plain, is_secret, without_secrets
 from hookrl.core.base.user_code import Call, names_file, with_absolute_path
-from hookrl.core.config.options import whole_number
+from hookrl.core.config.values import whole_number
 from hookrl.core.envs.pools import POOL_PREFIX, PooledEnv
 
 # The packages of the extra `pettingzoo`. Only these are imported on a run folder's word.

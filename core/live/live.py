@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from hookrl.core.base.errors import ConfigError, HookRLError, warn
-from hookrl.core.config.options import Option, whole_number, zero_from
+from hookrl.core.config.options import Option
+from hookrl.core.config.values import whole_number, zero_from
 from hookrl.core.live.desk import Decision, Desk
 from hookrl.core.live.feed import LiveFeed
 from hookrl.core.live.folder import live_session, open_folder

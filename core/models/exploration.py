@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.engine_keys import ExplorationConfig
-from hookrl.core.config.options import Schedule
+from hookrl.core.config.values import Schedule
 from hookrl.core.models.distributions import Distribution, DistributionClass, Nested, uniform_for
 from hookrl.core.ops.nests import where_rows
 from hookrl.core.ops.random import fold_seed, random_normal, random_uniform

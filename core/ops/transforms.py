@@ -9,7 +9,7 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.base.errors import SpaceError
-from hookrl.core.config.options import Schedule, course_of
+from hookrl.core.config.values import Schedule, course_of
 from hookrl.core.ops.run_time import run_time_number
 
 

@@ -11,7 +11,7 @@ import tree
 
 from hookrl.core.base.errors import HookError, did_you_mean, warn
 from hookrl.core.config.engine_keys import AlgorithmConfig, Edition
-from hookrl.core.config.options import Schedule, course_of
+from hookrl.core.config.values import Schedule, course_of
 from hookrl.core.hooks.manager import HookManager
 from hookrl.core.ops.run_time import run_time_number
 from hookrl.core.ops.transforms import schedule_value

@@ -9,7 +9,7 @@ import tree
 from hookrl.core.base.errors import DataError
 from hookrl.core.batch.sample_batch import PER_SEQUENCE, SampleBatch, as_sequences, contents_of
 from hookrl.core.batch.schema import Schema
-from hookrl.core.config.options import whole_number
+from hookrl.core.config.values import whole_number
 from hookrl.core.datasets.columns import read_steps
 from hookrl.core.datasets.files import open_dataset
 from hookrl.core.ops.nests import Seed, zeros

@@ -22,7 +22,7 @@ from hookrl.core.batch.sample_batch import (
 )
 from hookrl.core.batch.schema import FROM_DATASET, Schema
 from hookrl.core.batch.user_columns import count_rows, read_columns
-from hookrl.core.config.options import whole_number
+from hookrl.core.config.values import whole_number
 from hookrl.core.ops.devices import placed_on
 from hookrl.core.ops.losses import warn_if_infinite_kl_divergence
 from hookrl.core.ops.nests import to_numpy

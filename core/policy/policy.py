@@ -15,7 +15,8 @@ from hookrl.core.base import startup
 from hookrl.core.base.errors import DataError, HookError, HookRLError, ReadOnlyCopy
 from hookrl.core.batch.sample_batch import SampleBatch
 from hookrl.core.batch.schema import InfoColumn, ViewRequirement
-from hookrl.core.config.options import Option, Schedule, coerce, whole_number
+from hookrl.core.config.options import Option
+from hookrl.core.config.values import Schedule, coerce, whole_number
 from hookrl.core.hooks.checks import specs_for
 from hookrl.core.hooks.manager import HookRelay, Tenancy
 from hookrl.core.hooks.plugins import Algorithm

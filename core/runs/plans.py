@@ -7,7 +7,7 @@ from typing import Any
 
 from hookrl.core.base.errors import CheckpointError, ConfigError
 from hookrl.core.base.redacting import without_secrets
-from hookrl.core.config.options import coerce, whole_number
+from hookrl.core.config.values import coerce, whole_number
 from hookrl.core.envs.ids import is_env_record, record_env, storable
 from hookrl.core.envs.names import Traits, identify, traits_of_record
 

@@ -15,7 +15,7 @@ import tree
 from hookrl.core.base.errors import HookRLError, warn
 from hookrl.core.batch.sample_batch import NEXT
 from hookrl.core.batch.schema import CLOCK, INT, InfoColumn
-from hookrl.core.config.options import whole_number
+from hookrl.core.config.values import whole_number
 from hookrl.core.envs.games import Score
 from hookrl.core.envs.host_envs import HostEnvs, env_seeds
 from hookrl.core.envs.lanes import HostLanes, Seating

@@ -15,7 +15,8 @@ from hookrl.core.base.errors import (
     shell_word,
     warn,
 )
-from hookrl.core.config.options import dotted, merge, nest_dotted, whole_number
+from hookrl.core.config.options import dotted, merge, nest_dotted
+from hookrl.core.config.values import whole_number
 from hookrl.core.datasets.files import open_dataset, reopen_large
 from hookrl.core.envs.ids import asking_again, flags_for, record_env, recorded_env
 from hookrl.core.envs.names import certainly_differ

@@ -4,14 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from hookrl.core.base.errors import ConfigError
-from hookrl.core.config.options import (
-    dotted,
-    nest_dotted,
-    parse_schedule,
-    plain_schedule,
-    stretched,
-    zero_from,
-)
+from hookrl.core.config.options import dotted, nest_dotted
+from hookrl.core.config.values import parse_schedule, plain_schedule, stretched, zero_from
 from hookrl.core.parts.parts import Parts
 from hookrl.core.runs.session import Session
 from hookrl.core.storage.run_layout import policies_in

@@ -15,7 +15,8 @@ import numpy as np
 from hookrl.core.base.errors import CheckpointError, ConfigError
 from hookrl.core.base.interrupts import Interrupts, may_hang
 from hookrl.core.base.redacting import HIDDEN, hidden_keys
-from hookrl.core.config.options import coerce, dotted, whole_number
+from hookrl.core.config.options import dotted
+from hookrl.core.config.values import coerce, whole_number
 from hookrl.core.datasets.files import is_dataset, open_dataset
 from hookrl.core.envs.env_worker import reusing_processes
 from hookrl.core.loop.group import Group

@@ -10,7 +10,7 @@ from gymnasium import spaces
 import hookrl
 from hookrl import HookRLError
 from hookrl._cli.main import main
-from hookrl.core.config.options import zero_from
+from hookrl.core.config.values import zero_from
 from hookrl.core.envs.ids import make_env
 from support import BOX, BUILT_IN, ROOT, make, without_updates
 

@@ -15,8 +15,9 @@ from hookrl.core.base.text import TRUTH, read_python
 from hookrl.core.base.user_code import Call
 from hookrl.core.config.files import ConfigFile
 from hookrl.core.config.foreign_keys import STABLE_BASELINES3
-from hookrl.core.config.options import Config, coerce, dotted
+from hookrl.core.config.options import Config, dotted
 from hookrl.core.config.presets import DEFAULT_STEPS
+from hookrl.core.config.values import coerce
 from hookrl.core.envs.ids import ATARI, TENSOR_PREFIX, EnvId
 
 # The Zoo asks for both in every entry.

@@ -9,7 +9,8 @@ from hookrl.core.base.errors import ConfigError
 from hookrl.core.base.text import typed
 from hookrl.core.config.files import ConfigFile
 from hookrl.core.config.foreign_keys import RLLIB, advice_in, is_among
-from hookrl.core.config.options import Config, coerce
+from hookrl.core.config.options import Config
+from hookrl.core.config.values import coerce
 from hookrl.core.envs.ids import ATARI, EnvId, imports_unknown_code
 
 _RENAMED = {

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from hookrl._cli.foreign.translation import Translation
-from hookrl.core.config.options import coerce, whole_number
+from hookrl.core.config.values import coerce, whole_number
 
 _RENAMED = {
     "n_envs": "num_envs",

@@ -7,7 +7,8 @@ from hookrl.core.base.errors import ConfigError, did_you_mean, warn
 from hookrl.core.base.text import typed
 from hookrl.core.config.files import ConfigFile
 from hookrl.core.config.foreign_keys import advice_in, is_among
-from hookrl.core.config.options import Config, coerce, leaf_keys, nest_dotted
+from hookrl.core.config.options import Config, leaf_keys, nest_dotted
+from hookrl.core.config.values import coerce
 from hookrl.core.envs.ids import EnvId
 
 

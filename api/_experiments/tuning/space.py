@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from hookrl.core.base.errors import ConfigError, did_you_mean
 from hookrl.core.base.text import parse_number, typed
-from hookrl.core.config.options import Config, coerce, dotted
+from hookrl.core.config.options import Config, dotted
+from hookrl.core.config.values import coerce
 
 
 class Range(NamedTuple):

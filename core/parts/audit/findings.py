@@ -9,7 +9,7 @@ import tree
 
 from hookrl.core.batch.sample_batch import NEXT, SampleBatch
 from hookrl.core.batch.schema import Schema
-from hookrl.core.config.options import course_of
+from hookrl.core.config.values import course_of
 from hookrl.core.hooks.checks import ignored_attributes, plugin_label, read_specs
 from hookrl.core.hooks.code import is_built_in, may_assign, may_branch, names_in
 from hookrl.core.hooks.manager import Implementation

@@ -6,7 +6,8 @@ from typing import Any
 
 from hookrl.core.base.errors import ConfigError
 from hookrl.core.config.engine_keys import ReplayConfig, RolloutConfig, TargetConfig
-from hookrl.core.config.options import Config, Option, Schedule, dotted, options_of
+from hookrl.core.config.options import Config, Option, dotted, options_of
+from hookrl.core.config.values import Schedule
 from hookrl.core.hooks.code import names_in
 from hookrl.core.models.catalog import CatalogModel
 from hookrl.core.parts.networks import ENCODER_KEYS
