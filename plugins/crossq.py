@@ -26,6 +26,7 @@ class CrossQConfig(SACConfig):
     train_batch_size = 256
     model = SACConfig().model.replace(fcnet_use_layernorm=False)
     policy_delay = 3
+    target_entropy_per_dim = -1.0
     critic_hiddens: tuple[int, ...] = option((512, 512), "Widths of a critic's layers.", minimum=1)
     renorm_momentum: float = option(
         0.99, "The share of running statistics that a batch leaves.", minimum=0, maximum=1
