@@ -77,10 +77,6 @@ class Task:
         )
 
 
-def twice_sac(mean_of: MeanOf) -> float:
-    return 2 * mean_of("sac Walker2d-v5")
-
-
 def two_thirds_from_bc_to_the_expert(mean_of: MeanOf) -> float:
     return (mean_of("bc Pendulum-v1") + 2 * mean_of("sac Pendulum-v1")) / 3
 
@@ -159,7 +155,7 @@ SECTIONS = {
         Task("ddpg", PENDULUM, 20_000),
         Task("tqc", PENDULUM, 20_000, -170),
         Task("crossq", PENDULUM, 20_000, -170),
-        Task("crossq", "Walker2d-v5", 100_000, twice_sac, "about 3,900 (on v4)"),
+        Task("crossq", "Walker2d-v5", 100_000, 2200, "about 3,900 (on v4)"),
     ],
     "DeepMind Control": [
         Task(algorithm, f"{CONTROL}{name}-v0", 50_000, published=published[place], episodes=10)
