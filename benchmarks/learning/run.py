@@ -44,18 +44,16 @@ def changing_results() -> Iterator[dict[str, Any]]:
         RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def current_runs(results: dict[str, Any], task: Task) -> list[dict[str, Any]]:
-    """A run that names a `release` was measured with the defaults and the `steps` of that one."""
-    return [each for each in results.get(task.name, []) if "release" not in each]
-
-
 def verdict(task: Task, mean: float, results: dict[str, Any]) -> str:
     """The row's target, and whether its mean misses it."""
 
     def mean_of(name: str) -> float:
         return float(np.mean([each["return"] for each in results[name]]))
 
-    least = task.target(mean_of) if callable(task.target) else task.target
+    try:
+        least = task.target(mean_of) if callable(task.target) else task.target
+    except KeyError as missing:
+        return f"needs the row {missing}"
     most = task.ceiling
     limits = [
         f"{sign} {round(x, 2 if abs(x) < 1 else 1):g}"
@@ -91,9 +89,6 @@ def table(tasks: list[Task], results: dict[str, Any]) -> str:
         if task.name not in results:
             continue
         runs = results[task.name]
-        if not current_runs(results, task):
-            steps = runs[0].get("steps", task.steps)
-            task = dataclasses.replace(task, note=f"{task.note} †", steps=steps)
         if chosen := runs[0].get("chosen"):
             task = dataclasses.replace(task, algorithm=chosen)
         seconds = float(np.mean([each["seconds"] for each in runs]))
@@ -129,7 +124,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
 def whole_rows(results: dict[str, Any]) -> dict[str, Any]:
     """The seeds that finished would flatter a row if another has failed."""
-    short = [task.name for task in TASKS if 0 < len(current_runs(results, task)) < task.seeds]
+    short = [task.name for task in TASKS if 0 < len(results.get(task.name, [])) < task.seeds]
     for name in short:
         print(f"{name} is left out, as it lacks a seed.")
     return {name: runs for name, runs in results.items() if name not in short}
@@ -162,14 +157,14 @@ def main() -> None:
         run_of(task, seed)
         for task in chosen.values()
         for seed in range(task.seeds)
-        if seed not in [each["seed"] for each in current_runs(results, task)]
+        if seed not in [each["seed"] for each in results.get(task.name, [])]
     ]
     with Workers(arguments.jobs) as workers:
         for run, result in run_all(runs, workers, shown=True):
             if not isinstance(result, Failure):
                 task, measured = chosen[run.kind], {"seed": run.seed, **result["row"]}
                 with changing_results() as results:
-                    own = [*current_runs(results, task), measured]
+                    own = [*results.get(task.name, []), measured]
                     results[task.name] = sorted(own, key=lambda each: each["seed"])
     publish(whole_rows(read_results()))
 
