@@ -125,7 +125,7 @@ class QMIX(Extension):
     def mix(self, policy: Policy, mixer: Any, values: tf.Tensor, batch: SampleBatch) -> tf.Tensor:
         if mixer is None:
             return tf.reduce_sum(values, 1)
-        scale = policy.return_scale
+        scale = policy.return_scale_of(mixer)
         return scale * mixer(values / scale, self.standardize(batch["global_state"]))
 
     def transition(self, policy: Policy, batch: SampleBatch) -> tuple[tf.Tensor, ...]:

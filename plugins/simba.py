@@ -124,16 +124,8 @@ class Simba(SAC):
             raise HookRLError("Without normalize_rewards, set v_max above the size of any return.")
 
     @hookimpl(specname="setup")
-    def track_ends_and_scale(self, policy: Policy) -> None:
-        for name in ("has_terminated", "target_scale"):
-            policy.track(name, tf.Variable(0.0, trainable=False))
-
-    @hookimpl(specname="extra_learn_fetches_fn")
-    def follow_scale(self, policy: Policy) -> None:
-        """The target critic's weights are old, and were fitted to the scale of their time."""
-        old, config = policy.tracked["target_scale"], policy.config
-        share = tf.where(old > 0, config.tau / config.policy_delay, 1.0)
-        old.assign_add(share * (policy.return_scale - old))
+    def track_ends(self, policy: Policy) -> None:
+        policy.track("has_terminated", tf.Variable(0.0, trainable=False))
 
     @hookimpl(specname="extra_learn_fetches_fn")
     def notice_ends(self, policy: Policy, train_batch: SampleBatch) -> None:
@@ -164,11 +156,7 @@ class Simba(SAC):
     @hookimpl
     def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
         values = mean_of(policy, logits_of(policy, train_batch, critic))
-        if critic is policy.tracked["target_critic"]:
-            # Beside the lower of two critics, the old scale would hold values too far down.
-            old, has_terminated = policy.tracked["target_scale"], policy.tracked["has_terminated"]
-            values *= tf.where((old > 0) & (has_terminated == 0), old / policy.return_scale, 1.0)
-        return values
+        return values * policy.return_scale_of(critic) / policy.return_scale
 
     @hookimpl
     def critic_loss(self, policy: Policy, train_batch: SampleBatch, outputs: Outputs) -> tf.Tensor:

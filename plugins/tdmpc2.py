@@ -150,7 +150,8 @@ class TDMPC2(hookrl.Algorithm):
     @hookimpl
     def critic_values(self, policy: Policy, train_batch: SampleBatch, critic: Any) -> tf.Tensor:
         z = policy.forward(train_batch)["latent"]
-        return self.values(critic, z, train_batch["actions"]) * policy.reward_scale
+        unit = policy.reward_scale * policy.return_scale_of(critic) / policy.return_scale
+        return self.values(critic, z, train_batch["actions"]) * unit
 
     @hookimpl
     def td_target(self, policy: Policy, train_batch: SampleBatch, seed: Seed) -> tf.Tensor:

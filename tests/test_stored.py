@@ -74,7 +74,7 @@ def test_a_run_goes_on_as_it_would_have_also_once_it_is_saved_anew(folder, tmp_p
 def test_a_run_with_what_format_3_added_goes_on_as_it_would_have(folder, tmp_path):
     run, env = shutil.copytree(folder / "run", tmp_path / "run"), later_runs.RUNS[folder.name][2]
     policy = hookrl.resume(run, small_runs.STEPS + small_runs.MORE, env=env).policy
-    close(policy.get_weights(flat=True), np.load(folder / "later_weights.npy"), atol=1e-5)
+    close(later_runs.compared_weights(policy), np.load(folder / "later_weights.npy"), atol=1e-5)
 
 
 def test_a_live_run_has_its_rewards_and_its_open_episode(tmp_path):

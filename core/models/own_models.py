@@ -85,7 +85,9 @@ def _scale_values(model: Any, scale: ReturnScale, is_value: IsValue) -> None:
         if not tf.is_tensor(output) or output.shape.rank not in (1, 2):
             return output
         width = output.shape[1] if output.shape.rank == 2 else 1
-        return tf.cast(output, tf.float32) * scale() if is_value(name, width) else output
+        if not is_value(name, width):
+            return output
+        return tf.cast(output, tf.float32) * model.return_scale()  # A target's is replaced.
 
     @functools.wraps(call)
     def scaling(*arguments: Any, **keywords: Any) -> Any:
@@ -97,4 +99,4 @@ def _scale_values(model: Any, scale: ReturnScale, is_value: IsValue) -> None:
             outputs = scaled(DIST_INPUTS, outputs)
         return (outputs, *state) if is_recurrent else outputs
 
-    vars(model).update(call=scaling, return_scale=scale)
+    vars(model).update(call=scaling, return_scale=getattr(model, "lagging_scale", scale))

@@ -204,6 +204,32 @@ class ReturnScale(_Moments):
         self.std.assign(tf.where(self._is_fixed | (self.count == 0), self.std, std))
 
 
+class LaggingScale:
+    """A target network's return scale, which follows its model's as the weights do.
+
+    Old weights times a newer, larger scale would give values too high, and bootstrapping would
+    add that error up over the whole horizon.
+
+    Attributes:
+        present: the scale of the policy whose target it is.
+        std: 0 until it has moved after a reward, which stands for the scale that it follows.
+    """
+
+    def __init__(self, followed: "ReturnScale | LaggingScale") -> None:
+        self._followed = followed
+        self.present: ReturnScale = (
+            followed if isinstance(followed, ReturnScale) else followed.present
+        )
+        self.std = tf.Variable(0.0, trainable=False, name="std")
+
+    def __call__(self) -> tf.Tensor:
+        return tf.where(self.std > 0, self.std, self._followed())
+
+    def follow(self, taken: Any, kept: Any) -> None:
+        wanted = self._followed.std
+        self.std.assign(tf.where(self.std > 0, taken * wanted + kept * self.std, wanted))
+
+
 def _step_share(rate: Any) -> tf.Tensor:
     """A constant reward has a scale of about a quarter of its return."""
     return tf.clip_by_value(4 * tf.cast(rate, tf.float32), 4 / _LONGEST_HORIZON, 1.0)

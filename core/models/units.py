@@ -13,7 +13,7 @@ import tree
 from gymnasium import spaces
 
 from hookrl.core.config.engine_keys import AlgorithmConfig, Edition
-from hookrl.core.models.statistics import InputStatistics, ReturnScale
+from hookrl.core.models.statistics import InputStatistics, LaggingScale, ReturnScale
 from hookrl.core.ops.context import holding
 from hookrl.core.ops.losses import weighted_mean
 from hookrl.core.ops.nests import reshape_head, where_rows
@@ -106,10 +106,10 @@ def standardizing_layers(model: Any, column: str | None = None) -> list[Any]:
     ]
 
 
-def scales_in(model: Any) -> list[ReturnScale]:
+def scales_in(model: Any) -> list[ReturnScale | LaggingScale]:
     """Those by which a model or any of its layers multiplies its values."""
     found = (getattr(layer, "return_scale", None) for layer in inner_layers(model))
-    return [each for each in found if isinstance(each, ReturnScale)]
+    return [each for each in found if isinstance(each, ReturnScale | LaggingScale)]
 
 
 @contextlib.contextmanager
@@ -145,6 +145,7 @@ class Units:
         )
         self.serves_own_models = config.observation_filter == "MeanStdFilter"
         self._has_lent_scale = False
+        self._lagging: list[LaggingScale] = []
         if edition.is_old:  # It has its statistics whether or not a model applies them.
             self.observations()
 
@@ -211,11 +212,24 @@ class Units:
             self.serves_own_models |= hasattr(layer, "is_own_model")
             if layer.column_statistics.name:  # Else they are a part of others.
                 self.columns.setdefault(layer.column_statistics.name, layer.column_statistics)
-        if not self._has_lent_scale:
-            self.returns = next(iter(scales_in(model)), self.returns)
+        if not self._has_lent_scale and (scales := scales_in(model)):
+            self.returns = scales[0].present if isinstance(scales[0], LaggingScale) else scales[0]
 
-    def return_scale(self) -> tf.Tensor:
-        return tf.constant(1.0) if self.returns is None else self.returns()
+    def lag_scale(self, online: Any, target: Any) -> None:
+        """Give a target network a `lagging_scale`, by which its own layers multiply values."""
+        if self.returns is None:
+            return
+        scale = LaggingScale(getattr(online, "lagging_scale", self.returns))
+        self._lagging.append(scale)
+        vars(target)["lagging_scale"] = scale
+        shared = set(map(id, inner_layers(online)))
+        for layer in inner_layers(target):
+            if id(layer) not in shared and getattr(layer, "return_scale", None) is self.returns:
+                vars(layer)["return_scale"] = scale
+
+    def return_scale(self, model: Any = None) -> tf.Tensor:
+        scale = getattr(model, "lagging_scale", self.returns)
+        return tf.constant(1.0) if scale is None else scale()
 
     def reward_scale(self) -> tf.Tensor:
         return tf.constant(1.0) if self.returns is None else self.returns.of_one_step()
@@ -235,7 +249,8 @@ class Units:
         groups["reward_filter"] += [self.returns] if self.returns else []
         stored = {name: [x for each in own for x in each.variables] for name, own in groups.items()}
         settings = [x for own in groups.values() for each in own for x in each.settings]
-        return stored, {"filter_settings": settings}
+        target_scales = [each.std for each in self._lagging]
+        return stored, {"filter_settings": settings, "target_scales": target_scales}
 
     def wait_for_data(self) -> None:
         for each in self._inputs():

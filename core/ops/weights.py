@@ -55,3 +55,5 @@ def update_target_network(main_net: Any, target_net: Any, tau: float = 1.0) -> N
         else:
             taken, kept = (tf.cast(share, target.dtype) for share in shares)
             target.assign(taken * online + kept * target)
+    if scale := getattr(target_net, "lagging_scale", None):
+        scale.follow(*(tf.cast(share, tf.float32) for share in shares or (1.0, 0.0)))

@@ -216,7 +216,11 @@ def add_target(
             f"{plugin_label(parts.algorithm)} has a target network, so its Config must "
             "inherit from hookrl.TargetConfig. Or give policy.track a tau."
         )
-    parts.networks.targets.add(online, target, tau, every)
+    networks = parts.networks
+    networks.targets.add(online, target, tau, every)
+    networks.units.lag_scale(online, target)
+    if online in networks.actors:  # So that its outputs count as values if its model's do.
+        networks.actors.add(target)
 
 
 def _make_models(parts: Parts, existing: Any, given: dict[str, Any]) -> None:

@@ -502,6 +502,10 @@ class Policy:
         """
         return self._parts.idle().networks.units.return_scale()
 
+    def return_scale_of(self, model: Any) -> tf.Tensor:
+        """`return_scale`, or for a target network the older one that its weights were fitted to."""
+        return self._parts.idle().networks.units.return_scale(model)
+
     @property
     def reward_scale(self) -> tf.Tensor:
         """About the size of one step's reward, or 1 without `normalize_rewards`.

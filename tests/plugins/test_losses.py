@@ -436,27 +436,3 @@ def test_simba_trusts_its_critics_mean_until_it_has_learnt_from_a_terminated_ste
     ):
         policy.learn_on_batch(learnt_from)
         close(stats(policy, endless)["target"], 0.9 * trusted)
-
-
-def test_the_values_of_simbas_target_follow_a_growing_scale_as_slowly_as_its_weights_move():
-    def stats_fn(policy, train_batch):
-        online, target = (
-            policy.hook.critic_values(train_batch=train_batch, critic=policy.tracked[name])[0, 0]
-            for name in ("critic", "target_critic")
-        )
-        return {"scale": policy.return_scale, "ratio": target / online}
-
-    # Nothing is learnt, so the two differ by their scales alone.
-    config = {"critic_width": 4, "actor_width": 4, "num_atoms": 5, "lr": 0.01, "tau": 0.5}
-    config |= {"normalize_rewards": True, "execution": "eager"}
-    hooks = [plugin(stats_fn=stats_fn, apply_gradients_fn=lambda: True)]
-    policy = make(config, hooks, algorithm="simba", actions=UNIT)
-    batch = {**random_batch(policy), "terminateds": ROWS < 0}
-    lagging = policy.learn_on_batch(batch)["learner_stats"]["scale"]
-    for _ in range(8):
-        found = policy.learn_on_batch({**batch, "rewards": 9 * batch["rewards"]})["learner_stats"]
-        close(found["ratio"], lagging / found["scale"], atol=1e-4)
-        lagging += 0.5 / 2 * (found["scale"] - lagging)  # The target moves at every second update.
-    assert found["ratio"] < 0.99
-    policy.learn_on_batch({**batch, "terminateds": ROWS == 3})
-    close(stats(policy, batch)["ratio"], 1, atol=1e-4)

@@ -97,6 +97,27 @@ def test_the_mixer_is_the_papers_two_layers_with_weights_that_are_never_negative
     close(mixer(values, state), [(np.exp(-1) - 1) * 3 + 10])
 
 
+def test_the_teams_target_keeps_the_return_scale_of_its_last_move():
+    def stats_fn(outputs):
+        return {"target": tf.reduce_max(outputs["q_values"] - outputs["td_error"])}
+
+    def scale_to(value):
+        policy.set_weights({**policy.get_weights(), "reward_filter/4/std": np.float32(value)})
+
+    config = {**ONE_UPDATE, "gamma": 0.5, "lr": 0.0, "normalize_rewards": True}
+    config["extensions.qmix.mixing_embed_dim"] = 1
+    hooks = ["qmix", constant_outputs([0, 0]), plugin(stats_fn=stats_fn)]
+    policy = policy_for(Pair, None, config, hooks)
+    hookrl.train(policy, Pair, 6)
+    for weight in policy.tracked["mixer"].weights:  # It then gives two scales in any state.
+        weight.assign(np.full(weight.shape, weight.name == "bias", np.float32))
+    scale_to(10)
+    policy.update_target()
+    scale_to(30)
+    last = hookrl.train(policy, Pair, 1).metrics[-1]
+    close([last["mean_q"], last["target"]], [2 * 30, 2 + 0.5 * 2 * 10])
+
+
 def test_pqn_mixes_before_it_sums_its_returns():
     seen = Seen("value_targets", "t")
     config = {**EAGER, "num_envs": 1, "rollout_fragment_length": 3, "num_epochs": 1}

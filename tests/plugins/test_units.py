@@ -130,9 +130,6 @@ def learnt(algorithm, hooks, keys, kind, seed, way):
     else:
         hookrl.train(policy, env, STEPS)
     after = policy.get_weights()
-    if algorithm == "simba":  # It tracks a return scale, which has the reward's units.
-        (name,) = (n for n in after if "target_scale" in n)
-        after[name] = after[name] / float(policy.return_scale)
     return np.concatenate(
         [np.ravel(after[n] - before[n]) for n in after if n.startswith(("model", "tracked"))]
     )

@@ -56,6 +56,12 @@ RUNS = {
 ROLLOUTS = {"num_envs": 1, "rollout_fragment_length": 8, "num_epochs": 1, "minibatch_size": 4}
 
 
+def compared_weights(policy):
+    """As one vector, without the scales of targets, which a checkpoint may lack."""
+    weights = (x for name, x in policy.get_weights().items() if "target_scales/" not in name)
+    return np.concatenate([x.ravel() for x in weights if x.dtype.kind == "f"], dtype=float)
+
+
 def write_runs(folder):
     for name, ((algorithm, *hooks), config, make_env) in RUNS.items():
         env, config = make_env(), SMALL | (ROLLOUTS if algorithm == "ppo" else REPLAY) | config
@@ -65,7 +71,7 @@ def write_runs(folder):
         run = folder / name / "run"
         hookrl.train(policy, make_env, STEPS, out=run, eval_every=0, report_every=STEPS, **shown)
         hookrl.train(policy, make_env, MORE)
-        np.save(folder / name / "later_weights.npy", policy.get_weights(flat=True))
+        np.save(folder / name / "later_weights.npy", compared_weights(policy))
 
 
 def write_live(folder):
